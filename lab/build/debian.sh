@@ -1,0 +1,91 @@
+# shellcheck shell=bash disable=SC2154
+# Fetches Debian's packages from this machine's mirrors, without installing them.
+
+# private_apt COMMAND ARG...: apt with its own state, in which nothing is installed.
+private_apt() {
+	local command=$1 state=${apt_state:-$cache/apt}
+	shift
+	mkdir -p "$state/lists/partial" "$state/archives/partial"
+	touch "$state/status"
+	flock "$state/busy" "$command" -q \
+		-o Dir::State::Lists="$state/lists" -o Dir::State::Status="$state/status" \
+		-o Dir::State::Extended_States="$state/extended" -o Dir::Cache="$state" \
+		-o APT::Sandbox::User="$(id -un)" -o Debug::NoLocking=1 -o Acquire::Retries=3 \
+		-o Acquire::Languages=none "$@"
+}
+
+# Mirrors drop superseded versions, so lists more than a few hours old mislead.
+refresh_lists() {
+	[[ -n $(find "$cache/apt/refreshed" -mmin -240 2>/dev/null) ]] && return
+	private_apt apt-get update
+	touch "$cache/apt/refreshed"
+}
+
+# kernel_behind META: the release of the kernel that a meta-package stands for.
+kernel_behind() {
+	refresh_lists >&2
+	private_apt apt-cache depends "$1" | sed -n 's/^ *Depends: linux-image-//p' | grep .
+}
+
+# unpack DIRECTORY PACKAGE...: the packages' files, without their dependencies.
+unpack() {
+	local directory=$1 debs
+	shift
+	refresh_lists
+	debs=$(mktemp -d)
+	(cd "$debs" && private_apt apt-get download "$@")
+	for deb in "$debs"/*.deb; do
+		dpkg-deb -x "$deb" "$directory"
+	done
+	rm -r "$debs"
+}
+
+# unpack_with_dependencies DIRECTORY PACKAGE...
+unpack_with_dependencies() {
+	local directory=$1 plan packages
+	shift
+	refresh_lists
+	plan=$(private_apt apt-get install --simulate --no-install-recommends "$@" usr-is-merged)
+	mapfile -t packages < <(awk '$1 == "Inst" { print $2 }' <<<"$plan")
+	unpack "$directory" "${packages[@]}"
+	rm -rf "$directory"/usr/share/{doc,man,info,locale}
+}
+
+# fetch_source SUITE PACKAGE: its tarballs, into the current directory.
+fetch_source() {
+	local mirror keyring=/usr/share/keyrings/debian-archive-keyring.gpg
+	refresh_lists
+	# shellcheck disable=SC2016 # apt expands it
+	mirror=$(private_apt apt-get indextargets --format '$(REPO_URI)' 'Codename: bookworm' | sed -n 1p)
+	[[ -n $mirror ]] || die "apt has no Debian 12 mirror; the lab is built on Debian 12"
+	local apt_state=$PWD/apt
+	local sources=(-o Dir::Etc::SourceList="$apt_state/sources.list" -o Dir::Etc::SourceParts=-)
+	mkdir "$apt_state"
+	echo "deb-src [signed-by=$keyring] $mirror $1 main" >"$apt_state/sources.list"
+	private_apt apt-get "${sources[@]}" update
+	private_apt apt-get "${sources[@]}" source --download-only --tar-only "$2"
+	rm -r "$apt_state"
+}
+
+# install_tools PACKAGE...: the one thing that changes this machine.
+install_tools() {
+	local package missing=() as_root=()
+	for package; do
+		[[ $(dpkg-query -Wf '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
+			missing+=("$package")
+	done
+	((${#missing[@]})) || return 0
+	if ((EUID)); then
+		as_root=(sudo)
+		sudo -v || die "install these packages as root, then try again: ${missing[*]}"
+	fi
+	step "updating apt's lists" "${as_root[@]}" apt-get update
+	step "installing ${missing[*]}" "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+		apt-get install -y --no-install-recommends "${missing[@]}"
+}
+
+need_tools() {
+	exclusively tools install_tools build-essential gcc-12 binutils patch cpio xz-utils zstd kmod \
+		libelf1 e2fsprogs xorriso isolinux syslinux-common bochsbios vgabios \
+		debian-archive-keyring "$@"
+}

@@ -1,0 +1,82 @@
+# shellcheck shell=bash disable=SC2154
+# The emulated host: a boot CD, a disk that all runs share, and one for each run.
+
+# make_disk DIRECTORY IMAGE
+make_disk() {
+	local megabytes
+	megabytes=$(du -sm --apparent-size --count-links "$1" | cut -f1)
+	# Bochs wants whole cylinders, of 16 heads and 63 sectors.
+	truncate -s $(((megabytes * 3 + 256) * 16 * 63 * 512)) "$2"
+	mke2fs -q -t ext4 -b 4096 -N "$(($(find "$1" | wc -l) + 64))" -O ^has_journal -d "$1" "$2"
+}
+
+need_busybox() {
+	cached "$cache/busybox" "fetching busybox" unpack . busybox-static
+}
+
+build_boot_cd() {
+	mkdir -p initramfs/bin cd
+	cp "$cache/busybox/bin/busybox" initramfs/bin
+	cp "$root/lab/host/mount-root" initramfs/init
+	copy_modules "$host_kernel" initramfs/modules ata_piix sd_mod crc32c_generic ext4 overlay
+	pack_initramfs initramfs >cd/initrd
+	cp "$host_kernel/vmlinuz" /usr/lib/ISOLINUX/isolinux.bin /usr/lib/syslinux/modules/bios/ldlinux.c32 cd
+	# Bochs panics when a five-level host returns from SMM.
+	echo "default vmlinuz initrd=initrd console=ttyS0,115200 loglevel=5 mitigations=off" \
+		"cryptomgr.notests no5lvl panic_on_warn=1 oops=panic" >cd/isolinux.cfg
+	xorriso -as mkisofs -quiet -o boot.iso -b isolinux.bin -no-emul-boot -boot-load-size 4 -boot-info-table cd
+	rm -r initramfs cd
+}
+
+build_base_disk() {
+	local applet
+	unpack_with_dependencies tree busybox qemu-system-x86 libgcc-s1
+	mkdir -p tree/{busybox,dev,proc,sys,tmp,run,root,in,var/tmp}
+	for applet in $("$cache/busybox/bin/busybox" --list); do
+		ln -s /bin/busybox "tree/busybox/$applet"
+	done
+	ln -sf busybox tree/bin/sh
+	ln -sf /bin/busybox tree/usr/bin/env
+	echo root:x:0:0::/root:/bin/sh$'\n'nobody:x:65534:65534::/:/bin/sh >tree/etc/passwd
+	echo root:x:0:$'\n'nogroup:x:65534: >tree/etc/group
+	cp -al "$host_kernel/lib/modules" tree/lib
+	make_disk tree base.img
+	rm -r tree
+}
+
+# Sets $boot_cd and $base_disk.
+# shellcheck disable=SC2034
+need_host() {
+	local cd disk
+	cd=$cache/cd-$(digest "${BASH_SOURCE[0]}" "$root"/lab/{build/linux.sh,host/mount-root} "$host_kernel/release")
+	disk=$cache/disk-$(digest "${BASH_SOURCE[0]}" "$host_kernel/release")
+	need_busybox
+	cached "$cd" "making the host's boot CD" build_boot_cd
+	cached "$disk" "fetching QEMU and making the host's disk" build_base_disk
+	boot_cd=$cd/boot.iso
+	base_disk=$disk/base.img
+}
+
+# add_packages DIRECTORY PACKAGE...
+add_packages() {
+	local directory=$1 layer
+	shift
+	layer=$cache/packages-$(digest - <<<"$*")
+	cached "$layer" "fetching $*" unpack_with_dependencies . "$@"
+	cp -a "$layer/." "$directory"
+}
+
+# add_modules DIRECTORY: ours take the place of Debian's, so modprobe finds them.
+add_modules() {
+	local directory=$1/lib/modules/$host_release/kernel/arch/x86/kvm
+	need_modules
+	mkdir -p "$directory"
+	exclusively modules cp "$build"/modules/*.ko.xz "$directory"
+}
+
+add_louver() {
+	command -v cargo >/dev/null || die "cargo is missing; install Rust 1.88 or later"
+	cargo build --release --locked --manifest-path "$root/Cargo.toml" --target-dir "$root/target" 2>&1 |
+		sed '/^ *Finished/d' >&2
+	install -D "$root/target/release/louver" "$1/usr/bin/louver"
+}

@@ -1,0 +1,55 @@
+# shellcheck shell=bash disable=SC2154
+# Starts an emulator on the disks of a run. Both write the host's console to
+# ./console and the script's output to ./output, and set $emulator.
+
+declare -A bochs_models=(
+	[haswell]=corei7_haswell_4770
+	[skylake]=corei7_skylake_x
+	[icelake]=corei7_icelake_u
+	[sapphire]=sapphire_rapids
+)
+
+# start_bochs CPU COUNT SECONDS
+start_bochs() {
+	# Bochs locks a disk by its name, so each run gives the shared one its own.
+	ln -s "$base_disk" base.img
+	cat >bochsrc <<-END
+		cpu: model=${bochs_models[$1]}, count=$2, ips=200000000, reset_on_triple_fault=0, ignore_bad_msrs=1
+		clock: sync=none, time0=utc
+		memory: guest=2048, host=2048
+		romimage: file=/usr/share/bochs/BIOS-bochs-latest, options=fastboot
+		vgaromimage: file=/usr/share/vgabios/vgabios.bin
+		display_library: nogui
+		pci: enabled=1, chipset=i440fx
+		ata0-master: type=disk, mode=flat, path=base.img
+		ata0-slave: type=disk, mode=flat, path=run.img
+		ata1-master: type=cdrom, path="$boot_cd", status=inserted
+		boot: cdrom
+		com1: enabled=1, mode=file, dev=console
+		com2: enabled=1, mode=file, dev=output
+		speaker: enabled=0
+		panic: action=fatal
+		error: action=ignore
+		info: action=ignore
+	END
+	timeout -s KILL "$3" "$bochs" -q -f bochsrc </dev/null >emulator 2>&1 &
+	emulator=$!
+}
+
+# start_tcg COUNT SECONDS
+start_tcg() {
+	timeout -s KILL "$2" qemu-system-x86_64 -accel tcg -cpu max,la57=off -smp "$1" -m 2048 \
+		-nodefaults -vga std -display none -no-reboot -boot d \
+		-drive "file=${base_disk//,/,,},format=raw,index=0,snapshot=on" \
+		-drive file=run.img,format=raw,index=1 -cdrom "$boot_cd" \
+		-serial file:console -serial file:output </dev/null >emulator 2>&1 &
+	emulator=$!
+}
+
+# `timeout` leads a process group that holds only itself and the emulator.
+stop_emulator() {
+	[[ -n ${emulator-} ]] || return 0
+	kill -KILL -- "-$emulator" 2>/dev/null || kill "$emulator" 2>/dev/null || true
+	wait "$emulator" 2>/dev/null || true
+	emulator=
+}

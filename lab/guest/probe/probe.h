@@ -1,0 +1,28 @@
+/* The test program inside the lab's Linux guests. Each command returns an exit status. */
+#ifndef PROBE_H
+#define PROBE_H
+
+#include <setjmp.h>
+#include <signal.h>
+#include <stdint.h>
+
+#define PAGE 4096
+
+/* Where a caught signal resumes; sigsetjmp() then returns its number. */
+extern sigjmp_buf recovery;
+void recover_from(int signal);
+void catch(int signal, void (*handler)(int, siginfo_t *, void *));
+long null_syscall(void);
+
+int show_exposure(long unused);
+int try_vmfunc(long rounds);
+
+int make_syscalls(long count);
+int make_faults(long count);
+int make_processes(long count);
+int count_instructions(long unused);
+int run_load(long unused);
+
+int cross_oddly(long rounds);
+
+#endif

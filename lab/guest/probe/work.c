@@ -1,0 +1,104 @@
+/* Ordinary crossings between user and kernel, in bulk. */
+#include <err.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+#include <x86intrin.h>
+
+#include "probe.h"
+
+int make_syscalls(long count)
+{
+	long parent = getppid();
+
+	while (count--)
+		if (null_syscall() != parent)
+			errx(1, "a system call gave a wrong result");
+	return 0;
+}
+
+int make_faults(long count)
+{
+	long *page = mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+	if (page == MAP_FAILED)
+		err(2, "mmap");
+	while (count--) {
+		if (__atomic_exchange_n(page, 1, __ATOMIC_SEQ_CST))
+			errx(1, "a fresh page was not empty");
+		if (madvise(page, PAGE, MADV_DONTNEED))
+			err(2, "madvise");
+	}
+	return 0;
+}
+
+int make_processes(long count)
+{
+	while (count--) {
+		pid_t child = fork();
+		int status;
+
+		if (!child) {
+			execl("/bin/probe", "probe", "nothing", NULL);
+			_exit(127);
+		}
+		if (child < 0 || waitpid(child, &status, 0) != child || status)
+			errx(1, "a child failed");
+	}
+	return 0;
+}
+
+/*
+ * With one emulated processor the TSC counts instructions. The cheapest batch
+ * is one that no interrupt disturbed.
+ */
+int count_instructions(long unused)
+{
+	const int batch = 100;
+	uint64_t least = -1;
+
+	for (int round = 0; round < 200; round++) {
+		uint64_t start = __rdtsc(), spent;
+
+		for (int i = 0; i < batch; i++)
+			null_syscall();
+		spent = __rdtsc() - start;
+		if (spent < least)
+			least = spent;
+	}
+	printf("%lu\n", (least + batch / 2) / batch);
+	return 0;
+}
+
+/*
+ * Runs until killed, and counts its rounds in /tmp/rounds-PID. Each round
+ * checks and rewrites part of a buffer, so a page that a migration loses shows.
+ */
+int run_load(long unused)
+{
+	enum { PAGES = 1024, STRIDE = 64 };
+	static uint64_t memory[PAGES][PAGE / 8];
+	char path[32];
+	int file;
+
+	snprintf(path, sizeof(path), "/tmp/rounds-%d", getpid());
+	file = open(path, O_WRONLY | O_CREAT, 0644);
+	for (uint64_t round = 0;; round++) {
+		uint64_t pass = round / STRIDE;
+
+		for (int page = round % STRIDE; page < PAGES; page += STRIDE) {
+			if (memory[page][page % 512] != pass * (page + 1))
+				errx(1, "memory changed behind our back");
+			memory[page][page % 512] += page + 1;
+		}
+		make_syscalls(50);
+		make_faults(5);
+		make_processes(1);
+		cross_oddly(1);
+		lseek(file, 0, SEEK_SET);
+		dprintf(file, "%lu\n", round + 1);
+	}
+}

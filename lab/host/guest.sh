@@ -1,0 +1,75 @@
+# shellcheck shell=dash
+# For scripts on the emulated host: starts the guests of `--add build/guests`,
+# and talks to them. A guest's files are /tmp/NAME.*.
+
+# start_qemu NAME VCPUS [QEMU-ARG]...
+start_qemu() {
+	local name=$1 vcpus=$2
+	shift 2
+	rm -f "/tmp/$name".*
+	mkfifo "/tmp/$name.shell.in" "/tmp/$name.shell.out" "/tmp/$name.monitor.in"
+	touch "/tmp/$name.monitor.out"
+	qemu-system-x86_64 -name "guest=$name" -accel kvm -cpu host -smp "$vcpus" -m 256 \
+		-nodefaults -display none -monitor "pipe:/tmp/$name.monitor" \
+		-chardev "pipe,id=shell,path=/tmp/$name.shell" "$@" &
+	echo $! >"/tmp/$name.pid"
+}
+
+# start_linux NAME KERNEL VCPUS [QEMU-ARG]...: $guest_options replaces `pti=off`,
+# and $guest_image may be `vmlinuz`, which boots slower but has KASLR.
+start_linux() {
+	local name=$1 kernel=/in/guests/$2 vcpus=$3
+	shift 3
+	start_qemu "$name" "$vcpus" -kernel "$kernel/${guest_image:-vmlinux}" -initrd "$kernel/initrd" \
+		-append "console=ttyS0 quiet cryptomgr.notests ${guest_options:-pti=off}" \
+		-serial "file:/tmp/$name.console" \
+		-device virtio-serial-pci -device virtserialport,chardev=shell "$@"
+}
+
+# await_guest NAME: prints the guest's answer and returns its status.
+await_guest() {
+	local line
+	while read -r -t "${guest_patience:-300}" line; do
+		case $line in
+		guest-status=*) return "${line#*=}" ;;
+		*) echo "$line" ;;
+		esac
+	done <>"/tmp/$1.shell.out"
+	echo "guest $1 does not answer" >&2
+	cat "/tmp/$1.console" >&2
+	return 124
+}
+
+boot_linux() {
+	start_linux "$@"
+	await_guest "$1"
+}
+
+# in_guest NAME COMMAND
+in_guest() {
+	echo "$2" 1<>"/tmp/$1.shell.in"
+	await_guest "$1"
+}
+
+# monitor NAME COMMAND: QEMU's answers pile up in /tmp/NAME.monitor.out.
+monitor() {
+	echo "$2" 1<>"/tmp/$1.monitor.in"
+}
+
+stop_guest() {
+	local pid
+	pid=$(cat "/tmp/$1.pid")
+	kill "$pid"
+	wait "$pid" || true
+} 2>/dev/null
+
+# kvm_exits NAME: KVM's own count.
+kvm_exits() {
+	cat "/sys/kernel/debug/kvm/$(cat "/tmp/$1.pid")"-*/exits
+}
+
+# The emulator's own count of VMFUNCs that changed view.
+vmfuncs() {
+	modprobe msr
+	dd if=/dev/cpu/0/msr bs=8 count=1 skip=$((0x4c560000 / 8)) 2>/dev/null | od -An -td8 | tr -d ' '
+}
