@@ -1,0 +1,144 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/*
+ * Decodes the few instructions that may move into an exit gate. None of them
+ * writes anything but registers and the stack, or depends on its own address
+ * in a way that emit.c does not correct.
+ */
+#include <linux/unaligned.h>
+
+#include "gates.h"
+
+#define ANY_REG		-1
+
+struct form {
+	u8 opcode[3], opcode_length;
+	u8 last_byte_variants;	/* low bits of the opcode that may differ */
+	bool modrm, register_only;
+	s8 reg;			/* the opcode's extension in ModRM */
+	u8 immediate;
+	enum louver_insn_kind kind;
+};
+
+#define WITH_MODRM(extension) .modrm = true, .reg = (extension)
+
+static const struct form forms[] = {
+	{ { 0x0f, 0x01, 0xf8 }, 3 },					/* swapgs */
+	{ { 0x8b }, 1, WITH_MODRM(ANY_REG) },				/* mov to a register */
+	{ { 0x89 }, 1, WITH_MODRM(ANY_REG), .register_only = true },
+	{ { 0x50 }, 1, 0x0f },						/* push, pop */
+	{ { 0xff }, 1, WITH_MODRM(6) },					/* push */
+	{ { 0x83 }, 1, WITH_MODRM(ANY_REG), .register_only = true, .immediate = 1 },
+	{ { 0x81 }, 1, WITH_MODRM(ANY_REG), .register_only = true, .immediate = 4 },
+	{ { 0xf6 }, 1, WITH_MODRM(0), .immediate = 1 },			/* testb */
+	{ { 0x90 }, 1, .kind = LOUVER_INSN_NOP },
+	{ { 0x0f, 0x1f }, 2, WITH_MODRM(0), .kind = LOUVER_INSN_NOP },
+	{ { 0x0f, 0x00 }, 2, WITH_MODRM(5), .kind = LOUVER_INSN_VERW },
+	{ { 0xeb }, 1, .immediate = 1, .kind = LOUVER_INSN_JUMP },
+	{ { 0xe9 }, 1, .immediate = 4, .kind = LOUVER_INSN_JUMP },
+	{ { 0x70 }, 1, 0x0f, .immediate = 1, .kind = LOUVER_INSN_BRANCH },
+	{ { 0x0f, 0x80 }, 2, 0x0f, .immediate = 4, .kind = LOUVER_INSN_BRANCH },
+	{ { 0x0f, 0x07 }, 2, .kind = LOUVER_INSN_SYSRET },
+	{ { 0xcf }, 1, .kind = LOUVER_INSN_IRET },
+};
+
+struct prefixes {
+	u8 length, rex;
+	bool gs, operand_size;
+};
+
+static struct prefixes read_prefixes(const u8 *bytes)
+{
+	struct prefixes prefixes = {};
+
+	/* With these bounds, the longest form still fits in an instruction's bytes. */
+	for (; prefixes.length < 3; prefixes.length++) {
+		if (bytes[prefixes.length] == 0x65)
+			prefixes.gs = true;
+		else if (bytes[prefixes.length] == 0x66)
+			prefixes.operand_size = true;
+		else
+			break;
+	}
+	if ((bytes[prefixes.length] & 0xf0) == 0x40)
+		prefixes.rex = bytes[prefixes.length++];
+	return prefixes;
+}
+
+static bool matches(const struct form *form, const u8 *opcode)
+{
+	int last = form->opcode_length - 1;
+	u8 modrm = opcode[form->opcode_length];
+
+	if (memcmp(opcode, form->opcode, last) ||
+	    (opcode[last] & ~form->last_byte_variants) != form->opcode[last])
+		return false;
+	return !form->modrm || ((form->reg == ANY_REG || form->reg == ((modrm >> 3) & 7)) &&
+				(!form->register_only || modrm >= 0xc0));
+}
+
+/* Steps over ModRM and what it brings. */
+static void read_operand(struct louver_insn *insn)
+{
+	u8 modrm = insn->bytes[insn->length++], mod = modrm >> 6, base = modrm & 7;
+
+	if (mod == 3)
+		return;
+	if (base == 4)
+		base = insn->bytes[insn->length++] & 7;
+	else if (mod == 0 && base == 5)
+		insn->displacement = insn->length;
+
+	if (mod == 1)
+		insn->length += 1;
+	else if (mod == 2 || base == 5)
+		insn->length += 4;
+}
+
+static bool prefixes_fit(const struct louver_insn *insn, struct prefixes prefixes)
+{
+	switch (insn->kind) {
+	case LOUVER_INSN_PLAIN:
+		return !prefixes.operand_size;
+	case LOUVER_INSN_NOP:
+		return !prefixes.rex;	/* 0x90 would be an exchange */
+	case LOUVER_INSN_VERW:
+		return !prefixes.length && insn->displacement;
+	case LOUVER_INSN_SYSRET:
+		return !prefixes.gs && !prefixes.operand_size;
+	case LOUVER_INSN_IRET:
+		return prefixes.length == 1 && prefixes.rex == 0x48;
+	default:
+		return !prefixes.length;
+	}
+}
+
+/* Fills in @insn from its address and bytes. False if no gate may hold it. */
+bool louver_decode(struct louver_insn *insn)
+{
+	struct prefixes prefixes = read_prefixes(insn->bytes);
+	const u8 *opcode = insn->bytes + prefixes.length;
+	const struct form *form = forms;
+	s64 relative = 0;
+
+	while (!matches(form, opcode))
+		if (++form == forms + ARRAY_SIZE(forms))
+			return false;
+
+	insn->kind = form->kind;
+	insn->length = prefixes.length + form->opcode_length;
+	insn->condition = insn->bytes[insn->length - 1] & 0x0f;
+	insn->displacement = 0;
+	if (form->modrm)
+		read_operand(insn);
+
+	if (insn->displacement)
+		relative = (s32)get_unaligned_le32(insn->bytes + insn->displacement);
+	else if (form->immediate == 1)
+		relative = (s8)insn->bytes[insn->length];
+	else if (form->immediate == 4)
+		relative = (s32)get_unaligned_le32(insn->bytes + insn->length);
+	insn->length += form->immediate;
+	insn->target = insn->address + insn->length + relative;
+
+	return prefixes_fit(insn, prefixes);
+}

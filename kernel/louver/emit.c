@@ -1,0 +1,244 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/*
+ * The gates' templates. A plan supplies addresses and never code. Gates branch
+ * only directly, since they run before the guest's own Spectre defences.
+ * unwind.c undoes what these do, so change the two together.
+ */
+#include <linux/unaligned.h>
+
+#include "gates.h"
+
+#define SCRATCH(field)	(LOUVER_SCRATCH + offsetof(struct louver_scratch, field))
+#define PRIVATE(field)	(LOUVER_PRIVATE + offsetof(struct louver_private, field))
+
+/* Opcodes up to their RIP-relative displacement. */
+#define STORE_RAX	"\x48\x89\x05"
+#define STORE_RCX	"\x48\x89\x0d"
+#define STORE_RSP	"\x48\x89\x25"
+#define LOAD_RAX	"\x48\x8b\x05"
+#define LOAD_RCX	"\x48\x8b\x0d"
+#define LOAD_RSP	"\x48\x8b\x25"
+#define POINT_RSP	"\x48\x8d\x25"
+#define PUSH		"\xff\x35"
+#define POP		"\x8f\x05"
+#define VERW		"\x0f\x00\x2d"
+#define JMP		"\xe9"
+
+#define CONDITION_ZERO	4
+
+struct emitter {
+	struct louver_gates *gates;
+	unsigned int offset, end;
+	int error;
+	/* In an exit gate, each instruction is recorded with this state. */
+	struct louver_exit_gate *exit;
+	struct louver_unwind state;
+};
+
+static u64 here(const struct emitter *e)
+{
+	return e->gates->plan.base + e->offset;
+}
+
+static void emit(struct emitter *e, const void *bytes, unsigned int length)
+{
+	if (e->offset + length > e->end || (e->exit && e->exit->count == LOUVER_MAX_UNWINDS)) {
+		e->error = -E2BIG;
+		return;
+	}
+	if (e->exit) {
+		e->state.offset = e->offset;
+		e->exit->unwinds[e->exit->count++] = e->state;
+	}
+	memcpy(e->gates->code + e->offset, bytes, length);
+	e->offset += length;
+}
+
+#define emit_literal(e, literal) emit(e, literal, sizeof(literal) - 1)
+
+static void put_displacement(struct emitter *e, u8 *field, u64 next, u64 target)
+{
+	s64 distance = target - next;
+
+	if (distance != (s32)distance)
+		e->error = -ERANGE;
+	put_unaligned_le32(distance, field);
+}
+
+static void emit_relative(struct emitter *e, const void *opcode, unsigned int length, u64 target)
+{
+	u8 bytes[LOUVER_MAX_INSN];
+
+	memcpy(bytes, opcode, length);
+	put_displacement(e, bytes + length, here(e) + length + 4, target);
+	emit(e, bytes, length + 4);
+}
+
+#define emit_jump(e, target) emit_relative(e, JMP, 1, target)
+/* An instruction whose operand lies at @offset in the gates' region. */
+#define emit_access(e, opcode, offset) \
+	emit_relative(e, opcode, sizeof(opcode) - 1, (e)->gates->plan.base + (offset))
+
+static void emit_branch(struct emitter *e, u8 condition, u64 target)
+{
+	u8 opcode[] = { 0x0f, 0x80 | condition };
+
+	emit_relative(e, opcode, sizeof(opcode), target);
+}
+
+static void save_registers(struct emitter *e)
+{
+	emit_access(e, STORE_RAX, SCRATCH(rax));
+	emit_access(e, STORE_RCX, SCRATCH(rcx));
+	e->state.registers_saved = true;
+}
+
+static void restore_registers(struct emitter *e)
+{
+	emit_access(e, LOAD_RAX, SCRATCH(rax));
+	emit_access(e, LOAD_RCX, SCRATCH(rcx));
+}
+
+static void change_view(struct emitter *e, enum louver_view view)
+{
+	u8 load_index[] = { 0xb9, view, 0, 0, 0 };
+
+	emit_literal(e, "\xb8\0\0\0\0");		/* mov $0, %eax */
+	emit(e, load_index, sizeof(load_index));	/* mov $view, %ecx */
+	emit_literal(e, "\x0f\x01\xd4");		/* vmfunc */
+}
+
+/* Repeats the processor's pushes on the stack that the real TSS names now. */
+static void move_event_frame(struct emitter *e, unsigned int vector)
+{
+	emit_access(e, LOAD_RSP, PRIVATE(tss));
+	emit_literal(e, "\x48\x8b\x64\x24\x04");	/* mov 4(%rsp), %rsp */
+	emit_literal(e, "\x48\x83\xe4\xf0");		/* and $-16, %rsp */
+	emit_access(e, PUSH, SCRATCH(event.ss));
+	emit_access(e, PUSH, SCRATCH(event.rsp));
+	emit_access(e, PUSH, SCRATCH(event.rflags));
+	emit_access(e, PUSH, SCRATCH(event.cs));
+	emit_access(e, PUSH, SCRATCH(event.rip));
+	if (louver_pushes_error_code(vector))
+		emit_access(e, PUSH, SCRATCH(event.error_code));
+}
+
+/* The gate for @vector; the one after the last vector is SYSCALL's. */
+static int emit_entry(struct louver_gates *gates, unsigned int vector, u64 handler)
+{
+	unsigned int start = vector * LOUVER_EVENT_GATE_SIZE;
+	struct emitter e = { gates, start, start + LOUVER_EVENT_GATE_SIZE };
+
+	if (!handler)
+		return 0;
+	if (handler < LOUVER_UPPER_HALF)
+		return -EINVAL;
+
+	save_registers(&e);
+	WARN_ON_ONCE(e.offset != start + LOUVER_ENTRY_SAVED);
+	change_view(&e, LOUVER_KERNEL_VIEW);
+	if (vector < LOUVER_VECTORS)
+		move_event_frame(&e, vector);
+	restore_registers(&e);
+	emit_jump(&e, handler);
+	return e.error;
+}
+
+int louver_emit_entries(struct louver_gates *gates)
+{
+	int r = emit_entry(gates, LOUVER_VECTORS, gates->plan.syscall);
+
+	for (int vector = 0; vector < LOUVER_VECTORS && !r; vector++)
+		if (louver_may_gate(vector))
+			r = emit_entry(gates, vector, gates->plan.handlers[vector]);
+	return r;
+}
+
+/* VERW's operand may lie in a patched page, where a read would exit. So it gets a copy. */
+static void emit_verw(struct emitter *e, u16 selector)
+{
+	if (e->offset + sizeof(selector) > e->end) {
+		e->error = -E2BIG;
+		return;
+	}
+	e->end -= sizeof(selector);
+	put_unaligned_le16(selector, e->gates->code + e->end);
+	emit_access(e, VERW, e->end);
+}
+
+/* Whatever leaves the path goes back to the guest's own code, and so to the trap path. */
+static void emit_displaced(struct emitter *e, struct louver_insn insn, u64 next)
+{
+	u64 following = insn.address + insn.length;
+	bool taken = insn.kind == LOUVER_INSN_JUMP ||
+		     (insn.kind == LOUVER_INSN_BRANCH && next != following);
+
+	if (next != (taken ? insn.target : following))
+		e->error = -EINVAL;
+
+	switch (insn.kind) {
+	case LOUVER_INSN_NOP:
+	case LOUVER_INSN_JUMP:
+		break;
+	case LOUVER_INSN_VERW:
+		emit_verw(e, insn.selector);
+		break;
+	case LOUVER_INSN_BRANCH:
+		emit_branch(e, insn.condition ^ taken, taken ? following : insn.target);
+		break;
+	case LOUVER_INSN_PLAIN:
+		if (insn.displacement)
+			put_displacement(e, insn.bytes + insn.displacement,
+					 here(e) + insn.length, insn.target);
+		emit(e, insn.bytes, insn.length);
+		break;
+	default:
+		e->error = -EINVAL;
+	}
+}
+
+/* The kernel's stack is not in the user view, so the frame moves to the scratch page. */
+static void move_iret_frame(struct emitter *e, u64 iret)
+{
+	emit_literal(e, "\xf6\x44\x24\x08\x03");	/* testb $3, 8(%rsp) */
+	emit_branch(e, CONDITION_ZERO, iret);		/* a return to the kernel */
+	emit_access(e, STORE_RSP, PRIVATE(rsp));
+	e->state.stack_saved = true;
+	for (int word = 0; word < 5; word++)
+		emit_access(e, POP, SCRATCH(iret_frame) + word * sizeof(u64));
+	emit_access(e, POINT_RSP, SCRATCH(iret_frame));
+}
+
+/* Writes exit gate @index, and the @jump that replaces the first instruction of @path. */
+int louver_emit_exit(struct louver_gates *gates, int index, const struct louver_insn *path,
+		     u8 jump[LOUVER_JUMP_SIZE])
+{
+	const struct louver_insn *last = &path[gates->plan.exits[index].count - 1];
+	unsigned int start = LOUVER_EXIT_GATES + index * LOUVER_EXIT_GATE_SIZE;
+	struct emitter e = { gates, start, start + LOUVER_EXIT_GATE_SIZE, 0, &gates->exits[index] };
+
+	BUILD_BUG_ON(LOUVER_EXIT_GATES + LOUVER_MAX_EXITS * LOUVER_EXIT_GATE_SIZE >
+		     LOUVER_CODE_PAGES * PAGE_SIZE);
+
+	/* One whole instruction is replaced, so every address that the guest knows stays good. */
+	if (path->length < LOUVER_JUMP_SIZE ||
+	    (last->kind != LOUVER_INSN_SYSRET && last->kind != LOUVER_INSN_IRET))
+		return -EINVAL;
+	jump[0] = JMP[0];
+	put_displacement(&e, jump + 1, path->address + LOUVER_JUMP_SIZE, here(&e));
+
+	for (;; path++) {
+		e.state = (struct louver_unwind){ .origin = path->address, .resume = e.offset };
+		if (path == last)
+			break;
+		emit_displaced(&e, *path, path[1].address);
+	}
+
+	if (last->kind == LOUVER_INSN_IRET)
+		move_iret_frame(&e, last->address);
+	save_registers(&e);
+	change_view(&e, LOUVER_USER_VIEW);
+	restore_registers(&e);
+	emit(&e, last->bytes, last->length);
+	return e.error;
+}

@@ -1,0 +1,314 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/*
+ * Checks a plan against the guest's memory, and lays it over the kernel view:
+ * one page directory that also maps the gates, and the text pages that jump to
+ * them. RAM stays as it is. Callers have stopped the vCPUs.
+ */
+#include <linux/vmalloc.h>
+
+#include "gates.h"
+
+#define MAX_WATCHED 64
+
+struct overlay {
+	gfn_t gfn;
+	struct page *page;
+};
+
+struct louver_placement {
+	struct louver_gates *gates;
+	/* The table, under every root, through which the gates and the text are mapped. */
+	gfn_t top;
+	struct overlay directory;
+	unsigned int text_count, watched_count;
+	struct overlay text[LOUVER_MAX_EXITS];
+	/* Every frame that the gates were derived from. */
+	gfn_t watched[MAX_WATCHED];
+	struct louver_insn path[LOUVER_MAX_STEPS];
+};
+
+static void free_gates(struct kref *references)
+{
+	struct louver_gates *gates = container_of(references, struct louver_gates, references);
+
+	vfree(gates->code);
+	kvfree(gates);
+}
+
+void louver_gates_put(struct louver_gates *gates)
+{
+	if (gates)
+		kref_put(&gates->references, free_gates);
+}
+
+static struct louver_gates *new_gates(const struct louver_plan *plan)
+{
+	struct louver_gates *gates = kvzalloc(sizeof(*gates), GFP_KERNEL_ACCOUNT);
+
+	if (!gates)
+		return NULL;
+	kref_init(&gates->references);
+	gates->plan = *plan;
+	gates->code = __vmalloc(LOUVER_CODE_PAGES * PAGE_SIZE, GFP_KERNEL_ACCOUNT);
+	if (!gates->code) {
+		louver_gates_put(gates);
+		return NULL;
+	}
+	memset(gates->code, INT3_INSN_OPCODE, LOUVER_CODE_PAGES * PAGE_SIZE);
+	return gates;
+}
+
+struct louver_gates *louver_gates_of(struct louver_vm *vm)
+{
+	return vm->placement ? vm->placement->gates : NULL;
+}
+
+static bool depends_on(const struct louver_placement *p, gfn_t gfn)
+{
+	for (int i = 0; i < p->watched_count; i++)
+		if (p->watched[i] == gfn)
+			return true;
+	return false;
+}
+
+static bool depend_on(struct louver_placement *p, gfn_t gfn)
+{
+	if (gfn == LOUVER_NO_GFN || depends_on(p, gfn))
+		return true;
+	if (p->watched_count == MAX_WATCHED)
+		return false;
+	p->watched[p->watched_count++] = gfn;
+	return true;
+}
+
+static bool depend_on_tables(struct louver_placement *p, const struct louver_walk *walk)
+{
+	return depend_on(p, walk->tables[PG_LEVEL_1G]) && depend_on(p, walk->tables[PG_LEVEL_2M]) &&
+	       depend_on(p, walk->tables[PG_LEVEL_4K]);
+}
+
+/* The frame of a supervisor page beside the gates, or LOUVER_NO_GFN. */
+static gfn_t find_frame(struct kvm *kvm, struct louver_placement *p, u64 address)
+{
+	struct louver_walk walk;
+
+	if ((address ^ p->gates->plan.base) >= KVM_HPAGE_SIZE(LOUVER_ROOT_LEVEL) ||
+	    !louver_walk(kvm, p->top, PG_LEVEL_1G, address, &walk) || walk.user ||
+	    !depend_on_tables(p, &walk) || !depend_on(p, walk.gfn))
+		return LOUVER_NO_GFN;
+	return walk.gfn;
+}
+
+/* Returns how many of the bytes are mapped. */
+static unsigned int read_bytes(struct kvm *kvm, struct louver_placement *p, u64 address,
+			       void *data, unsigned int size)
+{
+	unsigned int done = 0;
+
+	while (done < size) {
+		unsigned int offset = offset_in_page(address + done);
+		unsigned int piece = min_t(unsigned int, size - done, PAGE_SIZE - offset);
+		gfn_t gfn = find_frame(kvm, p, address + done);
+
+		if (gfn == LOUVER_NO_GFN || kvm_read_guest_page(kvm, gfn, data + done, offset, piece))
+			break;
+		done += piece;
+	}
+	return done;
+}
+
+static bool read_insn(struct kvm *kvm, struct louver_placement *p, u64 address,
+		      struct louver_insn *insn)
+{
+	unsigned int mapped;
+
+	*insn = (struct louver_insn){ .address = address };
+	mapped = read_bytes(kvm, p, address, insn->bytes, sizeof(insn->bytes));
+	if (!louver_decode(insn) || insn->length > mapped)
+		return false;
+	return insn->kind != LOUVER_INSN_VERW ||
+	       read_bytes(kvm, p, insn->target, &insn->selector, sizeof(u16)) == sizeof(u16);
+}
+
+static int copy_frame(struct kvm *kvm, gfn_t gfn, struct overlay *overlay)
+{
+	overlay->gfn = gfn;
+	overlay->page = alloc_page(GFP_KERNEL_ACCOUNT);
+	if (!overlay->page)
+		return -ENOMEM;
+	return kvm_read_guest_page(kvm, gfn, page_address(overlay->page), 0, PAGE_SIZE);
+}
+
+/* A leaf, not a table: a guest that walks its own tables cannot follow one into the window. */
+static int map_gates(struct louver_vm *vm, struct louver_placement *p)
+{
+	u64 base = p->gates->plan.base, *entry;
+	struct louver_walk walk;
+	int r;
+
+	if (louver_walk(vm->kvm, p->top, PG_LEVEL_1G, base, &walk) ||
+	    walk.tables[PG_LEVEL_2M] == LOUVER_NO_GFN || !walk.writable || !walk.executable ||
+	    !depend_on_tables(p, &walk))
+		return -EINVAL;
+	r = copy_frame(vm->kvm, walk.tables[PG_LEVEL_2M], &p->directory);
+	if (r)
+		return r;
+
+	entry = (u64 *)page_address(p->directory.page) + louver_index(base, PG_LEVEL_2M);
+	if (*entry)
+		return -EINVAL;
+	*entry = vm->window | LOUVER_GATE_FLAGS;
+	return 0;
+}
+
+static int patch_text(struct kvm *kvm, struct louver_placement *p, const struct louver_insn *site,
+		      const u8 *jump)
+{
+	gfn_t gfn = find_frame(kvm, p, site->address);
+	struct overlay *text = p->text;
+	u8 *bytes;
+	int r;
+
+	if (offset_in_page(site->address) + site->length > PAGE_SIZE || gfn == p->directory.gfn)
+		return -EINVAL;
+	while (text < p->text + p->text_count && text->gfn != gfn)
+		text++;
+	if (text == p->text + p->text_count) {
+		p->text_count++;
+		r = copy_frame(kvm, gfn, text);
+		if (r)
+			return r;
+	}
+
+	bytes = page_address(text->page) + offset_in_page(site->address);
+	/* Sites may not overlap. */
+	if (memcmp(bytes, site->bytes, site->length))
+		return -EINVAL;
+	memcpy(bytes, jump, LOUVER_JUMP_SIZE);
+	return 0;
+}
+
+static int build_exit(struct kvm *kvm, struct louver_placement *p, int index)
+{
+	const struct louver_exit_path *exit = &p->gates->plan.exits[index];
+	u8 jump[LOUVER_JUMP_SIZE];
+
+	if (exit->count < 2 || exit->count > LOUVER_MAX_STEPS || exit->reserved)
+		return -EINVAL;
+	for (int i = 0; i < exit->count; i++)
+		if (!read_insn(kvm, p, exit->steps[i], &p->path[i]))
+			return -EINVAL;
+	return louver_emit_exit(p->gates, index, p->path, jump) ?:
+	       patch_text(kvm, p, p->path, jump);
+}
+
+static int build(struct louver_vm *vm, struct louver_placement *p, const struct louver_plan *plan)
+{
+	int r;
+
+	if (plan->base < LOUVER_UPPER_HALF || !IS_ALIGNED(plan->base, SZ_2M) ||
+	    plan->exit_count > LOUVER_MAX_EXITS || plan->reserved)
+		return -EINVAL;
+	p->gates = new_gates(plan);
+	if (!p->gates)
+		return -ENOMEM;
+
+	r = map_gates(vm, p) ?: louver_emit_entries(p->gates);
+	for (int i = 0; i < plan->exit_count && !r; i++)
+		r = build_exit(vm->kvm, p, i);
+	return r;
+}
+
+static void free_placement(struct louver_placement *p)
+{
+	if (p->directory.page)
+		put_page(p->directory.page);
+	for (int i = 0; i < p->text_count; i++)
+		if (p->text[i].page)
+			put_page(p->text[i].page);
+	louver_gates_put(p->gates);
+	kfree(p);
+}
+
+static void show_overlays(struct louver_vm *vm, struct louver_placement *p, bool shown)
+{
+	struct louver_frame *frame = louver_frame_get(vm, p->directory.gfn);
+
+	frame->table_overlay = shown ? p->directory.page : NULL;
+	louver_frame_update(vm, frame);
+	for (int i = 0; i < p->text_count; i++) {
+		frame = louver_frame_get(vm, p->text[i].gfn);
+		frame->text_overlay = shown ? p->text[i].page : NULL;
+		louver_frame_update(vm, frame);
+	}
+}
+
+void louver_gates_remove(struct louver_vm *vm)
+{
+	struct louver_placement *p = vm->placement;
+
+	if (!p)
+		return;
+	louver_rebuild_windows(vm);
+	vm->placement = NULL;
+	show_overlays(vm, p, false);
+	for (int i = 0; i < p->watched_count; i++)
+		louver_unwatch(vm, p->watched[i]);
+	free_placement(p);
+}
+
+/* Either the whole plan replaces the gates, or nothing changes. */
+static int place(struct louver_vm *vm, gfn_t top, const struct louver_plan *plan)
+{
+	struct louver_placement *p = kzalloc(sizeof(*p), GFP_KERNEL_ACCOUNT);
+	int r;
+
+	if (!p)
+		return -ENOMEM;
+	p->top = top;
+	r = build(vm, p, plan);
+	if (r) {
+		free_placement(p);
+		return r;
+	}
+
+	louver_gates_remove(vm);
+	louver_rebuild_windows(vm);
+	vm->placement = p;
+	for (int i = 0; i < p->watched_count; i++)
+		louver_watch(vm, p->watched[i]);
+	show_overlays(vm, p, true);
+	return 0;
+}
+
+int louver_gates_place(struct louver_vm *vm, const struct louver_root *root,
+		       const struct louver_plan *plan)
+{
+	gfn_t top = root->tables[louver_index(plan->base, LOUVER_ROOT_LEVEL) % LOUVER_KERNEL_SLOTS];
+
+	return top == LOUVER_NO_GFN ? -EINVAL : place(vm, top, plan);
+}
+
+/* The plan is checked afresh after each write. If it no longer fits, trap mode remains. */
+void louver_gates_refresh(struct louver_vm *vm, gfn_t gfn)
+{
+	struct louver_placement *p = vm->placement;
+
+	if (p && (gfn == LOUVER_ANY_GFN || depends_on(p, gfn)) &&
+	    place(vm, p->top, &p->gates->plan))
+		louver_gates_remove(vm);
+}
+
+/*
+ * While any vCPU is reading patched text, all see the guest's own. That is
+ * always safe, since an unpatched return takes the trap path.
+ */
+void louver_set_text_reader(struct louver_vcpu *lv, unsigned long rip)
+{
+	struct louver_vm *vm = lv->vm;
+
+	vm->text_readers += !!rip - !!lv->reader_rip;
+	lv->reader_rip = rip;
+	if (vm->placement)
+		show_overlays(vm, vm->placement, true);
+}

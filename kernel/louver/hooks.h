@@ -1,0 +1,109 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/*
+ * Views, as kvm.ko knows them: two more roots in the TDP MMU, whose rights
+ * kvm-intel.ko decides. A vCPU without views pays one test for each hook.
+ */
+#ifndef LOUVER_HOOKS_H
+#define LOUVER_HOOKS_H
+
+#include <linux/kvm_host.h>
+
+struct kvm_page_fault;
+
+/* These are also the indexes that VMFUNC takes. */
+enum louver_view {
+	LOUVER_KERNEL_VIEW,
+	LOUVER_USER_VIEW,
+	LOUVER_VIEWS,
+};
+
+/* The vCPU must catch up with its VM before it enters the guest again. */
+#define KVM_REQ_LOUVER		KVM_ARCH_REQ_FLAGS(54, KVM_REQUEST_WAIT | KVM_REQUEST_NO_WAKEUP)
+
+#define LOUVER_ANY_GFN		((gfn_t)-1)
+
+/* How a view maps a frame. All zeroes is as stock KVM does. */
+struct louver_mapping {
+	struct page *overlay;	/* mapped in place of guest memory */
+	bool no_read, no_write, no_execute;
+	bool no_huge_page;
+};
+
+struct louver_ops {
+	/* A root role is being chosen. */
+	bool (*wants_views)(struct kvm_vcpu *vcpu);
+	/* Under mmu_lock. */
+	struct louver_mapping (*mapping)(struct kvm *kvm, enum louver_view view, gfn_t gfn);
+	/* The next two may sleep, and hold SRCU. */
+	void (*sync)(struct kvm_vcpu *vcpu);
+	void (*prepare)(struct kvm_vcpu *vcpu);
+	/* Guest memory changed without passing through the EPT. */
+	void (*written)(struct kvm_vcpu *vcpu, gfn_t gfn);
+	void (*destroy)(struct kvm *kvm);
+};
+
+/* Set by kvm-intel.ko, which every VM that can reach it keeps loaded. */
+extern const struct louver_ops *louver_ops;
+
+/* A TDP root has no use for the quadrant, so there it numbers the view, from one. */
+static inline bool louver_is_view(union kvm_mmu_page_role role)
+{
+	return role.quadrant;
+}
+
+static inline bool louver_has_views(struct kvm_vcpu *vcpu)
+{
+	return unlikely(louver_is_view(vcpu->arch.mmu->root_role));
+}
+
+union kvm_mmu_page_role louver_root_role(struct kvm_vcpu *vcpu, union kvm_cpu_role cpu_role,
+					 union kvm_mmu_page_role role);
+int louver_map_views(struct kvm_vcpu *vcpu, struct kvm_page_fault *fault);
+int __louver_topup_caches(struct kvm_vcpu *vcpu);
+int __louver_prepare_entry(struct kvm_vcpu *vcpu);
+
+static inline int louver_topup_caches(struct kvm_vcpu *vcpu)
+{
+	return louver_has_views(vcpu) ? __louver_topup_caches(vcpu) : 0;
+}
+
+static inline int louver_prepare_entry(struct kvm_vcpu *vcpu)
+{
+	return louver_has_views(vcpu) ? __louver_prepare_entry(vcpu) : 0;
+}
+
+static inline void louver_check_request(struct kvm_vcpu *vcpu)
+{
+	if (unlikely(kvm_check_request(KVM_REQ_LOUVER, vcpu)))
+		louver_ops->sync(vcpu);
+}
+
+static inline void louver_track_write(struct kvm_vcpu *vcpu, gfn_t gfn)
+{
+	if (louver_has_views(vcpu))
+		louver_ops->written(vcpu, gfn);
+}
+
+/* A snapshot or a reset replaces memory along with the registers. */
+static inline void louver_state_loaded(struct kvm_vcpu *vcpu)
+{
+	louver_track_write(vcpu, LOUVER_ANY_GFN);
+}
+
+static inline void louver_pre_destroy_vm(struct kvm *kvm)
+{
+	if (louver_ops)
+		louver_ops->destroy(kvm);
+}
+
+/* For kvm-intel.ko. */
+bool louver_views_available(void);
+bool louver_views_flush_by_request(void);
+u64 *louver_view_root(struct kvm_vcpu *vcpu, enum louver_view view);
+int louver_load_views(struct kvm_vcpu *vcpu);
+int louver_fault_in(struct kvm_vcpu *vcpu, gpa_t gpa, u64 error_code);
+void louver_begin_remap(struct kvm *kvm, gfn_t gfn);
+void louver_finish_remap(struct kvm *kvm, gfn_t gfn);
+void louver_discard_views(struct kvm *kvm);
+
+#endif

@@ -1,0 +1,219 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/* Reports on a VM. Pages are reported from the EPT that the processor uses, not from our frames. */
+#include "gates.h"
+#include "smm.h"
+#include "x86.h"
+
+#define MAX_FAULT_TRIES 100
+
+void louver_get_status(struct louver_vm *vm, struct louver_status *status)
+{
+	struct louver_gates *gates;
+
+	guard(mutex)(&vm->lock);
+	gates = louver_gates_of(vm);
+	*status = (struct louver_status){
+		.vcpus = atomic_read(&vm->kvm->online_vcpus),
+		.protected = vm->protected,
+		.hidden_tables = vm->hidden_tables,
+		.executable_frames = vm->grant_count,
+		.exit_gates = gates ? gates->plan.exit_count : 0,
+	};
+	if (vm->protected)
+		status->tracker = vm->reference.gfn == LOUVER_NO_GFN ? LOUVER_TRACK_CR3 :
+								       LOUVER_TRACK_REFERENCE;
+	for (int cause = 0; cause < LOUVER_EXIT_CAUSES; cause++)
+		status->exits[cause] = atomic64_read(&vm->exits[cause]);
+}
+
+/* Waiting to be started, or left halted by firmware or by a kernel that does not use it. */
+static bool is_offline(struct kvm_vcpu *vcpu)
+{
+	if (louver_is_boot_vcpu(vcpu))
+		return false;
+	switch (vcpu->arch.mp_state) {
+	case KVM_MP_STATE_RUNNABLE:
+		return false;
+	case KVM_MP_STATE_HALTED:
+		return !is_long_mode(vcpu) && !(vmx_get_rflags(vcpu) & X86_EFLAGS_IF);
+	default:
+		return true;
+	}
+}
+
+static u32 condition(struct kvm_vcpu *vcpu, const struct louver_layout *layout)
+{
+	if (is_guest_mode(vcpu) ||
+	    (!louver_forbids_nesting(vcpu) && to_vmx(vcpu)->nested.current_vmptr != INVALID_GPA))
+		return LOUVER_VCPU_NESTED;
+	if (is_smm(vcpu))
+		return LOUVER_VCPU_SMM;
+	if (is_offline(vcpu))
+		return LOUVER_VCPU_OFFLINE;
+	if (!is_long_mode(vcpu))
+		return LOUVER_VCPU_NOT_LONG_MODE;
+	if (kvm_is_cr4_bit_set(vcpu, X86_CR4_LA57))
+		return LOUVER_VCPU_FIVE_LEVEL;
+	if (layout->idt.base < LOUVER_UPPER_HALF || layout->gdt.base < LOUVER_UPPER_HALF ||
+	    layout->tss.base < LOUVER_UPPER_HALF ||
+	    (layout->lstar && layout->lstar < LOUVER_UPPER_HALF))
+		return LOUVER_VCPU_LOW_KERNEL;
+	if (louver_root_shares_tables(vcpu->kvm, louver_current_root(vcpu)))
+		return LOUVER_VCPU_SHARED_TABLES;
+	return LOUVER_VCPU_SUPPORTED;
+}
+
+static int describe_vcpu(struct kvm_vcpu *vcpu, void *data)
+{
+	struct louver_vcpu_state *state = data;
+	struct louver_layout layout;
+	struct louver_vcpu *lv;
+	int r = louver_settle(vcpu);
+
+	if (r)
+		return r;
+	louver_read_layout(vcpu, &layout);
+	*state = (struct louver_vcpu_state){
+		.vcpu = state->vcpu,
+		.condition = condition(vcpu, &layout),
+		.has_views = louver_has_views(vcpu),
+		.cr3 = kvm_read_cr3(vcpu),
+		.lstar = layout.lstar,
+		.idt = layout.idt,
+		.gdt = layout.gdt,
+		.ldt = layout.ldt,
+		.tss = layout.tss,
+	};
+
+	lv = to_louver_vcpu(vcpu);
+	if (lv && lv->gates) {
+		state->has_gates = true;
+		state->syscall_gates = lv->syscall_gated;
+		state->event_gates = lv->event_gates;
+	}
+	return 0;
+}
+
+int louver_get_vcpu(struct louver_vm *vm, struct louver_vcpu_state *state)
+{
+	return louver_on_vcpu(vm, state->vcpu, describe_vcpu, state);
+}
+
+/* What the user view holds at @gpa, where the guest's memory is @ram. Under mmu_lock. */
+static int look_up(struct louver_vcpu *lv, gpa_t gpa, hpa_t ram, void *contents)
+{
+	hpa_t hpa;
+
+	guard(rcu)();
+	/* The copy may name tables of KVM's that have gone since the last entry. */
+	if (!louver_in_window(&lv->window, gpa))
+		louver_window_mirror(lv);
+
+	hpa = louver_translate(lv->window.eptp_list[LOUVER_USER_VIEW], gpa);
+	if (!VALID_PAGE(hpa))
+		return LOUVER_PAGE_ABSENT;
+	if (hpa == ram)
+		return LOUVER_PAGE_GUEST;
+	if (contents)
+		memcpy(contents, __va(hpa), PAGE_SIZE);
+	return louver_is_zero_page(hpa) ? LOUVER_PAGE_ZERO : LOUVER_PAGE_OURS;
+}
+
+/* KVM fills the EPT on demand, so an empty entry proves nothing until it has been tried. */
+static int look_up_ram(struct louver_vcpu *lv, gpa_t gpa, void *contents)
+{
+	struct kvm *kvm = lv->vm->kvm;
+
+	for (int try = 0; try < MAX_FAULT_TRIES; try++) {
+		unsigned long sequence = kvm->mmu_invalidate_seq;
+		int kind = LOUVER_PAGE_ABSENT, r;
+		kvm_pfn_t pfn;
+
+		smp_rmb(); /* pairs with kvm_mmu_invalidate_end() */
+		pfn = gfn_to_pfn_prot(kvm, gpa_to_gfn(gpa), false, NULL);
+		if (is_error_noslot_pfn(pfn))
+			return -EFAULT;
+
+		r = louver_load_views(lv->vcpu) ?: louver_fault_in(lv->vcpu, gpa, 0);
+		scoped_guard(read_lock, &kvm->mmu_lock)
+			if (!r && !mmu_invalidate_retry(kvm, sequence))
+				kind = look_up(lv, gpa, pfn_to_hpa(pfn), contents);
+		kvm_release_pfn_clean(pfn);
+		if (r || kind != LOUVER_PAGE_ABSENT)
+			return r ?: kind;
+		cond_resched();
+	}
+	return -EAGAIN;
+}
+
+/* A LOUVER_PAGE_* kind, or an error. A page of ours is copied to @contents, if given. */
+static int page_kind(struct kvm_vcpu *vcpu, gpa_t gpa, void *contents)
+{
+	bool is_ram = kvm_is_visible_gfn(vcpu->kvm, gpa_to_gfn(gpa));
+	struct louver_vcpu *lv = to_louver_vcpu(vcpu);
+
+	/* Stock KVM maps all of memory, and nothing else. */
+	if (!louver_has_views(vcpu))
+		return is_ram ? LOUVER_PAGE_GUEST : LOUVER_PAGE_ABSENT;
+	if (!louver_in_window(&lv->window, gpa))
+		return is_ram ? look_up_ram(lv, gpa, contents) : LOUVER_PAGE_ABSENT;
+
+	guard(read_lock)(&vcpu->kvm->mmu_lock);
+	return look_up(lv, gpa, INVALID_PAGE, contents);
+}
+
+static int describe_pages(struct kvm_vcpu *vcpu, void *data)
+{
+	struct louver_pages *pages = data;
+	int r = louver_settle(vcpu);
+
+	for (u32 i = 0; i < pages->count && r >= 0; i++) {
+		r = page_kind(vcpu, pages->gpa + i * PAGE_SIZE, NULL);
+		pages->kinds[i] = r;
+	}
+	return min(r, 0);
+}
+
+static bool is_page_address(u64 gpa)
+{
+	return !(gpa & ~LOUVER_ADDRESS_MASK);
+}
+
+int louver_get_pages(struct louver_vm *vm, struct louver_pages *pages)
+{
+	if (pages->count > LOUVER_MAX_PAGES || !is_page_address(pages->gpa))
+		return -EINVAL;
+	return louver_on_vcpu(vm, pages->vcpu, describe_pages, pages);
+}
+
+static int read_ram(struct kvm *kvm, struct louver_read *read)
+{
+	guard(srcu)(&kvm->srcu);
+	if (!kvm_is_visible_gfn(kvm, gpa_to_gfn(read->gpa)))
+		return -ENXIO;
+	return kvm_read_guest(kvm, read->gpa, read->data, PAGE_SIZE);
+}
+
+static int read_user_view(struct kvm_vcpu *vcpu, void *data)
+{
+	struct louver_read *read = data;
+	int kind = louver_settle(vcpu) ?: page_kind(vcpu, read->gpa, read->data);
+
+	if (kind == LOUVER_PAGE_GUEST)
+		return read_ram(vcpu->kvm, read);
+	return kind == LOUVER_PAGE_ABSENT ? -ENXIO : min(kind, 0);
+}
+
+int louver_read(struct louver_vm *vm, struct louver_read *read)
+{
+	if (!is_page_address(read->gpa))
+		return -EINVAL;
+	switch (read->source) {
+	case LOUVER_READ_RAM:
+		return read_ram(vm->kvm, read);
+	case LOUVER_READ_USER_VIEW:
+		return louver_on_vcpu(vm, read->vcpu, read_user_view, read);
+	default:
+		return -EINVAL;
+	}
+}

@@ -1,0 +1,228 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/*
+ * The state of a protected VM, and what each file offers the others.
+ *
+ * Lock order: vm->control, vcpu->mutex or kvm->slots_lock, SRCU, vm->lock,
+ * kvm->mmu_lock.
+ */
+#ifndef LOUVER_H
+#define LOUVER_H
+
+#include <linux/kvm_host.h>
+
+#include "vmx/vmx.h"
+#include "vmx/x86_ops.h"
+
+#include "hooks.h"
+#include "uapi.h"
+#include "vmx_hooks.h"
+#include "window.h"
+
+/*
+ * For the small allocations that isolation rests on. Each kind is bounded, and
+ * the alternative to waiting would be to let user mode see the kernel.
+ */
+#define LOUVER_GFP		(GFP_KERNEL_ACCOUNT | __GFP_ZERO | __GFP_NOFAIL)
+
+#define LOUVER_NO_GFN		((gfn_t)-2)
+#define LOUVER_ROOT_LEVEL	4
+#define LOUVER_KERNEL_SLOTS	(PTRS_PER_PTE / 2)
+#define LOUVER_UPPER_HALF	0xffff800000000000UL
+#define LOUVER_ADDRESS_MASK	GENMASK_ULL(51, PAGE_SHIFT)
+
+/* The result of walking the guest's page tables in RAM. */
+struct louver_walk {
+	gfn_t gfn;
+	/* By level; LOUVER_NO_GFN for those not visited. */
+	gfn_t tables[LOUVER_ROOT_LEVEL + 1];
+	bool writable, user, executable;
+};
+
+/* A frame that some view does not map as stock KVM would. */
+struct louver_frame {
+	gfn_t gfn;
+
+	/* Reasons to treat it so. Under vm->lock. */
+	unsigned int watches;
+	unsigned int hides;
+	struct page *stand_in;		/* while hidden */
+	struct page *table_overlay;
+	struct page *text_overlay;
+	struct louver_grant *grant;
+
+	/* What follows from them. Written under mmu_lock too. */
+	struct louver_mapping views[LOUVER_VIEWS];
+};
+
+/* A root table of the guest whose kernel half we hide. */
+struct louver_root {
+	gfn_t gfn;
+	gfn_t tables[LOUVER_KERNEL_SLOTS];
+};
+
+struct louver_job;
+
+struct louver_vm {
+	struct kvm *kvm;
+
+	/* Held by an ioctl's caller while a worker serves it. Guards job and protected. */
+	struct mutex control;
+	struct louver_job *job;
+	struct kvm_vcpu *job_vcpu;
+	/* Written under control; vCPUs wait for these and for jobs. */
+	unsigned int holds;
+	unsigned long held_until;
+	wait_queue_head_t wakeup;
+
+	/* Guards everything below, the vCPUs' shared fields, and their vmx->louver. */
+	struct mutex lock;
+	bool protected;
+	/* Changes whenever the vCPUs must rebuild their windows. */
+	unsigned long generation;
+	gpa_t window;
+
+	/* Also readable under mmu_lock. */
+	struct xarray frames;
+
+	struct louver_root reference;
+	struct page *stand_ins[LOUVER_KERNEL_SLOTS];
+	unsigned int hidden_tables;
+
+	struct list_head grants;
+	unsigned int grant_count;
+
+	struct louver_placement *placement;
+	unsigned int text_readers;
+
+	atomic64_t exits[LOUVER_EXIT_CAUSES];
+};
+
+/* Where the guest has told the processor to enter its kernel. */
+struct louver_layout {
+	struct louver_range idt, gdt, ldt, tss;
+	u64 lstar, syscall_mask, sysenter_eip;
+};
+
+#define LOUVER_IDT_PAGES 2
+
+struct louver_vcpu {
+	struct kvm_vcpu *vcpu;
+	struct louver_vm *vm;
+
+	/* Shared: under vm->lock. */
+	struct louver_root root;
+	unsigned int own_grants;
+	gfn_t idt_frames[LOUVER_IDT_PAGES];
+
+	/* The rest is under vcpu->mutex. */
+	bool active;			/* the VMCS has our controls */
+	bool in_guest;			/* between an entry and its exit's handler */
+	unsigned long generation;
+	struct louver_layout layout;
+	struct louver_window window;
+	gfn_t checked_root;
+	gfn_t written;
+
+	struct louver_gates *gates;
+	bool syscall_gated;
+	unsigned int event_gates;
+	/* The gate instruction that was rolled back, and the address it stands for. */
+	unsigned long gate_rip, origin_rip;
+	/* The instruction for which patched text is shown unpatched, or zero. */
+	unsigned long reader_rip;
+};
+
+static inline struct louver_vcpu *to_louver_vcpu(struct kvm_vcpu *vcpu)
+{
+	return to_vmx(vcpu)->louver;
+}
+
+static inline struct louver_vm *to_louver_vm(struct kvm *kvm)
+{
+	return smp_load_acquire(&to_kvm_vmx(kvm)->louver); /* see louver_vm_get() */
+}
+
+static inline bool louver_is_boot_vcpu(struct kvm_vcpu *vcpu)
+{
+	return vcpu->vcpu_id == vcpu->kvm->arch.bsp_vcpu_id;
+}
+
+static inline gfn_t louver_current_root(struct kvm_vcpu *vcpu)
+{
+	return gpa_to_gfn(kvm_read_cr3(vcpu) & LOUVER_ADDRESS_MASK);
+}
+
+static inline unsigned int louver_index(u64 address, int level)
+{
+	return (address >> (PAGE_SHIFT + 9 * (level - 1))) % PTRS_PER_PTE;
+}
+
+/* walk.c */
+bool louver_walk(struct kvm *kvm, gfn_t table, int level, u64 address, struct louver_walk *walk);
+bool louver_read_virtual(struct kvm *kvm, gfn_t root, u64 address, void *data, size_t size);
+void louver_set_accessed(struct kvm *kvm, gfn_t root, u64 address, gfn_t table);
+
+/* frames.c; all but the first need vm->lock */
+struct louver_mapping louver_mapping(struct kvm *kvm, enum louver_view view, gfn_t gfn);
+struct louver_frame *louver_frame_get(struct louver_vm *vm, gfn_t gfn);
+void louver_frame_update(struct louver_vm *vm, struct louver_frame *frame);
+void louver_watch(struct louver_vm *vm, gfn_t gfn);
+void louver_unwatch(struct louver_vm *vm, gfn_t gfn);
+
+/* roots.c; under vm->lock */
+void louver_root_init(struct louver_root *root);
+void louver_root_track(struct louver_vm *vm, struct louver_root *root, gfn_t gfn);
+bool louver_root_is_hidden(struct louver_vm *vm, gfn_t gfn);
+bool louver_root_shares_tables(struct kvm *kvm, gfn_t gfn);
+void louver_reference_find(struct louver_vm *vm, gfn_t root);
+void louver_roots_refresh(struct louver_vm *vm, gfn_t gfn);
+void louver_stand_ins_free(struct louver_vm *vm);
+
+/* execute.c; under vm->lock */
+enum louver_fetch { LOUVER_FETCH_RETRY, LOUVER_FETCH_STALE, LOUVER_FETCH_EMULATE };
+enum louver_fetch louver_grant(struct louver_vcpu *lv, u64 address, gfn_t gfn);
+void louver_revoke_frame(struct louver_vm *vm, gfn_t gfn);
+void louver_revoke_table(struct louver_vm *vm, gfn_t table);
+void louver_revoke_own(struct louver_vcpu *lv);
+void louver_revoke_all(struct louver_vm *vm);
+void louver_grants_refresh(struct louver_vm *vm, gfn_t gfn);
+
+/* skeleton.c; under vm->lock */
+void louver_skeleton_build(struct louver_vcpu *lv);
+void louver_unwatch_idt(struct louver_vcpu *lv);
+
+/* vcpu.c */
+bool louver_wants_views(struct kvm_vcpu *vcpu);
+void louver_sync(struct kvm_vcpu *vcpu);
+void louver_prepare(struct kvm_vcpu *vcpu);
+int louver_settle(struct kvm_vcpu *vcpu);
+void louver_read_layout(struct kvm_vcpu *vcpu, struct louver_layout *layout);
+void louver_written(struct kvm_vcpu *vcpu, gfn_t gfn);
+void louver_take_writes(struct louver_vcpu *lv);
+void louver_vcpu_release(struct louver_vcpu *lv);
+
+/* vm.c */
+struct louver_vm *louver_vm_get(struct kvm *kvm);
+void louver_vm_destroy(struct kvm *kvm);
+void louver_stop_vcpus(struct louver_vm *vm);
+void louver_rebuild_windows(struct louver_vm *vm);
+void louver_refresh(struct louver_vm *vm, gfn_t gfn);
+void louver_forget(struct louver_vm *vm);
+int louver_protect(struct louver_vm *vm, struct louver_protect *result);
+void louver_unprotect(struct louver_vm *vm);
+int louver_set_plan(struct louver_vm *vm, struct louver_plan *plan);
+
+/* remote.c */
+typedef int (*louver_job_fn)(struct kvm_vcpu *vcpu, void *data);
+int louver_on_vcpu(struct louver_vm *vm, u32 index, louver_job_fn fn, void *data);
+void louver_serve(struct louver_vm *vm, struct kvm_vcpu *vcpu);
+void louver_hold(struct louver_vm *vm, unsigned long until);
+void louver_release(struct louver_vm *vm);
+
+/* inspect.c */
+void louver_get_status(struct louver_vm *vm, struct louver_status *status);
+int louver_get_vcpu(struct louver_vm *vm, struct louver_vcpu_state *state);
+int louver_get_pages(struct louver_vm *vm, struct louver_pages *pages);
+int louver_read(struct louver_vm *vm, struct louver_read *read);
+
+#endif

@@ -1,0 +1,110 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/* Lets an ioctl run a job on a vCPU, and hold all vCPUs still. Under vm->control. */
+#include "louver.h"
+
+#define JOB_TIMEOUT (10 * HZ)
+
+struct louver_job {
+	louver_job_fn fn;
+	void *data;
+	int result;
+	struct completion done;
+};
+
+/* Whoever takes job_vcpu owns the job: the vCPU, to run it, or its author, to withdraw it. */
+static bool take_job(struct louver_vm *vm, struct kvm_vcpu *vcpu)
+{
+	return cmpxchg(&vm->job_vcpu, vcpu, NULL) == vcpu;
+}
+
+static void run_job(struct louver_vm *vm, struct kvm_vcpu *vcpu)
+{
+	struct louver_job *job;
+
+	if (!take_job(vm, vcpu))
+		return;
+	job = vm->job;
+	job->result = job->fn(vcpu, job->data);
+	complete(&job->done);
+}
+
+/* A vCPU outside KVM_RUN cannot answer, so the caller stands in for its thread. */
+static void try_running_job_here(struct louver_vm *vm, struct kvm_vcpu *vcpu)
+{
+	if (!mutex_trylock(&vcpu->mutex))
+		return;
+	vcpu_load(vcpu);
+	kvm_vcpu_srcu_read_lock(vcpu);
+	run_job(vm, vcpu);
+	kvm_vcpu_srcu_read_unlock(vcpu);
+	vcpu_put(vcpu);
+	mutex_unlock(&vcpu->mutex);
+}
+
+/* Runs @fn with the vCPU loaded, between two instructions, under SRCU. */
+int louver_on_vcpu(struct louver_vm *vm, u32 index, louver_job_fn fn, void *data)
+{
+	struct kvm_vcpu *vcpu = index < KVM_MAX_VCPUS ? kvm_get_vcpu(vm->kvm, index) : NULL;
+	unsigned long deadline = jiffies + JOB_TIMEOUT;
+	struct louver_job job = { fn, data };
+
+	if (!vcpu)
+		return -ENOENT;
+
+	init_completion(&job.done);
+	vm->job = &job;
+	smp_store_release(&vm->job_vcpu, vcpu); /* pairs with take_job() */
+
+	kvm_make_request(KVM_REQ_LOUVER, vcpu);
+	kvm_make_request(KVM_REQ_UNBLOCK, vcpu);
+	kvm_vcpu_kick(vcpu);
+	wake_up_all(&vm->wakeup);
+	do {
+		try_running_job_here(vm, vcpu);
+		if (time_after(jiffies, deadline) && take_job(vm, vcpu))
+			return -ETIMEDOUT;
+	} while (!wait_for_completion_timeout(&job.done, 1));
+	return job.result;
+}
+
+static long hold_remaining(struct louver_vm *vm)
+{
+	return READ_ONCE(vm->holds) ? (long)(READ_ONCE(vm->held_until) - jiffies) : 0;
+}
+
+/* Runs the vCPU's jobs, for as long as it is held. */
+void louver_serve(struct louver_vm *vm, struct kvm_vcpu *vcpu)
+{
+	for (;;) {
+		long remaining;
+
+		run_job(vm, vcpu);
+		remaining = hold_remaining(vm);
+		if (remaining <= 0)
+			return;
+		/* The signal is for user space. The request keeps the vCPU out of the guest. */
+		if (signal_pending(current)) {
+			kvm_make_request(KVM_REQ_LOUVER, vcpu);
+			return;
+		}
+
+		kvm_vcpu_srcu_read_unlock(vcpu);
+		wait_event_interruptible_timeout(vm->wakeup, READ_ONCE(vm->job_vcpu) == vcpu ||
+						 !READ_ONCE(vm->holds), remaining);
+		kvm_vcpu_srcu_read_lock(vcpu);
+	}
+}
+
+void louver_hold(struct louver_vm *vm, unsigned long until)
+{
+	if (!vm->holds || time_after(until, vm->held_until))
+		WRITE_ONCE(vm->held_until, until);
+	WRITE_ONCE(vm->holds, vm->holds + 1);
+	kvm_make_all_cpus_request(vm->kvm, KVM_REQ_LOUVER);
+}
+
+void louver_release(struct louver_vm *vm)
+{
+	WRITE_ONCE(vm->holds, vm->holds - 1);
+	wake_up_all(&vm->wakeup);
+}

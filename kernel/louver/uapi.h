@@ -1,0 +1,166 @@
+/* SPDX-License-Identifier: GPL-2.0-only WITH Linux-syscall-note */
+/*
+ * The interface of /dev/louver. Opening it needs CAP_SYS_ADMIN. An open file
+ * is bound to one VM, and every later ioctl is about that VM. Reserved fields
+ * must be zero on input.
+ */
+#ifndef LOUVER_UAPI_H
+#define LOUVER_UAPI_H
+
+#include <linux/ioctl.h>
+#include <linux/types.h>
+
+#define LOUVER_API_VERSION 1
+
+/* Protection needs every one of these. */
+#define LOUVER_HOST_EPT			(1 << 0)
+#define LOUVER_HOST_TDP_MMU		(1 << 1)
+#define LOUVER_HOST_UNRESTRICTED_GUEST	(1 << 2)
+#define LOUVER_HOST_DESCRIPTOR_EXITS	(1 << 3)
+#define LOUVER_HOST_PLAIN_VMX		(1 << 4)
+/* Gates need these too. */
+#define LOUVER_HOST_VMFUNC		(1 << 5)
+#define LOUVER_HOST_EXECUTE_ONLY	(1 << 6)
+
+struct louver_info {
+	__u32 version;
+	__u32 host;
+};
+
+struct louver_bind {
+	__s32 vm_fd;		/* from KVM_CREATE_VM, by way of pidfd_getfd() */
+	__u32 reserved;
+};
+
+/* What a vCPU is doing, as far as it decides whether it can be isolated. */
+#define LOUVER_VCPU_SUPPORTED		0
+#define LOUVER_VCPU_OFFLINE		1
+#define LOUVER_VCPU_NOT_LONG_MODE	2
+#define LOUVER_VCPU_FIVE_LEVEL		3
+#define LOUVER_VCPU_NESTED		4
+#define LOUVER_VCPU_LOW_KERNEL		5
+#define LOUVER_VCPU_SHARED_TABLES	6
+#define LOUVER_VCPU_SMM			7
+
+/* With EOPNOTSUPP, the vCPU that stood in the way and its condition. */
+struct louver_protect {
+	__u32 reserved[2];
+	__u32 vcpu;
+	__u32 condition;
+};
+
+#define LOUVER_VECTORS		256
+#define LOUVER_MAX_EXITS	16
+#define LOUVER_MAX_STEPS	16
+
+/*
+ * The addresses of consecutive instructions, as they would run, of which the
+ * last is SYSRET or IRETQ. The first becomes a jump to the gate.
+ */
+struct louver_exit_path {
+	__u32 count;
+	__u32 reserved;
+	__u64 steps[LOUVER_MAX_STEPS];
+};
+
+struct louver_plan {
+	__u64 base;		/* 2 MiB of unmapped addresses; zero removes the gates */
+	__u64 syscall;		/* zero, here and in handlers, asks for no gate */
+	__u64 handlers[LOUVER_VECTORS];
+	__u32 exit_count;
+	__u32 reserved;
+	struct louver_exit_path exits[LOUVER_MAX_EXITS];
+};
+
+/* The causes of VM exits that stock KVM would not have taken. */
+#define LOUVER_EXIT_ENTRY	0
+#define LOUVER_EXIT_RETURN	1
+#define LOUVER_EXIT_EXECUTE	2
+#define LOUVER_EXIT_WRITE	3
+#define LOUVER_EXIT_READ	4
+#define LOUVER_EXIT_ROOT	5
+#define LOUVER_EXIT_DESCRIPTOR	6
+#define LOUVER_EXIT_VMFUNC	7
+#define LOUVER_EXIT_CAUSES	16
+
+#define LOUVER_TRACK_NONE	0
+#define LOUVER_TRACK_REFERENCE	1
+#define LOUVER_TRACK_CR3	2
+
+struct louver_status {
+	__u32 vcpus;
+	__u32 protected;
+	__u32 tracker;
+	__u32 hidden_tables;
+	__u32 executable_frames;
+	__u32 exit_gates;
+	__u64 exits[LOUVER_EXIT_CAUSES];
+};
+
+struct louver_range {
+	__u64 base;
+	__u64 size;
+};
+
+struct louver_vcpu_state {
+	__u32 vcpu;		/* input: from 0, in order of creation */
+	__u32 condition;
+	__u32 has_views;
+	__u32 has_gates;
+	__u32 syscall_gates;
+	__u32 event_gates;
+	__u64 cr3;
+	__u64 lstar;
+	struct louver_range idt, gdt, ldt, tss;
+};
+
+/* What the EPT of user mode holds at a guest-physical page. */
+#define LOUVER_PAGE_ABSENT	0
+#define LOUVER_PAGE_GUEST	1
+#define LOUVER_PAGE_OURS	2
+#define LOUVER_PAGE_ZERO	3
+
+#define LOUVER_MAX_PAGES	512
+
+struct louver_pages {
+	__u32 vcpu;
+	__u32 count;
+	__u64 gpa;
+	__u8 kinds[LOUVER_MAX_PAGES];	/* output */
+};
+
+#define LOUVER_READ_RAM		0
+#define LOUVER_READ_USER_VIEW	1
+
+struct louver_read {
+	__u32 vcpu;		/* for LOUVER_READ_USER_VIEW */
+	__u32 source;
+	__u64 gpa;		/* of a page; ENXIO if there is none */
+	__u8 data[4096];	/* output */
+};
+
+#define LOUVER_MAX_HOLD_MS	30000
+
+/*
+ * Keeps every vCPU out of the guest until the time is up, the file is closed,
+ * or a hold of zero releases it. The release gives ETIMEDOUT if it came late.
+ */
+struct louver_hold {
+	__u32 milliseconds;
+	__u32 reserved;
+};
+
+#define LOUVER_IOCTL		0xAE
+
+#define LOUVER_GET_INFO		_IOR(LOUVER_IOCTL, 0xF0, struct louver_info)
+#define LOUVER_BIND		_IOW(LOUVER_IOCTL, 0xF1, struct louver_bind)
+#define LOUVER_PROTECT		_IOWR(LOUVER_IOCTL, 0xF2, struct louver_protect)
+#define LOUVER_UNPROTECT	_IO(LOUVER_IOCTL, 0xF3)
+#define LOUVER_SET_PLAN		_IOW(LOUVER_IOCTL, 0xF4, struct louver_plan)
+#define LOUVER_GET_STATUS	_IOR(LOUVER_IOCTL, 0xF5, struct louver_status)
+#define LOUVER_GET_VCPU		_IOWR(LOUVER_IOCTL, 0xF6, struct louver_vcpu_state)
+#define LOUVER_GET_PAGES	_IOWR(LOUVER_IOCTL, 0xF7, struct louver_pages)
+#define LOUVER_READ		_IOWR(LOUVER_IOCTL, 0xF8, struct louver_read)
+#define LOUVER_HOLD		_IOW(LOUVER_IOCTL, 0xF9, struct louver_hold)
+
+#endif

@@ -1,0 +1,97 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/*
+ * Takes a vCPU out of a gate, straight after each VM exit. So no event is ever
+ * injected there, and user space never sees a gate's address in a register.
+ */
+#include "gates.h"
+#include "x86.h"
+
+#define TSS_RSP0 4
+
+static void restore_registers(struct louver_vcpu *lv)
+{
+	const struct louver_scratch *scratch = lv->window.scratch;
+
+	kvm_rax_write(lv->vcpu, scratch->rax);
+	kvm_rcx_write(lv->vcpu, scratch->rcx);
+}
+
+static void push_event_frame(struct louver_vcpu *lv, unsigned int vector)
+{
+	struct louver_scratch *scratch = lv->window.scratch;
+	void *frame = louver_pushes_error_code(vector) ? &scratch->event.error_code :
+							 &scratch->event.rip;
+	unsigned int size = (void *)(scratch + 1) - frame;
+	struct x86_exception fault;
+	u64 stack;
+
+	if (!kvm_read_guest_virt(lv->vcpu, lv->layout.tss.base + TSS_RSP0, &stack, sizeof(stack),
+				 &fault)) {
+		stack = ALIGN_DOWN(stack, 16) - size;
+		kvm_rsp_write(lv->vcpu, stack);
+		if (!kvm_write_guest_virt_system(lv->vcpu, stack, frame, size, &fault))
+			return;
+	}
+	/* A kernel without a stack would have ended the same way. */
+	kvm_queue_exception_e(lv->vcpu, DF_VECTOR, 0);
+}
+
+/* The processor has left user mode already, so an entry is finished for it. */
+static void roll_forward(struct louver_vcpu *lv, unsigned int offset)
+{
+	const struct louver_plan *plan = &lv->gates->plan;
+	unsigned int vector = offset / LOUVER_EVENT_GATE_SIZE;
+
+	if (offset % LOUVER_EVENT_GATE_SIZE >= LOUVER_ENTRY_SAVED)
+		restore_registers(lv);
+	if (vector < LOUVER_VECTORS)
+		push_event_frame(lv, vector);
+	kvm_rip_write(lv->vcpu, vector < LOUVER_VECTORS ? plan->handlers[vector] : plan->syscall);
+}
+
+static bool roll_back(struct louver_vcpu *lv, unsigned int offset)
+{
+	unsigned int index = (offset - LOUVER_EXIT_GATES) / LOUVER_EXIT_GATE_SIZE;
+	const struct louver_private *private = lv->window.private;
+	const struct louver_exit_gate *gate;
+
+	if (index >= LOUVER_MAX_EXITS)
+		return false;
+	gate = &lv->gates->exits[array_index_nospec(index, LOUVER_MAX_EXITS)];
+
+	for (const struct louver_unwind *at = gate->unwinds; at < gate->unwinds + gate->count; at++) {
+		if (at->offset != offset)
+			continue;
+		if (at->registers_saved)
+			restore_registers(lv);
+		if (at->stack_saved)
+			kvm_rsp_write(lv->vcpu, private->rsp);
+		kvm_rip_write(lv->vcpu, at->origin);
+		lv->origin_rip = at->origin;
+		lv->gate_rip = lv->gates->plan.base + at->resume;
+		return true;
+	}
+	return false;
+}
+
+/* Returns whether the vCPU was in a gate. */
+bool louver_unwind(struct louver_vcpu *lv)
+{
+	struct kvm_vcpu *vcpu = lv->vcpu;
+	unsigned long offset;
+
+	if (!lv->gates)
+		return false;
+	offset = kvm_rip_read(vcpu) - lv->gates->plan.base;
+	/* A process can jump to any address, and exit before the fetch faults. */
+	if (offset >= LOUVER_CODE_PAGES * PAGE_SIZE || vmx_get_cpl(vcpu))
+		return false;
+
+	/* A fault of the gate's own is raised again by the guest's instruction, at its address. */
+	kvm_clear_exception_queue(vcpu);
+
+	if (offset >= LOUVER_EXIT_GATES)
+		return roll_back(lv, offset);
+	roll_forward(lv, offset);
+	return true;
+}

@@ -1,0 +1,208 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/*
+ * Views in the TDP MMU; the only part of Louver in kvm.ko.
+ *
+ * The kernel view is the vCPU's current root, and the user view its first
+ * cached one. So KVM's own code unmaps, ages, write-protects and frees both.
+ */
+#include "mmu.h"
+#include "mmu/mmu_internal.h"
+#include "mmu/tdp_mmu.h"
+#include "x86.h"
+
+#include "hooks.h"
+
+const struct louver_ops *louver_ops __read_mostly;
+EXPORT_SYMBOL_GPL(louver_ops);
+
+bool louver_views_available(void)
+{
+	return tdp_mmu_enabled;
+}
+EXPORT_SYMBOL_GPL(louver_views_available);
+
+/* Hyper-V can flush by root, and would not know of each vCPU's own. */
+bool louver_views_flush_by_request(void)
+{
+#if IS_ENABLED(CONFIG_HYPERV)
+	return !kvm_x86_ops.flush_remote_tlbs;
+#else
+	return true;
+#endif
+}
+EXPORT_SYMBOL_GPL(louver_views_flush_by_request);
+
+static union kvm_mmu_page_role view_role(union kvm_mmu_page_role role, enum louver_view view)
+{
+	role.quadrant = view + 1;
+	/* With accessed and dirty flags, every walk would write to a watched table. */
+	role.ad_disabled = true;
+	/* This keeps the pieces of a split huge page from becoming executable. */
+	role.access = view == LOUVER_KERNEL_VIEW ? ACC_ALL & ~ACC_EXEC_MASK : ACC_ALL;
+	return role;
+}
+
+union kvm_mmu_page_role louver_root_role(struct kvm_vcpu *vcpu, union kvm_cpu_role cpu_role,
+					 union kvm_mmu_page_role role)
+{
+	const struct louver_ops *ops = smp_load_acquire(&louver_ops); /* see louver_init() */
+
+	if (!ops || !ops->wants_views(vcpu))
+		return role;
+	if (role.smm || role.guest_mode || !cpu_role.ext.efer_lma || cpu_role.ext.cr4_la57)
+		return role;
+	return view_role(role, LOUVER_KERNEL_VIEW);
+}
+
+/* The root table of a view, or NULL while it is not loaded. */
+u64 *louver_view_root(struct kvm_vcpu *vcpu, enum louver_view view)
+{
+	struct kvm_mmu *mmu = vcpu->arch.mmu;
+	hpa_t root = view == LOUVER_KERNEL_VIEW ? mmu->root.hpa : mmu->prev_roots[0].hpa;
+
+	if (!VALID_PAGE(root) || root_to_sp(root)->role.quadrant != view + 1)
+		return NULL;
+	return __va(root);
+}
+EXPORT_SYMBOL_GPL(louver_view_root);
+
+/* The TDP MMU works on the current root, which only this vCPU's thread reads. */
+static void swap_views(struct kvm_mmu *mmu)
+{
+	swap(mmu->root, mmu->prev_roots[0]);
+}
+
+int __louver_topup_caches(struct kvm_vcpu *vcpu)
+{
+	const int tables = LOUVER_VIEWS * PT64_ROOT_MAX_LEVEL;
+
+	return kvm_mmu_topup_memory_cache(&vcpu->arch.mmu_shadow_page_cache, tables) ?:
+	       kvm_mmu_topup_memory_cache(&vcpu->arch.mmu_page_header_cache, tables);
+}
+
+static int load_user_view(struct kvm_vcpu *vcpu)
+{
+	struct kvm_mmu *mmu = vcpu->arch.mmu;
+	union kvm_mmu_page_role role = mmu->root_role;
+	int r;
+
+	if (likely(louver_view_root(vcpu, LOUVER_USER_VIEW)))
+		return 0;
+
+	r = __louver_topup_caches(vcpu);
+	if (r)
+		return r;
+
+	kvm_mmu_free_roots(vcpu->kvm, mmu, KVM_MMU_ROOT_PREVIOUS(0));
+	mmu->root_role = view_role(role, LOUVER_USER_VIEW);
+	swap_views(mmu);
+	r = kvm_tdp_mmu_alloc_root(vcpu);
+	swap_views(mmu);
+	mmu->root_role = role;
+
+	kvm_x86_call(flush_tlb_current)(vcpu);
+	return r;
+}
+
+int __louver_prepare_entry(struct kvm_vcpu *vcpu)
+{
+	int r = load_user_view(vcpu);
+
+	if (!r)
+		louver_ops->prepare(vcpu);
+	return r;
+}
+
+/* Does what an entry would, for a vCPU that is only being inspected. */
+int louver_load_views(struct kvm_vcpu *vcpu)
+{
+	kvm_mmu_free_obsolete_roots(vcpu);
+	return kvm_mmu_reload(vcpu) ?: __louver_prepare_entry(vcpu);
+}
+EXPORT_SYMBOL_GPL(louver_load_views);
+
+static int map_view(struct kvm_vcpu *vcpu, enum louver_view view, struct kvm_page_fault fault)
+{
+	struct louver_mapping mapping = louver_ops->mapping(vcpu->kvm, view, fault.gfn);
+
+	/* Each vCPU copies the levels above 2 MiB, so they may hold no leaves. */
+	fault.max_level = mapping.no_huge_page ? PG_LEVEL_4K : PG_LEVEL_2M;
+	fault.denied = (mapping.no_read ? ACC_USER_MASK : 0) |
+		       (mapping.no_write ? ACC_WRITE_MASK : 0) |
+		       (mapping.no_execute ? ACC_EXEC_MASK : 0);
+	if (mapping.overlay && fault.slot) {
+		fault.pfn = page_to_pfn(mapping.overlay);
+		fault.map_writable = false;
+	}
+	return kvm_tdp_mmu_map(vcpu, &fault);
+}
+
+/* One fault fills both views. */
+int louver_map_views(struct kvm_vcpu *vcpu, struct kvm_page_fault *fault)
+{
+	int r = map_view(vcpu, LOUVER_KERNEL_VIEW, *fault);
+
+	/* KVM looks for an MMIO entry in the current root, so only that gets one. */
+	if (!fault->slot || !louver_view_root(vcpu, LOUVER_USER_VIEW))
+		return r;
+
+	/* If this loses a race, the access just faults again. */
+	swap_views(vcpu->arch.mmu);
+	map_view(vcpu, LOUVER_USER_VIEW, *fault);
+	swap_views(vcpu->arch.mmu);
+	return r;
+}
+
+/* Handles a fault that no instruction may be emulated for. Zero means: try the access again. */
+int louver_fault_in(struct kvm_vcpu *vcpu, gpa_t gpa, u64 error_code)
+{
+	int r = kvm_mmu_do_page_fault(vcpu, gpa, error_code, false, NULL, NULL);
+
+	if (r == RET_PF_EMULATE || r == RET_PF_WRITE_PROTECTED)
+		return -ENXIO;
+	return min(r, 0);
+}
+EXPORT_SYMBOL_GPL(louver_fault_in);
+
+/*
+ * A frame's mapping may change only between these two calls. Faults on it are
+ * held off, because the zap can drop mmu_lock, and a present entry must never
+ * be replaced by one for another page.
+ */
+void louver_begin_remap(struct kvm *kvm, gfn_t gfn)
+{
+	write_lock(&kvm->mmu_lock);
+	kvm_mmu_invalidate_begin(kvm);
+	kvm_mmu_invalidate_range_add(kvm, gfn, gfn + 1);
+}
+EXPORT_SYMBOL_GPL(louver_begin_remap);
+
+void louver_finish_remap(struct kvm *kvm, gfn_t gfn)
+{
+	if (kvm_tdp_mmu_zap_leafs(kvm, gfn, gfn + 1, false))
+		kvm_flush_remote_tlbs(kvm);
+	kvm_mmu_invalidate_end(kvm);
+	write_unlock(&kvm->mmu_lock);
+}
+EXPORT_SYMBOL_GPL(louver_finish_remap);
+
+/* Frees the views' tables, as a memslot deletion does, but spares the ordinary root. */
+void louver_discard_views(struct kvm *kvm)
+{
+	struct kvm_mmu_page *root;
+
+	guard(mutex)(&kvm->slots_lock);
+
+	write_lock(&kvm->mmu_lock);
+	list_for_each_entry(root, &kvm->arch.tdp_mmu_roots, link) {
+		if (louver_is_view(root->role) && !root->role.invalid) {
+			root->tdp_mmu_scheduled_root_to_zap = true;
+			root->role.invalid = true;
+		}
+	}
+	kvm_make_all_cpus_request(kvm, KVM_REQ_MMU_FREE_OBSOLETE_ROOTS);
+	write_unlock(&kvm->mmu_lock);
+
+	kvm_tdp_mmu_zap_invalidated_roots(kvm);
+}
+EXPORT_SYMBOL_GPL(louver_discard_views);

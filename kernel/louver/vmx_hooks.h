@@ -1,0 +1,43 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/* What KVM's VMX code calls. Include it after vmx.h. */
+#ifndef LOUVER_VMX_HOOKS_H
+#define LOUVER_VMX_HOOKS_H
+
+typedef int (*louver_exit_handler_t)(struct kvm_vcpu *vcpu, fastpath_t fastpath);
+
+void louver_init(void);
+void louver_exit(void);
+void louver_vcpu_free(struct kvm_vcpu *vcpu);
+
+void __louver_enter(struct louver_vcpu *lv);
+void __louver_flush_tlb(struct louver_vcpu *lv);
+int __louver_handle_exit(struct louver_vcpu *lv, fastpath_t fastpath,
+			 louver_exit_handler_t stock_handler);
+
+static inline void louver_enter(struct kvm_vcpu *vcpu)
+{
+	if (unlikely(to_vmx(vcpu)->louver))
+		__louver_enter(to_vmx(vcpu)->louver);
+}
+
+static inline void louver_flush_tlb(struct kvm_vcpu *vcpu)
+{
+	if (unlikely(to_vmx(vcpu)->louver))
+		__louver_flush_tlb(to_vmx(vcpu)->louver);
+}
+
+static __always_inline int louver_handle_exit(struct kvm_vcpu *vcpu, fastpath_t fastpath,
+					      louver_exit_handler_t stock_handler)
+{
+	if (unlikely(to_vmx(vcpu)->louver))
+		return __louver_handle_exit(to_vmx(vcpu)->louver, fastpath, stock_handler);
+	return stock_handler(vcpu, fastpath);
+}
+
+/* A nested VM would run outside the views, so a protected guest cannot start one. */
+static inline bool louver_forbids_nesting(struct kvm_vcpu *vcpu)
+{
+	return to_vmx(vcpu)->louver;
+}
+
+#endif

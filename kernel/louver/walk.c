@@ -1,0 +1,92 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/* Reads the guest's four-level page tables from RAM. Callers hold SRCU. */
+#include "louver.h"
+
+static gpa_t entry_gpa(gfn_t table, u64 address, int level)
+{
+	return gfn_to_gpa(table) + louver_index(address, level) * sizeof(u64);
+}
+
+/* A table outside RAM maps nothing. */
+static u64 read_entry(struct kvm *kvm, gfn_t table, u64 address, int level)
+{
+	u64 entry;
+
+	if (kvm_read_guest(kvm, entry_gpa(table, address, level), &entry, sizeof(entry)))
+		return 0;
+	return entry;
+}
+
+static bool is_leaf(u64 entry, int level)
+{
+	return level == PG_LEVEL_4K || (level < LOUVER_ROOT_LEVEL && (entry & _PAGE_PSE));
+}
+
+/* Starts from @table, at @level. The tables visited are recorded even if this fails. */
+bool louver_walk(struct kvm *kvm, gfn_t table, int level, u64 address, struct louver_walk *walk)
+{
+	gfn_t offset_mask;
+	u64 entry;
+
+	*walk = (struct louver_walk){ .writable = true, .user = true, .executable = true };
+	for (int i = 0; i <= LOUVER_ROOT_LEVEL; i++)
+		walk->tables[i] = LOUVER_NO_GFN;
+
+	for (;; level--) {
+		walk->tables[level] = table;
+		entry = read_entry(kvm, table, address, level);
+		if (!(entry & _PAGE_PRESENT))
+			return false;
+
+		walk->writable &= !!(entry & _PAGE_RW);
+		walk->user &= !!(entry & _PAGE_USER);
+		walk->executable &= !(entry & _PAGE_NX);
+		table = gpa_to_gfn(entry & LOUVER_ADDRESS_MASK);
+		if (is_leaf(entry, level))
+			break;
+	}
+
+	offset_mask = KVM_PAGES_PER_HPAGE(level) - 1;
+	walk->gfn = (table & ~offset_mask) | ((address >> PAGE_SHIFT) & offset_mask);
+	return true;
+}
+
+bool louver_read_virtual(struct kvm *kvm, gfn_t root, u64 address, void *data, size_t size)
+{
+	while (size) {
+		size_t offset = offset_in_page(address), piece = min(size, PAGE_SIZE - offset);
+		struct louver_walk walk;
+
+		if (!louver_walk(kvm, root, LOUVER_ROOT_LEVEL, address, &walk) ||
+		    kvm_read_guest_page(kvm, walk.gfn, data, offset, piece))
+			return false;
+		address += piece;
+		data += piece;
+		size -= piece;
+	}
+	return true;
+}
+
+/*
+ * Makes the update that the processor could not, because @table is watched:
+ * the accessed flag, or else the dirty flag. No vCPU may be running.
+ */
+void louver_set_accessed(struct kvm *kvm, gfn_t root, u64 address, gfn_t table)
+{
+	struct louver_walk walk;
+
+	louver_walk(kvm, root, LOUVER_ROOT_LEVEL, address, &walk);
+	for (int level = PG_LEVEL_4K; level <= LOUVER_ROOT_LEVEL; level++) {
+		u8 flags;
+
+		if (walk.tables[level] != table)
+			continue;
+		flags = (u8)read_entry(kvm, table, address, level);
+		if (!(flags & _PAGE_PRESENT))
+			continue;
+		if ((flags & _PAGE_ACCESSED) && (flags & _PAGE_RW) && is_leaf(flags, level))
+			flags |= _PAGE_DIRTY;
+		flags |= _PAGE_ACCESSED;
+		kvm_write_guest(kvm, entry_gpa(table, address, level), &flags, sizeof(flags));
+	}
+}
