@@ -1,0 +1,120 @@
+//! The structures and numbers of `kernel/louver/uapi.h`, which explains them.
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+pub const API_VERSION: u32 = 1;
+
+pub const HOST_EPT: u32 = 1 << 0;
+pub const HOST_TDP_MMU: u32 = 1 << 1;
+pub const HOST_UNRESTRICTED_GUEST: u32 = 1 << 2;
+pub const HOST_DESCRIPTOR_EXITS: u32 = 1 << 3;
+pub const HOST_PLAIN_VMX: u32 = 1 << 4;
+pub const HOST_VMFUNC: u32 = 1 << 5;
+pub const HOST_EXECUTE_ONLY: u32 = 1 << 6;
+
+pub const VCPU_SUPPORTED: u32 = 0;
+pub const VCPU_OFFLINE: u32 = 1;
+pub const VCPU_NOT_LONG_MODE: u32 = 2;
+pub const VCPU_FIVE_LEVEL: u32 = 3;
+pub const VCPU_NESTED: u32 = 4;
+pub const VCPU_LOW_KERNEL: u32 = 5;
+pub const VCPU_SHARED_TABLES: u32 = 6;
+pub const VCPU_SMM: u32 = 7;
+
+pub const VECTORS: usize = 256;
+pub const MAX_EXITS: usize = 16;
+pub const MAX_STEPS: usize = 16;
+
+pub const EXIT_ENTRY: usize = 0;
+pub const EXIT_RETURN: usize = 1;
+pub const EXIT_EXECUTE: usize = 2;
+pub const EXIT_WRITE: usize = 3;
+pub const EXIT_READ: usize = 4;
+pub const EXIT_ROOT: usize = 5;
+pub const EXIT_DESCRIPTOR: usize = 6;
+pub const EXIT_VMFUNC: usize = 7;
+pub const EXIT_CAUSES: usize = 16;
+
+pub const TRACK_REFERENCE: u32 = 1;
+pub const TRACK_CR3: u32 = 2;
+
+pub const PAGE_ABSENT: u8 = 0;
+pub const PAGE_GUEST: u8 = 1;
+pub const PAGE_OURS: u8 = 2;
+pub const PAGE_ZERO: u8 = 3;
+pub const MAX_PAGES: usize = 512;
+
+pub const READ_RAM: u32 = 0;
+pub const READ_USER_VIEW: u32 = 1;
+
+pub const MAX_HOLD_MS: u32 = 30000;
+
+/// The argument of an ioctl. Its size is part of the request's number.
+pub trait Request: FromBytes + IntoBytes {
+    const NUMBER: u32;
+}
+
+const IN: u32 = 1 << 30;
+const OUT: u32 = 1 << 31;
+
+const fn number(direction: u32, index: u32, size: usize) -> u32 {
+    direction | (size as u32) << 16 | 0xae << 8 | index
+}
+
+pub const UNPROTECT: u32 = number(0, 0xf3, 0);
+
+macro_rules! structures {
+    ($($name:ident $(($direction:expr, $index:expr))? { $($field:ident: $type:ty),* $(,)? })*) => {$(
+        #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+        #[repr(C)]
+        pub struct $name {
+            $(pub $field: $type),*
+        }
+
+        $(impl Request for $name {
+            const NUMBER: u32 = number($direction, $index, size_of::<Self>());
+        })?
+    )*};
+}
+
+structures! {
+    Info (OUT, 0xf0) { version: u32, host: u32 }
+    Bind (IN, 0xf1) { vm_fd: i32, reserved: u32 }
+    Protect (IN | OUT, 0xf2) { reserved: [u32; 2], vcpu: u32, condition: u32 }
+    ExitPath { count: u32, reserved: u32, steps: [u64; MAX_STEPS] }
+    Plan (IN, 0xf4) {
+        base: u64,
+        syscall: u64,
+        handlers: [u64; VECTORS],
+        exit_count: u32,
+        reserved: u32,
+        exits: [ExitPath; MAX_EXITS],
+    }
+    Status (OUT, 0xf5) {
+        vcpus: u32,
+        protected: u32,
+        tracker: u32,
+        hidden_tables: u32,
+        executable_frames: u32,
+        exit_gates: u32,
+        exits: [u64; EXIT_CAUSES],
+    }
+    Range { base: u64, size: u64 }
+    VcpuState (IN | OUT, 0xf6) {
+        vcpu: u32,
+        condition: u32,
+        has_views: u32,
+        has_gates: u32,
+        syscall_gates: u32,
+        event_gates: u32,
+        cr3: u64,
+        lstar: u64,
+        idt: Range,
+        gdt: Range,
+        ldt: Range,
+        tss: Range,
+    }
+    Pages (IN | OUT, 0xf7) { vcpu: u32, count: u32, gpa: u64, kinds: [u8; MAX_PAGES] }
+    Read (IN | OUT, 0xf8) { vcpu: u32, source: u32, gpa: u64, data: [u8; 4096] }
+    Hold (IN, 0xf9) { milliseconds: u32, reserved: u32 }
+}

@@ -1,0 +1,146 @@
+//! The ioctls of Louver's KVM extension. This crate holds all of Louver's `unsafe` code.
+
+pub mod abi;
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, RawFd};
+
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
+use zerocopy::FromZeros;
+
+use abi::Request;
+
+pub const DEVICE: &str = "/dev/louver";
+
+/// The control device, not yet bound to a VM.
+pub struct Device(File);
+
+impl Device {
+    pub fn open() -> io::Result<Self> {
+        File::options()
+            .read(true)
+            .write(true)
+            .open(DEVICE)
+            .map(Self)
+    }
+
+    pub fn info(&self) -> io::Result<abi::Info> {
+        self.ask(|_| ())
+    }
+
+    /// Binds to the VM that the process `pid` holds as its descriptor `vm_fd`.
+    pub fn bind(self, pid: i32, vm_fd: RawFd) -> io::Result<Control> {
+        let pid = Pid::from_raw(pid).ok_or(io::ErrorKind::InvalidInput)?;
+        let process = pidfd_open(pid, PidfdFlags::empty())?;
+        let vm = pidfd_getfd(process, vm_fd, PidfdGetfdFlags::empty())?;
+        self.ask(|bind: &mut abi::Bind| bind.vm_fd = vm.as_raw_fd())?;
+        Ok(Control(self))
+    }
+
+    fn ask<T: Request>(&self, fill: impl FnOnce(&mut T)) -> io::Result<T> {
+        let mut request = T::new_zeroed();
+        fill(&mut request);
+        self.ioctl(T::NUMBER, request.as_mut_bytes())?;
+        Ok(request)
+    }
+
+    #[allow(unsafe_code)]
+    fn ioctl(&self, number: u32, argument: &mut [u8]) -> io::Result<()> {
+        assert_eq!((number >> 16) as usize & 0x3fff, argument.len());
+        // SAFETY: the module touches as many bytes as the number encodes, which
+        // is all that `argument` holds, and no request contains a pointer.
+        let result = unsafe { libc::ioctl(self.0.as_raw_fd(), number as _, argument.as_mut_ptr()) };
+        if result < 0 {
+            Err(io::Error::last_os_error())
+        } else {
+            Ok(())
+        }
+    }
+}
+
+/// The control device, bound to one VM.
+pub struct Control(Device);
+
+/// The vCPU that kept a VM from being protected, and its `abi::VCPU_*` condition.
+#[derive(Debug)]
+pub struct Refusal {
+    pub vcpu: u32,
+    pub condition: u32,
+}
+
+impl Control {
+    pub fn protect(&self) -> io::Result<Result<(), Refusal>> {
+        let mut request = abi::Protect::new_zeroed();
+        match self.0.ioctl(
+            abi::Protect::NUMBER,
+            zerocopy::IntoBytes::as_mut_bytes(&mut request),
+        ) {
+            Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => Ok(Err(Refusal {
+                vcpu: request.vcpu,
+                condition: request.condition,
+            })),
+            result => result.map(Ok),
+        }
+    }
+
+    pub fn unprotect(&self) -> io::Result<()> {
+        self.0.ioctl(abi::UNPROTECT, &mut [])
+    }
+
+    pub fn set_plan(&self, plan: &abi::Plan) -> io::Result<()> {
+        self.0.ask(|request| *request = *plan).map(drop)
+    }
+
+    pub fn remove_gates(&self) -> io::Result<()> {
+        self.set_plan(&abi::Plan::new_zeroed())
+    }
+
+    pub fn status(&self) -> io::Result<abi::Status> {
+        self.0.ask(|_| ())
+    }
+
+    pub fn vcpu(&self, index: u32) -> io::Result<abi::VcpuState> {
+        self.0.ask(|state: &mut abi::VcpuState| state.vcpu = index)
+    }
+
+    /// The `abi::PAGE_*` kinds of `count` pages from `gpa`, as user mode on `vcpu` finds them.
+    pub fn page_kinds(&self, vcpu: u32, gpa: u64, count: usize) -> io::Result<Vec<u8>> {
+        let mut kinds = Vec::with_capacity(count);
+        while kinds.len() < count {
+            let batch = abi::MAX_PAGES.min(count - kinds.len());
+            let pages = self.0.ask(|pages: &mut abi::Pages| {
+                pages.vcpu = vcpu;
+                pages.count = batch as u32;
+                pages.gpa = gpa + 4096 * kinds.len() as u64;
+            })?;
+            kinds.extend_from_slice(&pages.kinds[..batch]);
+        }
+        Ok(kinds)
+    }
+
+    pub fn read_ram(&self, gpa: u64) -> io::Result<Option<[u8; 4096]>> {
+        self.read(abi::READ_RAM, 0, gpa)
+    }
+
+    pub fn read_user_view(&self, vcpu: u32, gpa: u64) -> io::Result<Option<[u8; 4096]>> {
+        self.read(abi::READ_USER_VIEW, vcpu, gpa)
+    }
+
+    fn read(&self, source: u32, vcpu: u32, gpa: u64) -> io::Result<Option<[u8; 4096]>> {
+        let fill = |read: &mut abi::Read| (read.source, read.vcpu, read.gpa) = (source, vcpu, gpa);
+        match self.0.ask(fill) {
+            Err(error) if error.raw_os_error() == Some(libc::ENXIO) => Ok(None),
+            result => result.map(|read| Some(read.data)),
+        }
+    }
+
+    /// Runs `work` while no vCPU does. Fails with `TimedOut` if the guest ran on too soon.
+    pub fn while_held<T>(&self, milliseconds: u32, work: impl FnOnce() -> T) -> io::Result<T> {
+        self.0
+            .ask(|hold: &mut abi::Hold| hold.milliseconds = milliseconds)?;
+        let result = work();
+        self.0.ask(|_: &mut abi::Hold| ())?;
+        Ok(result)
+    }
+}

@@ -1,0 +1,91 @@
+//! Has the C compiler check that `abi` agrees with the kernel's header.
+
+use std::io::Write;
+use std::mem::offset_of;
+use std::process::{Command, Stdio};
+
+use louver_control::abi::*;
+
+fn compiles(facts: &[(String, u64)]) -> bool {
+    let header = concat!(env!("CARGO_MANIFEST_DIR"), "/../../kernel/louver/uapi.h");
+    let mut compiler = Command::new("cc")
+        .args([
+            "-fsyntax-only",
+            "-include",
+            "stddef.h",
+            "-include",
+            header,
+            "-xc",
+            "-",
+        ])
+        .stdin(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let mut source = compiler.stdin.take().unwrap();
+    for (expression, value) in facts {
+        writeln!(
+            source,
+            "_Static_assert(({expression}) == {value}u, \"{expression}\");"
+        )
+        .unwrap();
+    }
+    drop(source);
+    compiler.wait().unwrap().success()
+}
+
+macro_rules! constants {
+    ($($name:ident)*) => { [$((format!("LOUVER_{}", stringify!($name)), $name as u64)),*] };
+}
+
+macro_rules! layouts {
+    ($($rust:ident $c:literal $($request:ident)? { $($field:ident)* })*) => {{
+        let mut facts = Vec::new();
+        $(
+            facts.push((format!("sizeof(struct louver_{})", $c), size_of::<$rust>() as u64));
+            $(facts.push((format!("LOUVER_{}", stringify!($request)), $rust::NUMBER.into()));)?
+            $(facts.push((
+                format!("offsetof(struct louver_{}, {})", $c, stringify!($field)),
+                offset_of!($rust, $field) as u64,
+            ));)*
+        )*
+        facts
+    }};
+}
+
+#[test]
+fn constants_agree() {
+    assert!(compiles(&constants!(
+        API_VERSION HOST_EPT HOST_TDP_MMU HOST_UNRESTRICTED_GUEST HOST_DESCRIPTOR_EXITS
+        HOST_PLAIN_VMX HOST_VMFUNC HOST_EXECUTE_ONLY VCPU_SUPPORTED VCPU_OFFLINE
+        VCPU_NOT_LONG_MODE VCPU_FIVE_LEVEL VCPU_NESTED VCPU_LOW_KERNEL VCPU_SHARED_TABLES VCPU_SMM
+        VECTORS MAX_EXITS MAX_STEPS EXIT_ENTRY EXIT_RETURN EXIT_EXECUTE EXIT_WRITE EXIT_READ
+        EXIT_ROOT EXIT_DESCRIPTOR EXIT_VMFUNC EXIT_CAUSES TRACK_REFERENCE TRACK_CR3 PAGE_ABSENT
+        PAGE_GUEST PAGE_OURS PAGE_ZERO MAX_PAGES READ_RAM READ_USER_VIEW MAX_HOLD_MS UNPROTECT
+    )));
+}
+
+#[test]
+fn layouts_agree() {
+    assert!(compiles(&layouts! {
+        Info "info" GET_INFO { version host }
+        Bind "bind" BIND { vm_fd }
+        Protect "protect" PROTECT { vcpu condition }
+        ExitPath "exit_path" { count steps }
+        Plan "plan" SET_PLAN { base syscall handlers exit_count exits }
+        Status "status" GET_STATUS {
+            vcpus protected tracker hidden_tables executable_frames exit_gates exits
+        }
+        Range "range" { base size }
+        VcpuState "vcpu_state" GET_VCPU {
+            vcpu condition has_views has_gates syscall_gates event_gates cr3 lstar idt gdt ldt tss
+        }
+        Pages "pages" GET_PAGES { vcpu count gpa kinds }
+        Read "read" READ { vcpu source gpa data }
+        Hold "hold" HOLD { milliseconds }
+    }));
+}
+
+#[test]
+fn a_disagreement_is_noticed() {
+    assert!(!compiles(&[("LOUVER_VECTORS".into(), 255)]));
+}

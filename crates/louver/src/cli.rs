@@ -1,0 +1,82 @@
+//! The command line.
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use louver_vm::status::Mode;
+
+const MAX_NAME: usize = 1024;
+
+/// Adds isolation to software that cannot be changed.
+#[derive(Parser)]
+#[command(
+    version,
+    after_help = "Exit status: 0 success or isolated, 1 exposed or failed, 2 wrong usage, \
+                  3 this machine or guest is unsupported."
+)]
+pub struct Cli {
+    /// Report as JSON
+    #[arg(long, global = true)]
+    pub json: bool,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Say what this machine can do, and how to get the rest
+    Check,
+    /// Keep a running guest's kernel memory from its processes (Meltdown)
+    #[command(subcommand)]
+    Vm(VmCommand),
+}
+
+#[derive(Subcommand)]
+pub enum VmCommand {
+    /// List the VMs on this machine
+    List,
+    /// Isolate a running guest's kernel
+    Protect {
+        #[command(flatten)]
+        target: Target,
+        /// Insist on one mode [default: gates where they fit, else trap]
+        #[arg(long)]
+        mode: Option<ModeChoice>,
+    },
+    /// Return a guest to stock KVM's behaviour
+    Unprotect(Target),
+    /// Show a VM's state, mode, gates and exits
+    Status(Target),
+    /// List the supervisor memory that user mode can reach
+    Audit(Target),
+}
+
+#[derive(Args)]
+pub struct Target {
+    /// A process id, UUID, QEMU -name or libvirt domain
+    #[arg(value_parser = vm_name)]
+    pub vm: String,
+}
+
+fn vm_name(text: &str) -> Result<String, String> {
+    if (1..=MAX_NAME).contains(&text.len()) {
+        Ok(text.to_owned())
+    } else {
+        Err(format!("a VM's name has 1 to {MAX_NAME} bytes"))
+    }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum ModeChoice {
+    /// Change view by VMFUNC, with no VM exit
+    Gates,
+    /// Change view by a VM exit at each crossing; slow
+    Trap,
+}
+
+impl From<ModeChoice> for Mode {
+    fn from(choice: ModeChoice) -> Self {
+        match choice {
+            ModeChoice::Gates => Self::Gates,
+            ModeChoice::Trap => Self::Trap,
+        }
+    }
+}

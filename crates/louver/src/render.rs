@@ -1,0 +1,192 @@
+//! Reports, as people read them.
+
+use std::cmp::Reverse;
+use std::io::{Result, Write};
+
+use louver_vm::audit::{Audit, Content, Region};
+use louver_vm::discover::VmProcess;
+use louver_vm::host::Check;
+use louver_vm::status::{Mode, State, Status, Summary};
+
+const MAX_REGIONS_SHOWN: usize = 16;
+
+pub trait Render {
+    fn render(&self, out: &mut impl Write) -> Result<()>;
+}
+
+/// A VM's owner chooses its name, so that must not reach a terminal as a control sequence.
+fn printable(text: Option<&str>) -> String {
+    let escape = |c: char| match c {
+        '\'' | '"' => c.to_string(),
+        _ => c.escape_debug().to_string(),
+    };
+    text.unwrap_or("-").chars().map(escape).collect()
+}
+
+fn title(process: &VmProcess) -> String {
+    match &process.name {
+        Some(name) => format!("{} (pid {})", printable(Some(name)), process.pid),
+        None => format!("pid {}", process.pid),
+    }
+}
+
+fn state_word(state: State) -> &'static str {
+    match state {
+        State::Protected => "protected",
+        State::Unprotected => "unprotected",
+        State::Exposed => "exposed",
+    }
+}
+
+fn mode_word(mode: Option<Mode>) -> &'static str {
+    match mode {
+        Some(Mode::Gates) => "gates",
+        Some(Mode::Trap) => "trap",
+        None => "-",
+    }
+}
+
+fn size(bytes: u64) -> String {
+    match bytes >> 10 {
+        kib @ ..10_240 => format!("{kib} KiB"),
+        kib @ ..10_485_760 => format!("{} MiB", kib >> 10),
+        kib => format!("{} GiB", kib >> 20),
+    }
+}
+
+impl Render for Check {
+    fn render(&self, out: &mut impl Write) -> Result<()> {
+        writeln!(out, "processor  {}", self.processor)?;
+        writeln!(out, "Meltdown   {} (the host's own kernel)", self.meltdown)?;
+        match (&self.vm.problem, self.vm.supported) {
+            (None, _) => writeln!(out, "louver vm  ready, with gates"),
+            (Some(problem), true) => writeln!(out, "louver vm  ready, but {problem}"),
+            (Some(problem), false) => writeln!(out, "louver vm  unavailable: {problem}"),
+        }
+    }
+}
+
+impl Render for Vec<Summary> {
+    fn render(&self, out: &mut impl Write) -> Result<()> {
+        writeln!(
+            out,
+            "PID      VCPUS  STATE        MODE   {:36}  NAME",
+            "UUID"
+        )?;
+        for Summary {
+            process,
+            state,
+            mode,
+        } in self
+        {
+            writeln!(
+                out,
+                "{:<7}  {:<5}  {:11}  {:5}  {:36}  {}",
+                process.pid,
+                process.vcpus,
+                state_word(*state),
+                mode_word(*mode),
+                printable(process.uuid.as_deref()),
+                printable(process.name.as_deref()),
+            )?;
+        }
+        Ok(())
+    }
+}
+
+impl Render for Status {
+    fn render(&self, out: &mut impl Write) -> Result<()> {
+        let Self { gates, exits, .. } = self;
+        writeln!(out, "{}: {}", title(&self.process), state_word(self.state))?;
+        if let Some(reason) = &self.reason {
+            writeln!(out, "  note      {reason}")?;
+        }
+        let Some(tracking) = self.tracking else {
+            return Ok(());
+        };
+
+        writeln!(out, "  mode      {}", mode_word(self.mode))?;
+        if self.mode == Some(Mode::Gates) {
+            let syscall = if gates.syscall { "SYSCALL, " } else { "" };
+            writeln!(
+                out,
+                "  gates     {syscall}{} vectors, {} returns",
+                gates.vectors, gates.returns
+            )?;
+        }
+        writeln!(
+            out,
+            "  tracking  {tracking}, {} kernel page tables hidden",
+            self.hidden_tables
+        )?;
+        writeln!(
+            out,
+            "  exits     {} (entry {}, return {}, execute {}, write {}, read {}, cr3 {}, \
+             descriptor {}, vmfunc {})",
+            exits.total,
+            exits.entry,
+            exits.r#return,
+            exits.execute,
+            exits.write,
+            exits.read,
+            exits.cr3,
+            exits.descriptor,
+            exits.vmfunc,
+        )
+    }
+}
+
+fn describe(content: Content) -> &'static str {
+    match content {
+        Content::Kernel => "kernel memory",
+        Content::Gdt => "the guest's GDT",
+        Content::Ldt => "the process's LDT",
+        Content::Louver => "Louver's own pages",
+        Content::Kpti => "kept by the guest's KPTI",
+    }
+}
+
+impl Render for Audit {
+    fn render(&self, out: &mut impl Write) -> Result<()> {
+        let verdict = match (self.isolated, self.guest_kpti) {
+            (true, false) => "isolated; user mode can reach only".to_owned(),
+            (true, true) => "isolated by its own KPTI; user mode can reach only".to_owned(),
+            (false, _) => format!(
+                "exposed; user mode can reach {} of kernel mappings",
+                size(self.exposed_bytes)
+            ),
+        };
+        writeln!(out, "{}: {verdict}", title(&self.process))?;
+
+        let mut shown: Vec<&Region> = self.reachable.iter().collect();
+        shown.sort_by_key(|region| (region.content != Content::Kernel, Reverse(region.size)));
+        shown.truncate(MAX_REGIONS_SHOWN);
+        shown.sort_by_key(|region| region.start);
+        for region in &shown {
+            writeln!(
+                out,
+                "  {:#018x}  {:>9}  {}",
+                region.start,
+                size(region.size),
+                describe(region.content)
+            )?;
+        }
+        match self.reachable.len() - shown.len() {
+            0 => Ok(()),
+            more => writeln!(out, "  and {more} smaller regions; --json lists all"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_stays_text() {
+        assert_eq!(
+            printable(Some("a\n\x1b[2J\u{202e}é's")),
+            "a\\n\\u{1b}[2J\\u{202e}é's"
+        );
+    }
+}

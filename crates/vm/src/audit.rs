@@ -1,0 +1,236 @@
+//! Lists the supervisor memory that user mode can translate, which is what
+//! Meltdown can read. It walks the guest's tables through the real EPT.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use louver_control::abi;
+use louver_x86::paging::{ALL_SLOTS, AddressSpace, Mapping, PAGE_SIZE, UPPER_HALF, WalkError};
+use serde::{Serialize, Serializer};
+
+use crate::discover::VmProcess;
+use crate::memory::{Ram, UserView};
+use crate::{Error, Obstacle, Result, Vm, kpti};
+
+/// Enough for a process with 512 GiB in small pages.
+const MAX_TABLES: usize = 1 << 18;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Content {
+    /// Guest memory that user mode has no business with: an exposure.
+    Kernel,
+    Gdt,
+    Ldt,
+    /// Gates, a scratch page, and cleaned copies of the IDT and TSS.
+    Louver,
+    /// What the guest's own KPTI keeps mapped.
+    Kpti,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Region {
+    pub content: Content,
+    pub writable: bool,
+    pub executable: bool,
+    #[serde(serialize_with = "as_hex")]
+    pub start: u64,
+    pub size: u64,
+}
+
+/// JSON numbers lose the low bits of a kernel address in most readers.
+fn as_hex<S: Serializer>(address: &u64, serializer: S) -> std::result::Result<S::Ok, S::Error> {
+    serializer.collect_str(&format_args!("{address:#018x}"))
+}
+
+#[derive(Debug, Serialize)]
+pub struct Audit {
+    #[serde(flatten)]
+    pub process: VmProcess,
+    pub isolated: bool,
+    pub guest_kpti: bool,
+    pub exposed_bytes: u64,
+    /// What any vCPU can reach, by address.
+    pub reachable: Vec<Region>,
+}
+
+fn covers(range: abi::Range, page: u64) -> bool {
+    let offset = range.base % PAGE_SIZE;
+    range.size != 0 && page.wrapping_sub(range.base - offset) < range.size + offset
+}
+
+fn region(page: &Mapping, content: Content) -> Region {
+    Region {
+        content,
+        writable: page.rights.writable,
+        executable: page.rights.executable,
+        start: page.start,
+        size: page.size,
+    }
+}
+
+/// The parts of a mapping that the user view's EPT backs.
+fn look_behind(vm: &Vm, vcpu: &abi::VcpuState, page: &Mapping) -> Result<Vec<Region>> {
+    let count = (page.size / PAGE_SIZE) as usize;
+    let kinds = vm.control.page_kinds(vcpu.vcpu, page.physical, count)?;
+    let pieces = kinds.into_iter().enumerate().filter_map(|(index, kind)| {
+        let start = page.start + index as u64 * PAGE_SIZE;
+        let content = match kind {
+            abi::PAGE_ABSENT => return None,
+            abi::PAGE_OURS | abi::PAGE_ZERO => Content::Louver,
+            _ if covers(vcpu.gdt, start) => Content::Gdt,
+            _ if covers(vcpu.ldt, start) => Content::Ldt,
+            _ => Content::Kernel,
+        };
+        Some(Region {
+            start,
+            size: PAGE_SIZE,
+            ..region(page, content)
+        })
+    });
+    Ok(merge(pieces.collect()))
+}
+
+/// Joins regions of one sort that touch or overlap, and orders them by address.
+fn merge(mut regions: Vec<Region>) -> Vec<Region> {
+    regions.sort();
+    regions.dedup_by(|next, kept| {
+        let sort = |region: &Region| (region.content, region.writable, region.executable);
+        let joins = sort(next) == sort(kept) && next.start - kept.start <= kept.size;
+        if joins {
+            kept.size = kept.size.max(next.start - kept.start + next.size);
+        }
+        joins
+    });
+    regions.sort_by_key(|region| region.start);
+    regions
+}
+
+/// Returns what the vCPU can reach, and whether it runs KPTI.
+fn audit_vcpu(vm: &Vm, vcpu: &abi::VcpuState) -> Result<(Vec<Region>, bool)> {
+    match Obstacle::of(vcpu.vcpu, vcpu.condition) {
+        None | Some(Obstacle::LowKernel(_) | Obstacle::SharedTables(_)) => {}
+        Some(obstacle) => return Err(Error::Unauditable(obstacle)),
+    }
+
+    let ram = Ram::new(&vm.control);
+    let user_root = AddressSpace::new(&ram, kpti::user_root(vcpu.cr3));
+    let own_kpti = kpti::switches_root(&user_root, vcpu.lstar)?;
+    let view = UserView {
+        control: &vm.control,
+        vcpu: vcpu.vcpu,
+    };
+    let root = if own_kpti {
+        kpti::user_root(vcpu.cr3)
+    } else {
+        vcpu.cr3
+    };
+    let pages = AddressSpace::new(&view, root)
+        .supervisor_pages(ALL_SLOTS, MAX_TABLES)
+        .map_err(|error| match error {
+            WalkError::TooManyTables(limit) => Error::TooLarge(limit),
+            WalkError::Io(error) => error.into(),
+        })?;
+
+    let mut regions = Vec::new();
+    for page in &pages {
+        if own_kpti && kpti::keeps(page) {
+            regions.push(region(page, Content::Kpti));
+        } else if vcpu.has_views == 0 {
+            regions.push(region(page, Content::Kernel));
+        } else {
+            regions.extend(look_behind(vm, vcpu, page)?);
+        }
+    }
+    Ok((merge(regions), own_kpti))
+}
+
+fn audit_held(vm: &Vm) -> Result<Audit> {
+    let (mut reachable, mut guest_kpti) = (Vec::new(), false);
+    for vcpu in vm.online_vcpus()? {
+        let (regions, own_kpti) = audit_vcpu(vm, &vcpu)?;
+        reachable = merge([reachable, regions].concat());
+        guest_kpti |= own_kpti;
+    }
+    let exposed_bytes = exposures(&reachable).map(|region| region.size).sum();
+    Ok(Audit {
+        process: vm.process.clone(),
+        isolated: exposed_bytes == 0,
+        guest_kpti,
+        exposed_bytes,
+        reachable,
+    })
+}
+
+fn exposures(regions: &[Region]) -> impl Iterator<Item = &Region> {
+    regions
+        .iter()
+        .filter(|region| region.content == Content::Kernel)
+}
+
+/// Pauses the guest while it looks, since a running one frees page tables under the walk.
+pub fn audit(vm: &Vm) -> Result<Audit> {
+    let look = || vm.control.while_held(abi::MAX_HOLD_MS, || audit_held(vm))?;
+    let first = look()?;
+    if first.isolated || exposures(&first.reachable).any(|region| region.start >= UPPER_HALF) {
+        return Ok(first);
+    }
+    // Linux borrows a root with low kernel pages to patch its text, and runs no process on it.
+    sleep(Duration::from_millis(50));
+    look()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pages(content: Content, first: u64, count: u64) -> Region {
+        let (start, size) = (first * PAGE_SIZE, count * PAGE_SIZE);
+        Region {
+            content,
+            writable: true,
+            executable: false,
+            start,
+            size,
+        }
+    }
+
+    #[test]
+    fn merges_only_like_neighbours() {
+        use Content::{Gdt, Kernel};
+        let last = u64::MAX / PAGE_SIZE;
+        let merged = merge(vec![
+            pages(Kernel, 3, 2),
+            pages(Kernel, 1, 2),
+            pages(Kernel, 2, 1),
+            pages(Gdt, 5, 1),
+            pages(Kernel, last, 1),
+            pages(Kernel, last - 1, 1),
+        ]);
+        assert_eq!(
+            merged,
+            [
+                pages(Kernel, 1, 4),
+                pages(Gdt, 5, 1),
+                pages(Kernel, last - 1, 2)
+            ]
+        );
+    }
+
+    #[test]
+    fn a_table_covers_each_page_that_it_touches() {
+        let table = abi::Range {
+            base: 0x1ff8,
+            size: 16,
+        };
+        let covered = [0, 0x1000, 0x2000, 0x3000].map(|page| covers(table, page));
+        assert_eq!(covered, [false, true, true, false]);
+        assert!(!covers(
+            abi::Range {
+                base: 0x1008,
+                size: 0
+            },
+            0x1000
+        ));
+    }
+}

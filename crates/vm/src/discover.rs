@@ -1,0 +1,190 @@
+//! Finds VMs by their KVM descriptor, and names them from QEMU's command line.
+
+use std::fs;
+use std::io;
+use std::path::Path;
+
+use serde::Serialize;
+
+use crate::{Error, Result};
+
+#[derive(Clone, Debug, Serialize)]
+pub struct VmProcess {
+    pub pid: i32,
+    pub name: Option<String>,
+    pub uuid: Option<String>,
+    pub vcpus: usize,
+    #[serde(skip)]
+    pub(crate) vm_fds: Vec<i32>,
+}
+
+/// The fields of a QEMU option, in which a doubled comma is a comma.
+fn split_fields(value: &str) -> Vec<String> {
+    value
+        .replace(",,", "\0")
+        .split(',')
+        .map(|field| field.replace('\0', ","))
+        .collect()
+}
+
+/// The values of an option, which QEMU takes with one dash or two.
+fn values<'a>(arguments: &[&'a str], option: &str) -> Vec<&'a str> {
+    let is_option = |word: &str| word.strip_prefix("--").or(word.strip_prefix('-')) == Some(option);
+    arguments
+        .windows(2)
+        .filter(|pair| is_option(pair[0]))
+        .map(|pair| pair[1])
+        .collect()
+}
+
+/// QEMU merges every `-name`, and the last guest name wins.
+fn guest_name(arguments: &[&str]) -> Option<String> {
+    let fields = values(arguments, "name").into_iter().map(split_fields);
+    fields
+        .flat_map(|fields| fields.into_iter().enumerate())
+        .filter_map(|(position, field)| match field.strip_prefix("guest=") {
+            Some(name) => Some(name.to_owned()),
+            None => (position == 0 && !field.contains('=')).then_some(field),
+        })
+        .next_back()
+}
+
+fn numbered_entries(directory: &Path) -> io::Result<impl Iterator<Item = i32> + use<>> {
+    Ok(fs::read_dir(directory)?
+        .flatten()
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok()))
+}
+
+fn examine(pid: i32) -> io::Result<Option<VmProcess>> {
+    let directory = Path::new("/proc").join(pid.to_string());
+    let (mut vm_fds, mut vcpus) = (Vec::new(), 0);
+    for fd in numbered_entries(&directory.join("fd"))? {
+        let target = fs::read_link(directory.join(format!("fd/{fd}"))).unwrap_or_default();
+        match target.to_str() {
+            Some("anon_inode:kvm-vm") => vm_fds.push(fd),
+            Some(target) if target.starts_with("anon_inode:kvm-vcpu") => vcpus += 1,
+            _ => {}
+        }
+    }
+    // Another louver holds a VM's descriptor for a moment, but no vCPU.
+    if vm_fds.is_empty() || vcpus == 0 {
+        return Ok(None);
+    }
+
+    let command_line = fs::read(directory.join("cmdline"))?;
+    let command_line = String::from_utf8_lossy(&command_line);
+    let arguments: Vec<&str> = command_line.split('\0').collect();
+    let uuid = values(&arguments, "uuid")
+        .last()
+        .map(|uuid| uuid.to_lowercase());
+    Ok(Some(VmProcess {
+        pid,
+        name: guest_name(&arguments),
+        uuid,
+        vcpus,
+        vm_fds,
+    }))
+}
+
+/// Every VM on this machine, by process id.
+pub fn all() -> Result<Vec<VmProcess>> {
+    let mut found = Vec::new();
+    for pid in numbered_entries(Path::new("/proc"))? {
+        match examine(pid) {
+            Ok(process) => found.extend(process),
+            // Otherwise other users' VMs would go missing without a word.
+            Err(error)
+                if error.kind() == io::ErrorKind::PermissionDenied
+                    && !rustix::process::geteuid().is_root() =>
+            {
+                return Err(Error::Privilege);
+            }
+            // The process has ended.
+            Err(_) => {}
+        }
+    }
+    found.sort_by_key(|process| process.pid);
+    Ok(found)
+}
+
+fn choose(mut processes: Vec<VmProcess>, wanted: &str) -> Result<VmProcess> {
+    let pid = wanted.parse::<i32>().ok().filter(|pid| *pid > 0);
+    // A VM must not be able to take another's UUID as its name, so both count.
+    processes.retain(|process| {
+        Some(process.pid) == pid
+            || process.name.as_deref() == Some(wanted)
+            || process
+                .uuid
+                .as_ref()
+                .is_some_and(|uuid| uuid.eq_ignore_ascii_case(wanted))
+    });
+    if processes.len() > 1 {
+        let pids = processes.iter().map(|process| process.pid).collect();
+        return Err(Error::Ambiguous {
+            name: wanted.to_owned(),
+            pids,
+        });
+    }
+    processes.pop().ok_or_else(|| match pid {
+        Some(pid) if Path::new("/proc").join(pid.to_string()).exists() => Error::NotAVm(pid),
+        Some(pid) => Error::NoSuchProcess(pid),
+        None => Error::NoSuchVm(wanted.to_owned()),
+    })
+}
+
+/// The one VM with this process id, UUID or name. libvirt names QEMU after the domain.
+pub fn find(wanted: &str) -> Result<VmProcess> {
+    choose(all()?, wanted)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_a_name_in_each_of_qemus_forms() {
+        for (arguments, name) in [
+            (&["-name", "web"][..], Some("web")),
+            (&["--name", "web,process=qemu"], Some("web")),
+            (&["-name", "guest=web,debug-threads=on"], Some("web")),
+            (&["-name", "debug-threads=on,guest=a,,b=c"], Some("a,b=c")),
+            (
+                &["-name", "old", "-name", "new", "-name", "process=x"],
+                Some("new"),
+            ),
+            (&["-m", "256", "-name"], None),
+        ] {
+            assert_eq!(guest_name(arguments).as_deref(), name, "{arguments:?}");
+        }
+    }
+
+    fn process(pid: i32, name: &str) -> VmProcess {
+        let uuid = Some(format!("abcd-{pid}"));
+        VmProcess {
+            pid,
+            name: Some(name.into()),
+            uuid,
+            vcpus: 1,
+            vm_fds: vec![3],
+        }
+    }
+
+    #[test]
+    fn chooses_by_pid_name_or_uuid_and_refuses_doubt() {
+        let all = vec![
+            process(10, "web"),
+            process(11, "db"),
+            process(12, "db"),
+            process(13, "11"),
+        ];
+        let pid = |wanted| choose(all.clone(), wanted).map(|process| process.pid);
+        assert_eq!(pid("web").unwrap(), 10);
+        assert_eq!(pid("12").unwrap(), 12);
+        assert_eq!(pid("ABCD-11").unwrap(), 11);
+        assert!(matches!(pid("db"), Err(Error::Ambiguous { pids, .. }) if pids == [11, 12]));
+        assert!(matches!(pid("11"), Err(Error::Ambiguous { pids, .. }) if pids == [11, 13]));
+        assert!(matches!(pid("mail"), Err(Error::NoSuchVm(_))));
+        assert!(matches!(pid("1"), Err(Error::NotAVm(1))));
+        assert!(matches!(pid("2147483647"), Err(Error::NoSuchProcess(_))));
+    }
+}

@@ -1,0 +1,125 @@
+//! What can go wrong. Each message is one line, with the cause and the remedy.
+
+use std::io;
+
+use louver_control::abi;
+
+use crate::host::Lack;
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("no running VM has the name or UUID {0:?}; `louver vm list` shows them")]
+    NoSuchVm(String),
+    #[error("no process has the id {0}, and no VM that name; `louver vm list` shows the VMs")]
+    NoSuchProcess(i32),
+    #[error("process {0} is not a KVM virtual machine; `louver vm list` shows those that are")]
+    NotAVm(i32),
+    #[error(
+        "{name:?} is ambiguous: it fits the VMs of processes {pids:?}; name one by its process id or UUID"
+    )]
+    Ambiguous { name: String, pids: Vec<i32> },
+    #[error(
+        "process {0} holds several VMs, which Louver cannot tell apart; give each its own process"
+    )]
+    SeveralVms(i32),
+    #[error(
+        "permission denied: controlling VMs needs CAP_SYS_ADMIN and CAP_SYS_PTRACE; run louver as root"
+    )]
+    Privilege,
+    #[error(transparent)]
+    Host(#[from] Lack),
+    #[error("cannot isolate this guest: {0}")]
+    Guest(#[from] Obstacle),
+    #[error("cannot audit this guest: {0}")]
+    Unauditable(Obstacle),
+    #[error("cannot place gates: {0}; `--mode trap` isolates the guest without them, slowly")]
+    NoGates(String),
+    #[error("the VM has ended; `louver vm list` shows those that run")]
+    Gone,
+    #[error("the VM did not answer in time; try again once the host is less busy")]
+    Unresponsive,
+    #[error(
+        "the guest has more than {0} page tables in use, too many to audit; try again when it runs a smaller process"
+    )]
+    TooLarge(usize),
+    #[error("the kernel refused: {0}; see the host's kernel log")]
+    Io(io::Error),
+}
+
+impl Error {
+    /// Whether the machine or the guest is the cause, so that trying again will not help.
+    pub fn is_unsupported(&self) -> bool {
+        matches!(
+            self,
+            Self::Host(_) | Self::Guest(_) | Self::Unauditable(_) | Self::NoGates(_)
+        )
+    }
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        match error.kind() {
+            io::ErrorKind::PermissionDenied => Self::Privilege,
+            io::ErrorKind::TimedOut => Self::Unresponsive,
+            _ if rustix::io::Errno::from_io_error(&error) == Some(rustix::io::Errno::SRCH) => {
+                Self::Gone
+            }
+            _ => Self::Io(error),
+        }
+    }
+}
+
+/// A state of the guest in which Louver does not isolate it.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Obstacle {
+    #[error(
+        "vCPU {0} is not in 64-bit mode; wait until the guest has booted (32-bit kernels are not supported yet)"
+    )]
+    NotLongMode(u32),
+    #[error(
+        "vCPU {0} uses five-level paging, which is not supported yet; boot the guest with `no5lvl`, or its CPU with `la57=off`"
+    )]
+    FiveLevel(u32),
+    #[error("vCPU {0} runs VMs of its own; stop them, or turn on the guest's own KPTI")]
+    Nested(u32),
+    #[error(
+        "vCPU {0} runs firmware or a kernel outside the upper half of the address space; if the guest is still booting, wait"
+    )]
+    LowKernel(u32),
+    #[error(
+        "the root page table of vCPU {0} maps itself or shares a table between user and kernel, which is not supported yet; use the guest's own Meltdown patch"
+    )]
+    SharedTables(u32),
+    #[error("vCPU {0} is in system-management mode; try again")]
+    Smm(u32),
+    #[error(
+        "its kernel maps supervisor memory at {0:#x}, among user addresses; use the guest's own Meltdown patch"
+    )]
+    LowSupervisorPage(u64),
+    #[error(
+        "it already runs its own KPTI, so Louver would only slow it; `louver vm audit` shows what that leaves"
+    )]
+    OwnKpti,
+    #[error(
+        "vCPU {0} is in a state that this louver does not know; install the one that matches the modules"
+    )]
+    Unknown(u32),
+}
+
+impl Obstacle {
+    /// The obstacle, if any, that an `abi::VCPU_*` condition is.
+    pub(crate) fn of(vcpu: u32, condition: u32) -> Option<Self> {
+        Some(match condition {
+            abi::VCPU_SUPPORTED | abi::VCPU_OFFLINE => return None,
+            abi::VCPU_NOT_LONG_MODE => Self::NotLongMode(vcpu),
+            abi::VCPU_FIVE_LEVEL => Self::FiveLevel(vcpu),
+            abi::VCPU_NESTED => Self::Nested(vcpu),
+            abi::VCPU_LOW_KERNEL => Self::LowKernel(vcpu),
+            abi::VCPU_SHARED_TABLES => Self::SharedTables(vcpu),
+            abi::VCPU_SMM => Self::Smm(vcpu),
+            _ => Self::Unknown(vcpu),
+        })
+    }
+}

@@ -1,0 +1,44 @@
+//! Recognises a guest that isolates its kernel itself.
+
+use std::io;
+
+use iced_x86::{FlowControl, Mnemonic, Register};
+use louver_x86::paging::{AddressSpace, Mapping, PAGE_SIZE};
+
+use crate::planner::decode;
+
+/// Whether the system-call entry changes CR3 at once, as KPTI's does.
+pub fn switches_root(space: &AddressSpace, lstar: u64) -> io::Result<bool> {
+    let mut address = lstar;
+    for _ in 0..16 {
+        let Some(instruction) = decode(space, address)? else {
+            break;
+        };
+        if instruction.mnemonic() == Mnemonic::Mov && instruction.op0_register() == Register::CR3 {
+            return Ok(true);
+        }
+        address = match instruction.flow_control() {
+            FlowControl::Next => instruction.next_ip(),
+            FlowControl::UnconditionalBranch => instruction.near_branch_target(),
+            _ => break,
+        };
+    }
+    Ok(false)
+}
+
+/// Linux keeps each process's root for user mode in the page after its kernel's.
+pub fn user_root(cr3: u64) -> u64 {
+    cr3 | PAGE_SIZE
+}
+
+/// Whether Linux's KPTI leaves this page mapped by design.
+pub fn keeps(page: &Mapping) -> bool {
+    const LDT_AREA: u64 = 0xffff_8800_0000_0000;
+    const ENTRY_AREA: u64 = 0xffff_fe00_0000_0000;
+    const ESPFIX_AREA: u64 = 0xffff_ff00_0000_0000;
+    const IMAGE: u64 = 0xffff_ffff_8000_0000;
+
+    let area = page.start >> 39 << 39;
+    matches!(area, LDT_AREA | ENTRY_AREA | ESPFIX_AREA)
+        || (page.start >= IMAGE && !page.rights.writable)
+}

@@ -1,0 +1,75 @@
+//! Follows the guest's code from its entry points.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+
+use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic};
+use louver_x86::paging::AddressSpace;
+
+const MAX_LENGTH: usize = 15;
+/// Linux's entry code is about a tenth of this.
+const MAX_INSTRUCTIONS: usize = 30_000;
+
+/// The instructions that were reached.
+#[derive(Default)]
+pub struct Code {
+    pub instructions: BTreeMap<u64, Instruction>,
+    pub predecessors: BTreeMap<u64, Vec<u64>>,
+    /// The returns from the kernel, nearest to the first entry first.
+    pub returns: Vec<u64>,
+}
+
+pub fn decode(space: &AddressSpace, address: u64) -> io::Result<Option<Instruction>> {
+    let bytes = space.read(address, MAX_LENGTH)?;
+    let instruction = Decoder::with_ip(64, &bytes, address, DecoderOptions::NONE).decode();
+    Ok((!instruction.is_invalid()).then_some(instruction))
+}
+
+/// Calls are stepped over: a kernel leaves from the code that it entered by, not from a callee.
+fn successors(instruction: &Instruction) -> Vec<u64> {
+    match instruction.flow_control() {
+        FlowControl::Next | FlowControl::Call | FlowControl::IndirectCall => {
+            vec![instruction.next_ip()]
+        }
+        FlowControl::ConditionalBranch => {
+            vec![instruction.next_ip(), instruction.near_branch_target()]
+        }
+        FlowControl::UnconditionalBranch => vec![instruction.near_branch_target()],
+        _ => Vec::new(),
+    }
+}
+
+/// Explores each entry in turn, within the addresses that are `wanted`.
+pub fn explore(
+    space: &AddressSpace,
+    entries: impl Iterator<Item = u64>,
+    wanted: impl Fn(u64) -> bool,
+) -> io::Result<Code> {
+    let mut code = Code::default();
+    for entry in entries {
+        let mut queue = VecDeque::from([entry]);
+        while let Some(address) = queue.pop_front() {
+            if code.instructions.len() == MAX_INSTRUCTIONS {
+                return Ok(code);
+            }
+            if !wanted(address) || code.instructions.contains_key(&address) {
+                continue;
+            }
+            let Some(instruction) = decode(space, address)? else {
+                continue;
+            };
+            code.instructions.insert(address, instruction);
+            if matches!(
+                instruction.mnemonic(),
+                Mnemonic::Sysretq | Mnemonic::Sysret | Mnemonic::Iretq
+            ) {
+                code.returns.push(address);
+            }
+            for next in successors(&instruction) {
+                code.predecessors.entry(next).or_default().push(address);
+                queue.push_back(next);
+            }
+        }
+    }
+    Ok(code)
+}

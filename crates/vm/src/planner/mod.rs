@@ -1,0 +1,87 @@
+//! Plans gates from a running guest's entry points and code alone.
+//!
+//! Isolation never rests on a plan. The module checks it against the guest's
+//! memory, and whatever it misses takes the trap path.
+
+mod flow;
+mod returns;
+#[cfg(test)]
+mod tests;
+
+use std::io;
+
+use louver_control::abi;
+use louver_x86::idt;
+use louver_x86::paging::{AddressSpace, ENTRIES, entry, index, span};
+use zerocopy::FromZeros;
+
+pub use flow::decode;
+
+const DIRECTORY_LEVEL: u32 = 2;
+/// A gate jumps at most 2 GiB. This leaves room for the gates' own size.
+const REACH: u64 = (1 << 31) - (1 << 22);
+
+#[derive(Debug, thiserror::Error)]
+pub enum PlanError {
+    #[error("the guest has no system-call or interrupt entry that is mapped")]
+    NoEntries,
+    #[error("no address near the guest's entry code is free")]
+    NoRoom,
+    #[error("no return to user mode was found that a gate could take over")]
+    NoReturns,
+    #[error("the guest's memory cannot be read: {0}")]
+    Io(#[from] io::Error),
+}
+
+fn read_handlers(space: &AddressSpace, table: abi::Range) -> io::Result<[u64; idt::VECTORS]> {
+    let size = table.size.min((idt::VECTORS * idt::ENTRY_SIZE) as u64);
+    let bytes = space.read(table.base, size as usize)?;
+    let mut handlers = [0; idt::VECTORS];
+    for (handler, entry) in handlers.iter_mut().zip(bytes.as_chunks().0) {
+        *handler = idt::handler(entry).unwrap_or(0);
+    }
+    Ok(handlers)
+}
+
+/// An empty entry in the page directory of `code`. The one just below a
+/// kernel's text is best: Linux never uses it, and per-CPU data stays in reach.
+fn find_room(space: &AddressSpace, code: u64) -> Result<u64, PlanError> {
+    let (directory, _) = space
+        .table(code, DIRECTORY_LEVEL)?
+        .ok_or(PlanError::NoRoom)?;
+    let own = index(code, DIRECTORY_LEVEL);
+    let mut slots = (0..own).rev().chain(own + 1..ENTRIES);
+    let free = slots
+        .find(|slot| entry(&directory, *slot) == 0)
+        .ok_or(PlanError::NoRoom)?;
+    Ok(code - code % span(DIRECTORY_LEVEL + 1) + free as u64 * span(DIRECTORY_LEVEL))
+}
+
+pub fn plan(space: &AddressSpace, lstar: u64, idt: abi::Range) -> Result<abi::Plan, PlanError> {
+    let handlers = read_handlers(space, idt)?;
+    let entries = || {
+        [lstar]
+            .into_iter()
+            .chain(handlers)
+            .filter(|entry| *entry != 0)
+    };
+    let base = find_room(space, entries().next().ok_or(PlanError::NoEntries)?)?;
+    let near = |address: u64| address.abs_diff(base) < REACH;
+
+    let code = flow::explore(space, entries(), near)?;
+    let paths = returns::find(&code);
+    if paths.is_empty() {
+        return Err(PlanError::NoReturns);
+    }
+
+    let mut plan = abi::Plan::new_zeroed();
+    plan.base = base;
+    plan.syscall = if near(lstar) { lstar } else { 0 };
+    plan.handlers = handlers.map(|handler| if near(handler) { handler } else { 0 });
+    for (exit, path) in plan.exits.iter_mut().zip(&paths) {
+        exit.count = path.len() as u32;
+        exit.steps[..path.len()].copy_from_slice(path);
+        plan.exit_count += 1;
+    }
+    Ok(plan)
+}

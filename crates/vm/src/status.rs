@@ -1,0 +1,143 @@
+//! A VM's state, as the module keeps it.
+
+use louver_control::abi;
+use serde::Serialize;
+
+use crate::discover::{self, VmProcess};
+use crate::vm::first_obstacle;
+use crate::{Error, Result, Vm};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    Protected,
+    Unprotected,
+    /// Protection is on, but the guest is in a state that it does not cover.
+    Exposed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Mode {
+    Gates,
+    Trap,
+}
+
+/// The entry gates are those that every running vCPU has.
+#[derive(Debug, Default, Serialize)]
+pub struct Gates {
+    pub syscall: bool,
+    pub vectors: u32,
+    pub returns: u32,
+}
+
+/// VM exits that Louver has caused over the VM's life.
+#[derive(Debug, Serialize)]
+pub struct Exits {
+    pub total: u64,
+    pub entry: u64,
+    pub r#return: u64,
+    pub execute: u64,
+    pub write: u64,
+    pub read: u64,
+    pub cr3: u64,
+    pub descriptor: u64,
+    pub vmfunc: u64,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Status {
+    #[serde(flatten)]
+    pub process: VmProcess,
+    pub state: State,
+    pub mode: Option<Mode>,
+    /// Why the VM is exposed, or has no gates.
+    pub reason: Option<String>,
+    pub tracking: Option<&'static str>,
+    pub gates: Gates,
+    pub hidden_tables: u32,
+    pub executable_pages: u32,
+    pub exits: Exits,
+}
+
+fn exits(counts: &[u64; abi::EXIT_CAUSES]) -> Exits {
+    Exits {
+        total: counts.iter().sum(),
+        entry: counts[abi::EXIT_ENTRY],
+        r#return: counts[abi::EXIT_RETURN],
+        execute: counts[abi::EXIT_EXECUTE],
+        write: counts[abi::EXIT_WRITE],
+        read: counts[abi::EXIT_READ],
+        cr3: counts[abi::EXIT_ROOT],
+        descriptor: counts[abi::EXIT_DESCRIPTOR],
+        vmfunc: counts[abi::EXIT_VMFUNC],
+    }
+}
+
+pub fn status(vm: &Vm) -> Result<Status> {
+    let raw = vm.control.status()?;
+    let vcpus = if raw.protected == 0 {
+        Vec::new()
+    } else {
+        vm.online_vcpus()?
+    };
+    let obstacle = first_obstacle(&vcpus);
+    let state = if raw.protected == 0 {
+        State::Unprotected
+    } else if obstacle.is_none() && vcpus.iter().all(|vcpu| vcpu.has_views != 0) {
+        State::Protected
+    } else {
+        State::Exposed
+    };
+
+    Ok(Status {
+        process: vm.process.clone(),
+        state,
+        mode: (raw.protected != 0).then_some(if raw.exit_gates > 0 {
+            Mode::Gates
+        } else {
+            Mode::Trap
+        }),
+        reason: obstacle.map(|obstacle| obstacle.to_string()),
+        tracking: match raw.tracker {
+            abi::TRACK_REFERENCE => Some("reference"),
+            abi::TRACK_CR3 => Some("cr3"),
+            _ => None,
+        },
+        gates: Gates {
+            syscall: vcpus.iter().map(|vcpu| vcpu.syscall_gates).min() == Some(1),
+            vectors: vcpus.iter().map(|vcpu| vcpu.event_gates).min().unwrap_or(0),
+            returns: raw.exit_gates,
+        },
+        hidden_tables: raw.hidden_tables,
+        executable_pages: raw.executable_frames,
+        exits: exits(&raw.exits),
+    })
+}
+
+#[derive(Debug, Serialize)]
+pub struct Summary {
+    #[serde(flatten)]
+    pub process: VmProcess,
+    pub state: State,
+    pub mode: Option<Mode>,
+}
+
+/// Every VM. This works on stock KVM too.
+pub fn list() -> Result<Vec<Summary>> {
+    let mut summaries = Vec::new();
+    for process in discover::all()? {
+        let (state, mode) = match Vm::open(process.clone()).and_then(|vm| status(&vm)) {
+            Ok(status) => (status.state, status.mode),
+            Err(Error::Gone) => continue,
+            Err(Error::Host(_) | Error::SeveralVms(_)) => (State::Unprotected, None),
+            Err(error) => return Err(error),
+        };
+        summaries.push(Summary {
+            process,
+            state,
+            mode,
+        });
+    }
+    Ok(summaries)
+}
