@@ -17,18 +17,31 @@
 struct binding {
 	struct file *vm_file;
 	struct louver_vm *vm;
-	/* Under vm->control. */
+	/* Under vm->control, until the last close. */
 	bool holding;
 	unsigned long held_until;
 };
 
+/* An ioctl, shared by its caller and the worker that serves it. */
 struct call {
+	refcount_t references;
 	struct work_struct work;
-	struct binding *binding;
+	struct completion done;
+	struct file *file;
 	unsigned int command;
-	void *argument;
 	int result;
+	u64 argument[];
 };
+
+static struct workqueue_struct *workers;
+
+static void put_call(struct call *call)
+{
+	if (call && refcount_dec_and_test(&call->references))
+		kfree(call);
+}
+
+DEFINE_FREE(put_call, struct call *, put_call(_T))
 
 static u32 host_features(void)
 {
@@ -117,33 +130,41 @@ static int dispatch(struct binding *binding, unsigned int command, void *argumen
 /* KVM reaches guest memory through the current address space, which only a kthread can borrow. */
 static void run_call(struct work_struct *work)
 {
-	struct call *call = container_of(work, struct call, work);
-	struct kvm *kvm = call->binding->vm->kvm;
+	struct call *call __free(put_call) = container_of(work, struct call, work);
+	struct binding *binding = call->file->private_data;
+	struct kvm *kvm = binding->vm->kvm;
 
 	call->result = -ESRCH;
-	if (kvm->vm_dead || !mmget_not_zero(kvm->mm))
-		return;
-	kthread_use_mm(kvm->mm);
-	call->result = dispatch(call->binding, call->command, call->argument);
-	kthread_unuse_mm(kvm->mm);
-	mmput(kvm->mm);
+	if (!kvm->vm_dead && mmget_not_zero(kvm->mm)) {
+		kthread_use_mm(kvm->mm);
+		call->result = dispatch(binding, call->command, call->argument);
+		kthread_unuse_mm(kvm->mm);
+		mmput(kvm->mm);
+	}
+	up(&binding->vm->control);
+	fput(call->file);
+	complete(&call->done);
 }
 
-/* Once begun, a call runs to its end, whatever becomes of the caller. */
-static int call_for_vm(struct binding *binding, unsigned int command, void *argument)
+/*
+ * Once begun, a call runs to its end, and before any later one. Its caller can
+ * be killed all the same, since the VM's owner decides how long its memory takes.
+ */
+static int call_for_vm(struct file *file, struct call *call)
 {
-	struct call call = { .binding = binding, .command = command, .argument = argument };
+	struct binding *binding = READ_ONCE(file->private_data);
 
 	if (!binding)
 		return -EBADFD;
-	if (mutex_lock_killable(&binding->vm->control))
+	if (down_killable(&binding->vm->control))
 		return -EINTR;
-	INIT_WORK_ONSTACK(&call.work, run_call);
-	queue_work(system_unbound_wq, &call.work);
-	flush_work(&call.work);
-	destroy_work_on_stack(&call.work);
-	mutex_unlock(&binding->vm->control);
-	return call.result;
+
+	refcount_inc(&call->references);
+	call->file = get_file(file);
+	init_completion(&call->done);
+	INIT_WORK(&call->work, run_call);
+	queue_work(workers, &call->work);
+	return wait_for_completion_killable(&call->done) ? -EINTR : call->result;
 }
 
 static int bind(struct file *file, const struct louver_bind *request)
@@ -171,12 +192,17 @@ static int bind(struct file *file, const struct louver_bind *request)
 
 static long louver_ioctl(struct file *file, unsigned int command, unsigned long address)
 {
-	void *argument __free(kfree) = kzalloc(_IOC_SIZE(command), GFP_KERNEL_ACCOUNT);
+	struct call *call __free(put_call) =
+		kzalloc(sizeof(*call) + _IOC_SIZE(command), GFP_KERNEL_ACCOUNT);
 	void __user *user = (void __user *)address;
+	void *argument;
 	int r = 0;
 
-	if (!argument)
+	if (!call)
 		return -ENOMEM;
+	refcount_set(&call->references, 1);
+	call->command = command;
+	argument = call->argument;
 	if ((command & IOC_IN) && copy_from_user(argument, user, _IOC_SIZE(command)))
 		return -EFAULT;
 
@@ -186,7 +212,7 @@ static long louver_ioctl(struct file *file, unsigned int command, unsigned long 
 	else if (command == LOUVER_BIND)
 		r = bind(file, argument);
 	else
-		r = call_for_vm(READ_ONCE(file->private_data), command, argument);
+		r = call_for_vm(file, call);
 
 	if ((command & IOC_OUT) && (!r || r == -EOPNOTSUPP) &&
 	    copy_to_user(user, argument, _IOC_SIZE(command)))
@@ -206,8 +232,7 @@ static int louver_close(struct inode *inode, struct file *file)
 
 	if (!binding)
 		return 0;
-	scoped_guard(mutex, &binding->vm->control)
-		release_hold(binding);
+	release_hold(binding);
 	fput(binding->vm_file);
 	kfree(binding);
 	return 0;
@@ -240,8 +265,10 @@ static const struct louver_ops ops = {
 /* KVM serves on without us if this fails. */
 void louver_init(void)
 {
-	int r = louver_window_init();
+	int r;
 
+	workers = alloc_workqueue("louver", WQ_UNBOUND, 0);
+	r = workers ? louver_window_init() : -ENOMEM;
 	if (!r) {
 		/* VMs may exist already; none has views before the device does. */
 		smp_store_release(&louver_ops, &ops);
@@ -257,6 +284,8 @@ void louver_exit(void)
 {
 	if (louver_device.this_device)
 		misc_deregister(&louver_device);
+	if (workers)
+		destroy_workqueue(workers);
 	louver_ops = NULL;
 	louver_window_exit();
 }

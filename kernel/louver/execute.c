@@ -5,6 +5,9 @@
  * Any process can enter that view with VMFUNC, and without MBEC the EPT cannot
  * tell it from the kernel. So a frame is granted only when the kernel fetches
  * through a supervisor mapping, and only for as long as that mapping stands.
+ *
+ * Old kernels free code and leave it mapped, writable and executable. So a
+ * grant through a writable mapping also ends when the frame is written.
  */
 #include "louver.h"
 
@@ -47,6 +50,8 @@ static void revoke(struct louver_vm *vm, struct louver_grant *grant)
 	louver_frame_update(vm, frame);
 	for (int level = PG_LEVEL_4K; level <= TOP_LEVEL; level++)
 		louver_unwatch(vm, grant->tables[level]);
+	if (!grant->read_only)
+		louver_unwatch(vm, grant->gfn);
 	if (grant->owner)
 		WRITE_ONCE(grant->owner->own_grants, grant->owner->own_grants - 1);
 	vm->grant_count--;
@@ -83,6 +88,8 @@ static struct louver_grant *add_grant(struct louver_vm *vm, u64 address,
 	memcpy(grant->tables, walk->tables, sizeof(grant->tables));
 	for (int level = PG_LEVEL_4K; level <= TOP_LEVEL; level++)
 		louver_watch(vm, grant->tables[level]);
+	if (!grant->read_only)
+		louver_watch(vm, grant->gfn);
 	if (owner)
 		WRITE_ONCE(owner->own_grants, owner->own_grants + 1);
 	vm->grant_count++;
@@ -170,12 +177,14 @@ enum louver_fetch louver_grant(struct louver_vcpu *lv, u64 address, gfn_t gfn)
 	return LOUVER_FETCH_RETRY;
 }
 
-void louver_revoke_frame(struct louver_vm *vm, gfn_t gfn)
+/* Returns whether the frame had a grant. */
+bool louver_revoke_frame(struct louver_vm *vm, gfn_t gfn)
 {
 	struct louver_grant *grant = grant_of(vm, gfn);
 
 	if (grant)
 		revoke(vm, grant);
+	return grant;
 }
 
 /* @table is no longer linked from any tracked root. */
@@ -203,7 +212,14 @@ static bool depends_on(const struct louver_grant *grant, gfn_t gfn)
 	return gfn == LOUVER_ANY_GFN;
 }
 
+static bool outlives_write(struct kvm *kvm, const struct louver_grant *grant, gfn_t gfn)
+{
+	if (!grant->read_only && (gfn == grant->gfn || gfn == LOUVER_ANY_GFN))
+		return false;
+	return !depends_on(grant, gfn) || still_mapped(kvm, grant);
+}
+
 void louver_grants_refresh(struct louver_vm *vm, gfn_t gfn)
 {
-	revoke_where(vm, grant, depends_on(grant, gfn) && !still_mapped(vm->kvm, grant));
+	revoke_where(vm, grant, !outlives_write(vm->kvm, grant, gfn));
 }

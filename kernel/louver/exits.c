@@ -119,11 +119,13 @@ static int handle_write(struct louver_vcpu *lv, const struct violation *v)
 
 	count(lv, LOUVER_EXIT_WRITE);
 	guard(mutex)(&vm->lock);
+	/* These need no grant on the frame, and the emulator may not know them. */
+	if ((v->user || v->in_event) && louver_revoke_frame(vm, v->gfn))
+		return RESUME;
 	louver_stop_vcpus(vm);
 
 	if ((v->qualification & translated) == EPT_VIOLATION_GVA_IS_VALID) {
-		louver_set_accessed(vm->kvm, louver_current_root(lv->vcpu),
-				    vmcs_readl(GUEST_LINEAR_ADDRESS), v->gfn);
+		louver_set_accessed(lv->vcpu, vmcs_readl(GUEST_LINEAR_ADDRESS), v->gfn);
 		louver_written(lv->vcpu, v->gfn);
 	} else if (!v->in_event) {
 		r = kvm_emulate_instruction(lv->vcpu, 0);
@@ -137,11 +139,12 @@ static int handle_write(struct louver_vcpu *lv, const struct violation *v)
 	return r;
 }
 
-static int handle_text_read(struct louver_vcpu *lv)
+/* Lets the instruction at RIP see, and be, the guest's own text. */
+static void bypass_patches(struct louver_vcpu *lv)
 {
-	scoped_guard(mutex, &lv->vm->lock)
-		louver_set_text_reader(lv, kvm_rip_read(lv->vcpu) ?: 1);
-	return resume(lv, LOUVER_EXIT_READ);
+	guard(mutex)(&lv->vm->lock);
+	louver_set_text_reader(lv, kvm_rip_read(lv->vcpu) ?: 1);
+	lv->gate_rip = 0;
 }
 
 static bool permits(const struct louver_mapping *mapping, unsigned long access)
@@ -164,10 +167,8 @@ static int handle_gate_violation(struct louver_vcpu *lv, const struct violation 
 	    !louver_fault_in(lv->vcpu, v->gpa, error_code))
 		return RESUME;
 
-	/* Only KVM's emulator can run the instruction that our jump replaces. */
-	if (lv->gate_rip && louver_is_site(lv->gates, lv->origin_rip))
-		return emulate(lv, LOUVER_EXIT_RETURN);
-	lv->gate_rip = 0;
+	if (lv->gate_rip)
+		bypass_patches(lv);
 	return resume(lv, LOUVER_EXIT_RETURN);
 }
 
@@ -203,7 +204,8 @@ static int handle_violation(struct louver_vcpu *lv, bool in_gate)
 		return handle_fetch(lv, &v, mapping.overlay);
 	if (v.qualification & EPT_VIOLATION_ACC_WRITE)
 		return handle_write(lv, &v);
-	return handle_text_read(lv);
+	bypass_patches(lv);
+	return resume(lv, LOUVER_EXIT_READ);
 }
 
 static int handle_cr_access(struct louver_vcpu *lv)
@@ -254,6 +256,9 @@ int __louver_handle_exit(struct louver_vcpu *lv, fastpath_t fastpath,
 		guard(mutex)(&lv->vm->lock);
 		louver_set_text_reader(lv, 0);
 	}
+	/* A debugger would be rolled back to the same place at each step. */
+	if (lv->gate_rip && (vmx_get_rflags(vcpu) & X86_EFLAGS_TF))
+		bypass_patches(lv);
 
 	if (!vmx->fail && !vmx->exit_reason.failed_vmentry && fastpath == EXIT_FASTPATH_NONE)
 		r = dispatch(lv, in_gate);

@@ -246,10 +246,16 @@ static void show_overlays(struct louver_vm *vm, struct louver_placement *p, bool
 void louver_gates_remove(struct louver_vm *vm)
 {
 	struct louver_placement *p = vm->placement;
+	struct kvm_vcpu *vcpu;
+	unsigned long index;
 
 	if (!p)
 		return;
 	louver_rebuild_windows(vm);
+	/* A halted vCPU would keep its watch until it woke. */
+	kvm_for_each_vcpu(index, vcpu, vm->kvm)
+		if (to_louver_vcpu(vcpu))
+			louver_unwatch_idt(to_louver_vcpu(vcpu));
 	vm->placement = NULL;
 	show_overlays(vm, p, false);
 	for (int i = 0; i < p->watched_count; i++)

@@ -105,15 +105,6 @@ static inline bool louver_may_gate(unsigned int vector)
 				 BIT(GP_VECTOR) | BIT(AC_VECTOR) | BIT(MC_VECTOR))));
 }
 
-/* Whether the instruction at @address is one that a jump to a gate replaces. */
-static inline bool louver_is_site(const struct louver_gates *gates, u64 address)
-{
-	for (int i = 0; i < gates->plan.exit_count; i++)
-		if (gates->plan.exits[i].steps[0] == address)
-			return true;
-	return false;
-}
-
 /* displaced.c */
 bool louver_decode(struct louver_insn *insn);
 

@@ -99,7 +99,7 @@ int louver_get_vcpu(struct louver_vm *vm, struct louver_vcpu_state *state)
 	return louver_on_vcpu(vm, state->vcpu, describe_vcpu, state);
 }
 
-/* What the user view holds at @gpa, where the guest's memory is @ram. Under mmu_lock. */
+/* What the user view holds at @gpa, where the guest's memory is @ram. For that, hold mmu_lock. */
 static int look_up(struct louver_vcpu *lv, gpa_t gpa, hpa_t ram, void *contents)
 {
 	hpa_t hpa;
@@ -119,6 +119,14 @@ static int look_up(struct louver_vcpu *lv, gpa_t gpa, hpa_t ram, void *contents)
 	return louver_is_zero_page(hpa) ? LOUVER_PAGE_ZERO : LOUVER_PAGE_OURS;
 }
 
+/* A fault can log the page as dirty, and only KVM_RUN makes user space drain the ring. */
+static int fault_in(struct kvm_vcpu *vcpu, gpa_t gpa)
+{
+	if (kvm_test_request(KVM_REQ_DIRTY_RING_SOFT_FULL, vcpu))
+		return -EAGAIN;
+	return louver_fault_in(vcpu, gpa, 0);
+}
+
 /* KVM fills the EPT on demand, so an empty entry proves nothing until it has been tried. */
 static int look_up_ram(struct louver_vcpu *lv, gpa_t gpa, void *contents)
 {
@@ -134,7 +142,9 @@ static int look_up_ram(struct louver_vcpu *lv, gpa_t gpa, void *contents)
 		if (is_error_noslot_pfn(pfn))
 			return -EFAULT;
 
-		r = louver_load_views(lv->vcpu) ?: louver_fault_in(lv->vcpu, gpa, 0);
+		r = louver_load_views(lv->vcpu);
+		if (!r && try)
+			r = fault_in(lv->vcpu, gpa);
 		scoped_guard(read_lock, &kvm->mmu_lock)
 			if (!r && !mmu_invalidate_retry(kvm, sequence))
 				kind = look_up(lv, gpa, pfn_to_hpa(pfn), contents);
@@ -158,7 +168,7 @@ static int page_kind(struct kvm_vcpu *vcpu, gpa_t gpa, void *contents)
 	if (!louver_in_window(&lv->window, gpa))
 		return is_ram ? look_up_ram(lv, gpa, contents) : LOUVER_PAGE_ABSENT;
 
-	guard(read_lock)(&vcpu->kvm->mmu_lock);
+	/* Only this vCPU changes its window. */
 	return look_up(lv, gpa, INVALID_PAGE, contents);
 }
 
@@ -188,10 +198,12 @@ int louver_get_pages(struct louver_vm *vm, struct louver_pages *pages)
 
 static int read_ram(struct kvm *kvm, struct louver_read *read)
 {
-	guard(srcu)(&kvm->srcu);
-	if (!kvm_is_visible_gfn(kvm, gpa_to_gfn(read->gpa)))
-		return -ENXIO;
-	return kvm_read_guest(kvm, read->gpa, read->data, PAGE_SIZE);
+	int index = srcu_read_lock(&kvm->srcu), r = -ENXIO;
+
+	if (kvm_is_visible_gfn(kvm, gpa_to_gfn(read->gpa)))
+		r = kvm_read_guest(kvm, read->gpa, read->data, PAGE_SIZE);
+	srcu_read_unlock(&kvm->srcu, index);
+	return r;
 }
 
 static int read_user_view(struct kvm_vcpu *vcpu, void *data)

@@ -9,6 +9,7 @@
 #define LOUVER_H
 
 #include <linux/kvm_host.h>
+#include <linux/semaphore.h>
 
 #include "vmx/vmx.h"
 #include "vmx/x86_ops.h"
@@ -65,11 +66,11 @@ struct louver_job;
 struct louver_vm {
 	struct kvm *kvm;
 
-	/* Held by an ioctl's caller while a worker serves it. Guards job and protected. */
-	struct mutex control;
+	/* Taken by an ioctl's caller and released by its worker. Guards job and protected. */
+	struct semaphore control;
 	struct louver_job *job;
 	struct kvm_vcpu *job_vcpu;
-	/* Written under control; vCPUs wait for these and for jobs. */
+	/* Written under wakeup.lock; vCPUs wait for these and for jobs. */
 	unsigned int holds;
 	unsigned long held_until;
 	wait_queue_head_t wakeup;
@@ -116,6 +117,7 @@ struct louver_vcpu {
 
 	/* The rest is under vcpu->mutex. */
 	bool active;			/* the VMCS has our controls */
+	bool ran_kernel;		/* has had views since it was last reset */
 	bool in_guest;			/* between an entry and its exit's handler */
 	unsigned long generation;
 	struct louver_layout layout;
@@ -160,7 +162,7 @@ static inline unsigned int louver_index(u64 address, int level)
 /* walk.c */
 bool louver_walk(struct kvm *kvm, gfn_t table, int level, u64 address, struct louver_walk *walk);
 bool louver_read_virtual(struct kvm *kvm, gfn_t root, u64 address, void *data, size_t size);
-void louver_set_accessed(struct kvm *kvm, gfn_t root, u64 address, gfn_t table);
+void louver_set_accessed(struct kvm_vcpu *vcpu, u64 address, gfn_t table);
 
 /* frames.c; all but the first need vm->lock */
 struct louver_mapping louver_mapping(struct kvm *kvm, enum louver_view view, gfn_t gfn);
@@ -181,7 +183,7 @@ void louver_stand_ins_free(struct louver_vm *vm);
 /* execute.c; under vm->lock */
 enum louver_fetch { LOUVER_FETCH_RETRY, LOUVER_FETCH_STALE, LOUVER_FETCH_EMULATE };
 enum louver_fetch louver_grant(struct louver_vcpu *lv, u64 address, gfn_t gfn);
-void louver_revoke_frame(struct louver_vm *vm, gfn_t gfn);
+bool louver_revoke_frame(struct louver_vm *vm, gfn_t gfn);
 void louver_revoke_table(struct louver_vm *vm, gfn_t table);
 void louver_revoke_own(struct louver_vcpu *lv);
 void louver_revoke_all(struct louver_vm *vm);

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* Lets an ioctl run a job on a vCPU, and hold all vCPUs still. Under vm->control. */
+/* Lets an ioctl run a job on a vCPU, and hold all vCPUs still. */
 #include "louver.h"
 
 #define JOB_TIMEOUT (10 * HZ)
@@ -41,7 +41,7 @@ static void try_running_job_here(struct louver_vm *vm, struct kvm_vcpu *vcpu)
 	mutex_unlock(&vcpu->mutex);
 }
 
-/* Runs @fn with the vCPU loaded, between two instructions, under SRCU. */
+/* Runs @fn with the vCPU loaded, between two instructions, under SRCU. Needs vm->control. */
 int louver_on_vcpu(struct louver_vm *vm, u32 index, louver_job_fn fn, void *data)
 {
 	struct kvm_vcpu *vcpu = index < KVM_MAX_VCPUS ? kvm_get_vcpu(vm->kvm, index) : NULL;
@@ -74,6 +74,7 @@ static long hold_remaining(struct louver_vm *vm)
 
 /* Runs the vCPU's jobs, for as long as it is held. */
 void louver_serve(struct louver_vm *vm, struct kvm_vcpu *vcpu)
+	__must_hold(&vcpu->kvm->srcu)
 {
 	for (;;) {
 		long remaining;
@@ -97,14 +98,17 @@ void louver_serve(struct louver_vm *vm, struct kvm_vcpu *vcpu)
 
 void louver_hold(struct louver_vm *vm, unsigned long until)
 {
-	if (!vm->holds || time_after(until, vm->held_until))
-		WRITE_ONCE(vm->held_until, until);
-	WRITE_ONCE(vm->holds, vm->holds + 1);
+	scoped_guard(spinlock_irq, &vm->wakeup.lock) {
+		if (!vm->holds || time_after(until, vm->held_until))
+			WRITE_ONCE(vm->held_until, until);
+		WRITE_ONCE(vm->holds, vm->holds + 1);
+	}
 	kvm_make_all_cpus_request(vm->kvm, KVM_REQ_LOUVER);
 }
 
 void louver_release(struct louver_vm *vm)
 {
-	WRITE_ONCE(vm->holds, vm->holds - 1);
+	scoped_guard(spinlock_irq, &vm->wakeup.lock)
+		WRITE_ONCE(vm->holds, vm->holds - 1);
 	wake_up_all(&vm->wakeup);
 }

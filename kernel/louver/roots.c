@@ -10,7 +10,7 @@
 #include "louver.h"
 
 #define LAST_SLOT		(LOUVER_KERNEL_SLOTS - 1)
-#define LINUX_IMAGE_SLOT	510
+#define LINUX_IMAGE		0xffffffff80000000UL
 #define REFERENCE_DISTANCE	16
 
 DEFINE_FREE(table, u64 *, kfree(_T))
@@ -165,10 +165,11 @@ void louver_reference_find(struct louver_vm *vm, gfn_t root)
 {
 	u64 *entries __free(table) = read_root(vm->kvm, root);
 	gfn_t image_table = kernel_table(entries, LAST_SLOT);
-	u64 *image __free(table) = read_root(vm->kvm, image_table);
+	struct louver_walk walk;
 
+	louver_walk(vm->kvm, root, LOUVER_ROOT_LEVEL, LINUX_IMAGE, &walk);
 	if (image_table == LOUVER_NO_GFN || image_table < REFERENCE_DISTANCE ||
-	    linked_table(image[LINUX_IMAGE_SLOT]) != image_table + 1)
+	    walk.tables[PG_LEVEL_2M] != image_table + 1)
 		return;
 
 	for (gfn_t gfn = image_table - 1; gfn > image_table - REFERENCE_DISTANCE; gfn--) {

@@ -177,12 +177,16 @@ static void catch_up(struct louver_vm *vm, struct kvm_vcpu *vcpu)
 	}
 
 	louver_take_writes(lv);
-	if (louver_has_views(vcpu) || !lv->active)
+	if (louver_has_views(vcpu)) {
+		lv->ran_kernel = true;
 		return;
+	}
 	deactivate(lv);
 	/* A reboot: what we know of the kernel is about to be overwritten unseen. */
-	if (louver_is_boot_vcpu(vcpu) && !is_smm(vcpu))
+	if (lv->ran_kernel && louver_is_boot_vcpu(vcpu) && !is_smm(vcpu)) {
+		lv->ran_kernel = false;
 		louver_forget(vm);
+	}
 }
 
 void louver_sync(struct kvm_vcpu *vcpu)

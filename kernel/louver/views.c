@@ -145,6 +145,9 @@ int louver_map_views(struct kvm_vcpu *vcpu, struct kvm_page_fault *fault)
 	/* KVM looks for an MMIO entry in the current root, so only that gets one. */
 	if (!fault->slot || !louver_view_root(vcpu, LOUVER_USER_VIEW))
 		return r;
+	/* KVM has checked only the current root for being obsolete. */
+	if (root_to_sp(vcpu->arch.mmu->prev_roots[0].hpa)->role.invalid)
+		return r;
 
 	/* If this loses a race, the access just faults again. */
 	swap_views(vcpu->arch.mmu);
@@ -170,6 +173,7 @@ EXPORT_SYMBOL_GPL(louver_fault_in);
  * be replaced by one for another page.
  */
 void louver_begin_remap(struct kvm *kvm, gfn_t gfn)
+	__acquires(&kvm->mmu_lock)
 {
 	write_lock(&kvm->mmu_lock);
 	kvm_mmu_invalidate_begin(kvm);
@@ -178,8 +182,15 @@ void louver_begin_remap(struct kvm *kvm, gfn_t gfn)
 EXPORT_SYMBOL_GPL(louver_begin_remap);
 
 void louver_finish_remap(struct kvm *kvm, gfn_t gfn)
+	__releases(&kvm->mmu_lock)
 {
-	if (kvm_tdp_mmu_zap_leafs(kvm, gfn, gfn + 1, false))
+	static struct kvm_memory_slot any_slot_outside_smm;
+	struct kvm_gfn_range range = {
+		.slot = &any_slot_outside_smm, .start = gfn, .end = gfn + 1, .may_block = true,
+	};
+
+	/* This reaches invalid roots too, whose entries must not outlive an overlay either. */
+	if (kvm_tdp_mmu_unmap_gfn_range(kvm, &range, false))
 		kvm_flush_remote_tlbs(kvm);
 	kvm_mmu_invalidate_end(kvm);
 	write_unlock(&kvm->mmu_lock);

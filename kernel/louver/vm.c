@@ -15,7 +15,7 @@ struct louver_vm *louver_vm_get(struct kvm *kvm)
 	if (!vm)
 		return NULL;
 	vm->kvm = kvm;
-	mutex_init(&vm->control);
+	sema_init(&vm->control, 1);
 	mutex_init(&vm->lock);
 	init_waitqueue_head(&vm->wakeup);
 	xa_init_flags(&vm->frames, XA_FLAGS_ACCOUNT);
@@ -83,13 +83,15 @@ void louver_forget(struct louver_vm *vm)
 
 static bool has_memory_in(struct kvm *kvm, gpa_t start, gpa_t size)
 {
+	int index = srcu_read_lock(&kvm->srcu);
 	struct kvm_memslot_iter iter;
+	bool found = false;
 
-	guard(srcu)(&kvm->srcu);
 	kvm_for_each_memslot_in_gfn_range(&iter, kvm_memslots(kvm), gpa_to_gfn(start),
 					  gpa_to_gfn(start + size))
-		return true;
-	return false;
+		found = true;
+	srcu_read_unlock(&kvm->srcu, index);
+	return found;
 }
 
 /* Firmware puts RAM at the bottom of the address space, and devices in its top eighth. */

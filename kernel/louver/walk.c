@@ -71,11 +71,13 @@ bool louver_read_virtual(struct kvm *kvm, gfn_t root, u64 address, void *data, s
  * Makes the update that the processor could not, because @table is watched:
  * the accessed flag, or else the dirty flag. No vCPU may be running.
  */
-void louver_set_accessed(struct kvm *kvm, gfn_t root, u64 address, gfn_t table)
+void louver_set_accessed(struct kvm_vcpu *vcpu, u64 address, gfn_t table)
 {
+	bool write_protect = kvm_is_cr0_bit_set(vcpu, X86_CR0_WP);
+	struct kvm *kvm = vcpu->kvm;
 	struct louver_walk walk;
 
-	louver_walk(kvm, root, LOUVER_ROOT_LEVEL, address, &walk);
+	louver_walk(kvm, louver_current_root(vcpu), LOUVER_ROOT_LEVEL, address, &walk);
 	for (int level = PG_LEVEL_4K; level <= LOUVER_ROOT_LEVEL; level++) {
 		u8 flags;
 
@@ -84,7 +86,8 @@ void louver_set_accessed(struct kvm *kvm, gfn_t root, u64 address, gfn_t table)
 		flags = (u8)read_entry(kvm, table, address, level);
 		if (!(flags & _PAGE_PRESENT))
 			continue;
-		if ((flags & _PAGE_ACCESSED) && (flags & _PAGE_RW) && is_leaf(flags, level))
+		if ((flags & _PAGE_ACCESSED) && is_leaf(flags, level) &&
+		    ((flags & _PAGE_RW) || !write_protect))
 			flags |= _PAGE_DIRTY;
 		flags |= _PAGE_ACCESSED;
 		kvm_write_guest(kvm, entry_gpa(table, address, level), &flags, sizeof(flags));

@@ -133,8 +133,9 @@ fn audit_vcpu(vm: &Vm, vcpu: &abi::VcpuState) -> Result<(Vec<Region>, bool)> {
         })?;
 
     let mut regions = Vec::new();
+    let kpti_keeps = kpti::keeps(&pages);
     for page in &pages {
-        if own_kpti && kpti::keeps(page) {
+        if own_kpti && kpti_keeps(page) {
             regions.push(region(page, Content::Kpti));
         } else if vcpu.has_views == 0 {
             regions.push(region(page, Content::Kernel));

@@ -1,5 +1,6 @@
 //! Recognises a guest that isolates its kernel itself.
 
+use std::collections::HashSet;
 use std::io;
 
 use iced_x86::{FlowControl, Mnemonic, Register};
@@ -31,14 +32,24 @@ pub fn user_root(cr3: u64) -> u64 {
     cr3 | PAGE_SIZE
 }
 
-/// Whether Linux's KPTI leaves this page mapped by design.
-pub fn keeps(page: &Mapping) -> bool {
+/// Tells which of `all` Linux's KPTI leaves mapped by design.
+pub fn keeps(all: &[Mapping]) -> impl Fn(&Mapping) -> bool {
     const LDT_AREA: u64 = 0xffff_8800_0000_0000;
     const ENTRY_AREA: u64 = 0xffff_fe00_0000_0000;
     const ESPFIX_AREA: u64 = 0xffff_ff00_0000_0000;
     const IMAGE: u64 = 0xffff_ffff_8000_0000;
 
-    let area = page.start >> 39 << 39;
-    matches!(area, LDT_AREA | ENTRY_AREA | ESPFIX_AREA)
-        || (page.start >= IMAGE && !page.rights.writable)
+    let area = |page: &Mapping| page.start >> 39 << 39;
+    let frame = |page: &Mapping| (page.physical, page.size);
+    // By frame, since the TSS is also mapped where it lies among the per-CPU data.
+    let entry_frames: HashSet<_> = all
+        .iter()
+        .filter(|page| area(page) == ENTRY_AREA)
+        .map(frame)
+        .collect();
+    move |page| {
+        entry_frames.contains(&frame(page))
+            || area(page) == ESPFIX_AREA
+            || (!page.rights.writable && (area(page) == LDT_AREA || page.start >= IMAGE))
+    }
 }
