@@ -86,6 +86,6 @@ install_tools() {
 
 need_tools() {
 	exclusively tools install_tools build-essential gcc-12 binutils patch cpio xz-utils zstd kmod \
-		libelf1 e2fsprogs xorriso isolinux syslinux-common bochsbios vgabios \
+		libelf1 erofs-utils xorriso isolinux syslinux-common bochsbios vgabios \
 		debian-archive-keyring "$@"
 }

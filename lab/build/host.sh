@@ -3,11 +3,9 @@
 
 # make_disk DIRECTORY IMAGE
 make_disk() {
-	local megabytes
-	megabytes=$(du -sm --apparent-size --count-links "$1" | cut -f1)
+	mkfs.erofs --quiet --all-root "$2" "$1"
 	# Bochs wants whole cylinders, of 16 heads and 63 sectors.
-	truncate -s $(((megabytes * 3 + 256) * 16 * 63 * 512)) "$2"
-	mke2fs -q -t ext4 -b 4096 -N "$(($(find "$1" | wc -l) + 64))" -O ^has_journal -d "$1" "$2"
+	truncate -s %$((16 * 63 * 512)) "$2"
 }
 
 need_busybox() {
@@ -18,7 +16,7 @@ build_boot_cd() {
 	mkdir -p initramfs/bin cd
 	cp "$cache/busybox/bin/busybox" initramfs/bin
 	cp "$root/lab/host/mount-root" initramfs/init
-	copy_modules "$host_kernel" initramfs/modules ata_piix sd_mod crc32c_generic ext4 overlay
+	copy_modules "$host_kernel" initramfs/modules ata_piix sd_mod crc32c_generic erofs overlay
 	pack_initramfs initramfs >cd/initrd
 	cp "$host_kernel/vmlinuz" /usr/lib/ISOLINUX/isolinux.bin /usr/lib/syslinux/modules/bios/ldlinux.c32 cd
 	# Bochs panics when a five-level host returns from SMM.
@@ -32,7 +30,7 @@ build_base_disk() {
 	local applet
 	unpack_with_dependencies tree busybox qemu-system-x86 libgcc-s1
 	mkdir -p tree/{busybox,dev,proc,sys,tmp,run,root,in,var/tmp}
-	for applet in $("$cache/busybox/bin/busybox" --list); do
+	for applet in $(tree/bin/busybox --list); do
 		ln -s /bin/busybox "tree/busybox/$applet"
 	done
 	ln -sf busybox tree/bin/sh

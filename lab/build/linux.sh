@@ -38,10 +38,10 @@ need_host_kernel() {
 
 # build_modules DIRECTORY [PATCH]: leaves kvm*.ko.xz there, as modprobe wants them.
 build_modules() {
-	local module
-	"$root/kernel/build" "$host_kernel/source" "$host_kernel/headers" "$1/tree" "${@:2}"
+	local module tree=$build/modules/tree
+	"$root/kernel/build" "$host_kernel/source" "$host_kernel/headers" "$tree" "${@:2}"
 	for module in kvm kvm-intel kvm-amd; do
-		strip --strip-debug -o "$1/$module.ko" "$1/tree/arch/x86/kvm/$module.ko"
+		strip --strip-debug -o "$1/$module.ko" "$tree/arch/x86/kvm/$module.ko"
 		xz -0 --check=crc32 --force "$1/$module.ko"
 	done
 }
@@ -57,8 +57,9 @@ refresh_modules() {
 	echo "$inputs" >"$directory/inputs"
 }
 
+# need_modules [NAME PATCH]
 need_modules() {
-	exclusively modules refresh_modules modules
+	exclusively modules refresh_modules "${1:-modules}" "${@:2}"
 }
 
 # copy_modules KERNEL DIRECTORY MODULE...: with what they need, numbered in load order.

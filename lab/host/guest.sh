@@ -8,10 +8,10 @@ start_qemu() {
 	shift 2
 	rm -f "/tmp/$name".*
 	mkfifo "/tmp/$name.shell.in" "/tmp/$name.shell.out" "/tmp/$name.monitor.in"
-	touch "/tmp/$name.monitor.out"
+	touch "/tmp/$name.monitor.out" "/tmp/$name.console"
 	qemu-system-x86_64 -name "guest=$name" -accel kvm -cpu host -smp "$vcpus" -m 256 \
 		-nodefaults -display none -monitor "pipe:/tmp/$name.monitor" \
-		-chardev "pipe,id=shell,path=/tmp/$name.shell" "$@" &
+		-chardev "pipe,id=shell,path=/tmp/$name.shell" "$@" 2>>"/tmp/$name.console" &
 	echo $! >"/tmp/$name.pid"
 }
 
@@ -22,17 +22,25 @@ start_linux() {
 	shift 3
 	start_qemu "$name" "$vcpus" -kernel "$kernel/${guest_image:-vmlinux}" -initrd "$kernel/initrd" \
 		-append "console=ttyS0 quiet cryptomgr.notests ${guest_options:-pti=off}" \
-		-serial "file:/tmp/$name.console" \
+		-chardev "file,id=console,path=/tmp/$name.console,append=on" -serial chardev:console \
 		-device virtio-serial-pci -device virtserialport,chardev=shell "$@"
+}
+
+# boot_old NAME VCPUS: the test kernel with the layout of Linux before 4.15.
+boot_old() {
+	start_qemu "$1" "$2" -kernel /in/guests/old -serial chardev:shell \
+		-global kvm-pit.lost_tick_policy=discard
+	await_guest "$1"
 }
 
 # await_guest NAME: prints the guest's answer and returns its status.
 await_guest() {
 	local line
+	# shellcheck disable=SC3045 # busybox has it
 	while read -r -t "${guest_patience:-300}" line; do
 		case $line in
 		guest-status=*) return "${line#*=}" ;;
-		*) echo "$line" ;;
+		?*) echo "$line" ;;
 		esac
 	done <>"/tmp/$1.shell.out"
 	echo "guest $1 does not answer" >&2
@@ -54,6 +62,16 @@ in_guest() {
 # monitor NAME COMMAND: QEMU's answers pile up in /tmp/NAME.monitor.out.
 monitor() {
 	echo "$2" 1<>"/tmp/$1.monitor.in"
+}
+
+# ask_monitor NAME COMMAND: waits for the answer. A second command marks its end.
+ask_monitor() {
+	local answers="/tmp/$1.monitor.out" start
+	start=$(stat -c %s "$answers")
+	monitor "$1" "$2"
+	monitor "$1" "print /u 0x1234567"
+	until tail -c "+$((start + 1))" "$answers" | grep -q $((0x1234567)); do sleep 0.05; done
+	tail -c "+$((start + 1))" "$answers" | tr -d '\r'
 }
 
 stop_guest() {

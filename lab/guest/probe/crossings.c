@@ -101,6 +101,16 @@ static void step_over_syscall(void)
 		errx(1, "%d single steps, not 3", steps);
 }
 
+/* A page of the kernel's half that user mode may read, with vsyscall=emulate. */
+int use_vsyscall(long unused)
+{
+	const uint64_t time_entry = 0xffffffffff600400;
+
+	if (*(volatile uint8_t *)time_entry != 0x48 || ((long (*)(long *))time_entry)(NULL) <= 0)
+		errx(1, "the vsyscall page is wrong");
+	return 0;
+}
+
 int cross_oddly(long rounds)
 {
 	while (rounds--) {

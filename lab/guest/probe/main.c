@@ -49,7 +49,10 @@ static const struct {
 	{ "processes", make_processes },
 	{ "instructions", count_instructions },
 	{ "load", run_load },
+	{ "progress", await_progress },
+	{ "rounds", show_rounds },
 	{ "crossings", cross_oddly },
+	{ "vsyscall", use_vsyscall },
 	{ "nothing", do_nothing },
 };
 

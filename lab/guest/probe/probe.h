@@ -22,7 +22,10 @@ int make_faults(long count);
 int make_processes(long count);
 int count_instructions(long unused);
 int run_load(long unused);
+int await_progress(long loads);
+int show_rounds(long unused);
 
 int cross_oddly(long rounds);
+int use_vsyscall(long unused);
 
 #endif

@@ -73,24 +73,35 @@ int count_instructions(long unused)
 	return 0;
 }
 
-/*
- * Runs until killed, and counts its rounds in /tmp/rounds-PID. Each round
- * checks and rewrites part of a buffer, so a page that a migration loses shows.
- */
+/* The loads count their rounds in a shared file, each in a slot of its own. */
+struct board {
+	long loads, rounds[16];
+};
+
+static volatile struct board *open_board(void)
+{
+	int file = open("/tmp/board", O_RDWR | O_CREAT, 0644);
+	void *board;
+
+	if (file < 0 || ftruncate(file, PAGE))
+		err(2, "/tmp/board");
+	board = mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+	if (board == MAP_FAILED)
+		err(2, "mmap");
+	return board;
+}
+
+/* Runs until killed. Each round checks and rewrites part of a buffer, so a lost page shows. */
 int run_load(long unused)
 {
 	enum { PAGES = 1024, STRIDE = 64 };
 	static uint64_t memory[PAGES][PAGE / 8];
-	char path[32];
-	int file;
+	volatile struct board *board = open_board();
+	long slot = __atomic_fetch_add(&board->loads, 1, __ATOMIC_SEQ_CST) % 16;
 
-	snprintf(path, sizeof(path), "/tmp/rounds-%d", getpid());
-	file = open(path, O_WRONLY | O_CREAT, 0644);
 	for (uint64_t round = 0;; round++) {
-		uint64_t pass = round / STRIDE;
-
 		for (int page = round % STRIDE; page < PAGES; page += STRIDE) {
-			if (memory[page][page % 512] != pass * (page + 1))
+			if (memory[page][page % 512] != round / STRIDE * (page + 1))
 				errx(1, "memory changed behind our back");
 			memory[page][page % 512] += page + 1;
 		}
@@ -98,7 +109,34 @@ int run_load(long unused)
 		make_faults(5);
 		make_processes(1);
 		cross_oddly(1);
-		lseek(file, 0, SEEK_SET);
-		dprintf(file, "%lu\n", round + 1);
+		board->rounds[slot]++;
 	}
+}
+
+/* Prints how many of the first loads complete a whole further round within ten seconds. */
+int await_progress(long loads)
+{
+	volatile struct board *board = open_board();
+	struct board before = *board;
+	int going = 0;
+
+	for (int try = 0; try < 500 && going < loads; try++) {
+		usleep(20000);
+		going = 0;
+		for (int slot = 0; slot < loads && slot < 16; slot++)
+			going += board->rounds[slot] >= before.rounds[slot] + 2;
+	}
+	printf("%d\n", going);
+	return 0;
+}
+
+int show_rounds(long unused)
+{
+	volatile struct board *board = open_board();
+	long sum = 0;
+
+	for (int slot = 0; slot < 16; slot++)
+		sum += board->rounds[slot];
+	printf("%ld\n", sum);
+	return 0;
 }

@@ -1,0 +1,51 @@
+/*
+ * A small kernel laid out as Linux was before 4.15, with its own user programs:
+ *
+ * - TSS.sp0 is the running task's stack, which lies in the vmalloc area.
+ * - The TSS shares its page with other per-CPU data, and the IDT is unaligned.
+ * - The breakpoint handler moves its IST slot, and a debug IDT can be swapped in.
+ * - The kernel's image is writable and executable throughout.
+ * - Each root is copied from a reference table, just before the image's tables.
+ *
+ * This header is what its assembly, its C and its user mode agree on.
+ */
+#ifndef ABI_H
+#define ABI_H
+
+#define PAGE		4096
+#define KERNEL_MAP	0xffffffff80000000
+#define DIRECT_MAP	0xffff880000000000
+#define TRAMPOLINE	0x8000
+#define MAX_CPUS	4
+
+#define KERNEL_CS	0x10
+#define USER_DS		0x2b
+#define USER_CS		0x33
+
+/* Offsets into struct cpu. */
+#define CPU_KERNEL_STACK	8
+#define CPU_USER_RSP		16
+
+/* In user mode: a page that can be dropped, and two for the code under test. */
+#define USER_STACK	0x700000
+#define USER_FRESH	0x701000
+#define USER_CODE	0x702000
+
+#ifndef __ASSEMBLER__
+#include <stdint.h>
+
+typedef uint64_t u64;
+
+enum syscall {
+	SYS_INCREMENT, SYS_READ, SYS_WRITE, SYS_DROP_PAGE, SYS_ROUND, SYS_ROUNDS, SYS_PLACE,
+	SYS_SELF_CHECK, SYS_HOTPLUG, SYS_REUSE, SYS_SWAP_IDT, SYS_NMIS, SYS_DISGUISE,
+	SYS_SELF_MAP, SYS_REWRITE, SYS_FAIL,
+};
+
+enum place { PLACE_TEXT, PLACE_DATA, PLACE_DIRECT_MAP };
+
+void user_shell(void);
+void user_worker(void);
+#endif
+
+#endif

@@ -1,0 +1,90 @@
+/* The ways in and out, in the manner of Linux 2.6.32 to 3.10. */
+#include "abi.h"
+
+#define SAVED		72
+#define FRAME_RIP	(SAVED + 16)
+#define FRAME_CS	(SAVED + 24)
+#define FRAME_RFLAGS	(SAVED + 32)
+#define FRAME_RSP	(SAVED + 40)
+
+.macro each_register operation
+	.set offset, 0
+	.irp register, r11, r10, r9, r8, rax, rcx, rdx, rsi, rdi
+	\operation \register
+	.set offset, offset + 8
+	.endr
+.endm
+.macro save register
+	mov %\register, offset(%rsp)
+.endm
+.macro restore register
+	mov offset(%rsp), %\register
+.endm
+
+	.text
+	.globl system_call, event_stubs, return_to_user, switch_stacks, padding
+system_call:
+	swapgs
+	mov %rsp, %gs:CPU_USER_RSP
+	mov %gs:CPU_KERNEL_STACK, %rsp
+	sub $SAVED + 56, %rsp
+	each_register save
+	mov %gs:CPU_USER_RSP, %rcx
+	mov %rcx, FRAME_RSP(%rsp)
+	sti
+	mov %rsp, %rdi
+	call handle_syscall
+	cli
+	mov FRAME_RSP(%rsp), %rcx
+	mov %rcx, %gs:CPU_USER_RSP
+	each_register restore
+	mov %gs:CPU_USER_RSP, %rsp
+	swapgs
+	sysretq
+
+/* Sixteen bytes for each vector. */
+	.balign 16
+event_stubs:
+	.set vector, 0
+	.rept 256
+	.if vector != 8 && (vector < 10 || vector > 14) && vector != 17
+	push $0
+	.endif
+	push $vector
+	jmp event
+	.balign 16
+	.set vector, vector + 1
+	.endr
+
+event:
+	sub $SAVED, %rsp
+	each_register save
+	testb $3, FRAME_CS(%rsp)
+	jz 1f
+	swapgs
+	mov %rsp, %rdi
+	call handle_event
+return_to_user:
+	swapgs
+	jmp 2f
+1:	mov %rsp, %rdi
+	call handle_event
+2:	each_register restore
+	add $SAVED + 16, %rsp
+	jmp native_iret
+padding:
+	int3
+native_iret:
+	iretq
+
+/* switch_stacks(&from->rsp, to->rsp) */
+switch_stacks:
+	.irp register, rbx, rbp, r12, r13, r14, r15
+	push %\register
+	.endr
+	mov %rsp, (%rdi)
+	mov %rsi, %rsp
+	.irp register, r15, r14, r13, r12, rbp, rbx
+	pop %\register
+	.endr
+	ret

@@ -1,0 +1,154 @@
+/* What the shell can make the kernel do. Each is something that real kernels do. */
+#include "kernel.h"
+
+#define SERIAL		0x3f8
+#define APIC_LINT0	0x835
+#define HOTPLUG_SLOT	400
+#define SELF_MAP_SLOT	493
+
+static u64 secret = 1;
+
+static u64 read_serial(void)
+{
+	if (!(in(SERIAL + 5) & 1))
+		return -1;
+	return in(SERIAL);
+}
+
+/* The rounds of the slowest worker. */
+static u64 count_rounds(void)
+{
+	u64 least = -1;
+
+	for (int cpu = 0; cpu < cpu_count; cpu++)
+		for (int i = cpu == 0; i < TASKS_PER_CPU; i++)
+			if (cpus[cpu].tasks[i].rounds < least)
+				least = cpus[cpu].tasks[i].rounds;
+	return least;
+}
+
+static u64 place(enum place place)
+{
+	return place == PLACE_TEXT ? (u64)text_start + 2 * PAGE :
+	       place == PLACE_DATA ? (u64)&secret : DIRECT_MAP + physical(&secret);
+}
+
+/* Adds a top-level entry far from the others: to the reference, then to each root. */
+static u64 hotplug(void)
+{
+	static u64 slot = HOTPLUG_SLOT;
+	u64 address = 0xffff000000000000 | ++slot << 39;
+
+	map(reference_root, address, physical(&secret) / PAGE * PAGE | KERNEL_PAGE);
+	for (int cpu = 0; cpu < cpu_count; cpu++)
+		for (int i = 0; i < TASKS_PER_CPU; i++)
+			cpus[cpu].tasks[i].root[slot] = reference_root[slot];
+	return address;
+}
+
+static void run_as_kernel(u64 code)
+{
+	asm volatile("cli");
+	((void (*)(u64 *))code)(&secret);
+	asm volatile("sti");
+}
+
+/*
+ * Runs a page in the kernel, and then gives it to user mode. The page before it
+ * ends with VMFUNC, and the page itself reads from RDI.
+ *
+ * As a module it is unmapped but never written, as if DMA had refilled it. Through
+ * the direct map it is written but never unmapped, as freed boot code is.
+ */
+static void reuse_code_page(int as_module)
+{
+	const uint32_t read_and_return = 0xc30007f6, nop_and_vmfunc = 0xd4010f90;
+	uint8_t *before = new_page();
+	volatile uint32_t *code = new_page();
+
+	*code = read_and_return;
+	*(uint32_t *)(before + PAGE - 4) = nop_and_vmfunc;
+	if (as_module) {
+		map(reference_root, MODULES, physical((void *)code) | KERNEL_PAGE);
+		run_as_kernel(MODULES);
+		map(reference_root, MODULES, 0);
+	} else {
+		run_as_kernel((u64)code);
+		*code = read_and_return;
+	}
+	map(current()->root, USER_CODE, physical(before) | USER_PAGE);
+	map(current()->root, USER_CODE + PAGE, physical((void *)code) | USER_PAGE);
+}
+
+/* As the NMI watchdog did: the PIT, about 2,000 times a second, through LINT0. */
+static u64 set_nmis(u64 on)
+{
+	out(0x43, 0x34);
+	out(0x40, 600 % 256);
+	out(0x40, 600 / 256);
+	write_msr(APIC_LINT0, on ? 0x400 : 0x10000);
+	return nmi_count;
+}
+
+/* Changes a byte of padding in the page of the returns, and reads it back. */
+static u64 rewrite_text(void)
+{
+	extern volatile uint8_t padding;
+	uint8_t old = padding;
+
+	padding = old ^ 0xff;
+	old ^= padding;
+	padding ^= 0xff;
+	return old;
+}
+
+static u64 run_syscall(enum syscall number, u64 argument)
+{
+	switch (number) {
+	case SYS_INCREMENT:
+		return argument + 1;
+	case SYS_READ:
+		return read_serial();
+	case SYS_WRITE:
+		out(SERIAL, argument);
+		return 0;
+	case SYS_DROP_PAGE:
+		map(current()->root, USER_FRESH, 0);
+		return 0;
+	case SYS_ROUND:
+		return ++current()->rounds;
+	case SYS_ROUNDS:
+		return count_rounds();
+	case SYS_PLACE:
+		return place(argument);
+	case SYS_SELF_CHECK:
+		return checksum_self();
+	case SYS_HOTPLUG:
+		return hotplug();
+	case SYS_REUSE:
+		reuse_code_page(argument);
+		return 0;
+	case SYS_SWAP_IDT:
+		load_idt(argument);
+		return 0;
+	case SYS_NMIS:
+		return set_nmis(argument);
+	case SYS_DISGUISE:
+		/* Linux never has anything here, not even an entry that is not present. */
+		reference_root[0] = 2;
+		return 0;
+	case SYS_SELF_MAP:
+		for (int i = 0; i < TASKS_PER_CPU; i++)
+			cpus[0].tasks[i].root[SELF_MAP_SLOT] = physical(cpus[0].tasks[i].root) | KERNEL_PAGE;
+		return 0;
+	case SYS_REWRITE:
+		return rewrite_text();
+	default:
+		fail("user mode found a wrong value: ", argument);
+	}
+}
+
+void handle_syscall(struct registers *registers)
+{
+	registers->rax = run_syscall(registers->rax, registers->rdi);
+}

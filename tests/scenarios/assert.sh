@@ -1,0 +1,96 @@
+# shellcheck shell=dash
+# Checks for the scenarios, which run on the emulated host. The first to fail ends the run.
+set -eu
+# shellcheck source=lab/host/guest.sh
+. /lab/guest.sh
+
+# shellcheck disable=SC2034
+PRESENT="text=0x5 data=0x5 direct-map=0x5" ABSENT="text=0x4 data=0x4 direct-map=0x4"
+
+pass() {
+	echo "ok: $*"
+}
+
+fail() {
+	echo "FAILED: $*"
+	tail -n 40 /tmp/*.console 2>/dev/null
+	exit 1
+}
+
+# expect WHAT EXPECTED GOT
+expect() {
+	[ "$3" = "$2" ] || fail "$1: expected '$2', got '$3'"
+	pass "$1: $3"
+}
+
+# expect_range WHAT LEAST MOST GOT
+expect_range() {
+	if ! { [ "$4" -ge "$2" ] && [ "$4" -le "$3" ]; }; then
+		fail "$1: expected $2 to $3, got '$4'"
+	fi
+	pass "$1: $4"
+}
+
+# must COMMAND...: shows the output only if it fails.
+must() {
+	"$@" >/tmp/said 2>&1 || fail "'$*' gave status $?: $(cat /tmp/said)"
+}
+
+# status_of COMMAND...: leaves the output in /tmp/said.
+status_of() {
+	local status=0
+	"$@" >/tmp/said 2>&1 || status=$?
+	echo "$status"
+}
+
+# expect_refusal STATUS PATTERN COMMAND...: one line, with a cause and then a remedy.
+expect_refusal() {
+	local expected="$1" pattern="$2" status
+	shift 2
+	status=$(status_of "$@")
+	if [ "$status" != "$expected" ] || [ "$(wc -l </tmp/said)" != 1 ] ||
+		! grep -q "^louver: .*$pattern.*; ." /tmp/said; then
+		fail "'$*' gave status $status: $(cat /tmp/said)"
+	fi
+	pass "$(cat /tmp/said)"
+}
+
+# field NAME: its first value in the JSON on standard input.
+field() {
+	sed -n "s/^ *\"$1\": \"\\{0,1\\}\\([^\",]*\\).*/\\1/p" | sed -n 1p
+}
+
+# status_field GUEST NAME
+status_field() {
+	louver vm status "$1" --json | field "$2"
+}
+
+# expect_exposed GUEST COMMAND, expect_isolated GUEST COMMAND: by the guest's word and by the audit.
+expect_exposed() {
+	expect "the guest's own check" "$PRESENT" "$(in_guest "$1" "$2")"
+	expect "audit's status" 1 "$(status_of louver vm audit "$1" --json)"
+	expect_range "MiB that audit finds exposed" 64 4096 $(($(field exposed_bytes </tmp/said) >> 20))
+}
+
+expect_isolated() {
+	expect "the guest's own check" "$ABSENT" "$(in_guest "$1" "$2")"
+	expect "audit's status" 0 "$(status_of louver vm audit "$1" --json)"
+	expect "bytes that audit finds exposed" 0 "$(field exposed_bytes </tmp/said)"
+}
+
+# A Linux guest says little after it has booted, so any warning or error is ours.
+mark_log() {
+	must in_guest "$1" "dmesg -c >/dev/null"
+}
+
+expect_clean_log() {
+	expect "warnings in the guest's log" "" "$(in_guest "$1" "dmesg -r | grep '^<[0-4]>'")"
+}
+
+start_load() {
+	must in_guest "$1" "for _ in 1 2; do probe load >>/dev/kmsg 2>&1 & done"
+}
+
+expect_progress() {
+	expect "loads that go on" 2 "$(in_guest "$1" "probe progress 2")"
+}

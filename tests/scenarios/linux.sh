@@ -1,0 +1,109 @@
+# shellcheck shell=dash disable=SC2154
+# A Debian guest's whole life under Louver. Takes $kernel, $vcpus and $cycles.
+
+WORK="probe syscalls 100000 && probe faults 10000 && probe processes 1000"
+
+# Sets $kvm and $ours to the exits that the work causes, once warm.
+count_exits() {
+	local kvm_before ours_before
+	must in_guest g "$WORK"
+	ours_before=$(status_field g total)
+	kvm_before=$(kvm_exits g)
+	must in_guest g "$WORK"
+	kvm=$(($(kvm_exits g) - kvm_before))
+	ours=$(($(status_field g total) - ours_before))
+}
+
+check_crossing_cost() {
+	local before
+	before=$(vmfuncs)
+	must in_guest g "probe syscalls 100000"
+	# Interrupts, and starting the probe, add a few.
+	expect_range "VMFUNCs in 100,000 system calls" 200000 202000 $(($(vmfuncs) - before))
+	# With two host processors the TSC no longer counts one's instructions.
+	if [ "$(nproc)" = 1 ]; then
+		expect_range "instructions added to a null system call" 2 20 \
+			$(($(in_guest g "probe instructions") - plain_instructions))
+	fi
+}
+
+cycle() {
+	local round mode
+	for round in $(seq "$cycles"); do
+		mode=gates
+		[ $((round % 4)) != 0 ] || mode="trap"
+		must louver vm protect g --mode "$mode"
+		usleep $((round % 7 * 5000))
+		must louver vm unprotect g
+	done
+	pass "$cycles protect/unprotect cycles under load"
+}
+
+# migrate FROM TO [QEMU-ARG]...
+migrate() {
+	local from="$1" to="$2"
+	shift 2
+	start_linux "$to" "$kernel" "$vcpus" -incoming "unix:/tmp/$to.migration" "$@"
+	until [ -S "/tmp/$to.migration" ]; do sleep 0.1; done
+	must louver vm protect "$from" --mode gates
+	monitor "$from" "migrate_set_parameter downtime-limit 100"
+	ask_monitor "$from" "migrate unix:/tmp/$to.migration" >/dev/null
+	expect "migration" completed "$(ask_monitor "$from" "info migrate" | sed -n 's/^Migration status: //p')"
+	while ask_monitor "$to" "info status" | grep -q inmigrate; do sleep 0.1; done
+}
+
+# compare_memory GUEST GUEST: both are paused.
+compare_memory() {
+	local name
+	for name; do
+		ask_monitor "$name" "pmemsave 0x100000 0xff00000 \"/tmp/$name.ram\"" >/dev/null
+	done
+	expect "bytes compared" "$((0xff00000)) $((0xff00000))" "$(stat -c %s /tmp/*.ram | xargs)"
+	# KVM itself rewrites the guest's clock and steal-time records on arrival.
+	expect_range "pages that differ" 0 $((1 + vcpus)) \
+		"$(cmp -l /tmp/*.ram | awk '{ print int(($1 - 1) / 4096) }' | uniq | wc -l)"
+}
+
+boot_linux g "$kernel" "$vcpus"
+mark_log g
+expect "vCPUs" "$vcpus" "$(in_guest g nproc)"
+expect_exposed g "probe exposure"
+plain_instructions=$(in_guest g "probe instructions")
+count_exits
+plain_kvm=$kvm
+
+must louver vm protect g --mode trap
+expect_isolated g "probe exposure"
+must in_guest g "probe crossings && probe syscalls 1000"
+expect_range "entries that trap mode trapped" 1000 100000 "$(status_field g entry)"
+expect "VMFUNC in trap mode" "refused=522 accepted=0 in-kernel-view=0" "$(in_guest g "probe vmfunc")"
+
+must louver vm protect g
+expect "mode" gates "$(status_field g mode)"
+expect "tracking" reference "$(status_field g tracking)"
+expect_isolated g "probe exposure"
+must in_guest g "probe crossings"
+expect "VMFUNC with gates" "refused=520 accepted=2 in-kernel-view=0" "$(in_guest g "probe vmfunc")"
+check_crossing_cost
+count_exits
+expect "exits of ours once warm" 0 "$ours"
+expect_range "KVM's exits, against $plain_kvm unprotected" 0 $((plain_kvm * 5 / 4)) "$kvm"
+
+must louver vm unprotect g
+expect_exposed g "probe exposure"
+
+start_load g
+cycle
+expect_progress g
+expect_clean_log g
+
+migrate g away
+stop_guest g
+expect_progress away
+expect "state after migrating" unprotected "$(status_field away state)"
+expect_exposed away "probe exposure"
+expect_clean_log away
+
+# A page that dirty logging misses need not break the guest at once.
+migrate away paused -S
+compare_memory away paused

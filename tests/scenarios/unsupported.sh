@@ -1,0 +1,11 @@
+# shellcheck shell=dash disable=SC2154
+# A host that cannot protect. Takes $cause, which louver must name.
+
+expect "check's status" 3 "$(status_of louver check)"
+grep -q "$cause" /tmp/said || fail "check said: $(cat /tmp/said)"
+boot_old g 1
+expect "state in the list" unprotected "$(louver vm list --json | field state)"
+for command in protect unprotect status audit; do
+	expect_refusal 3 "$cause" louver vm $command g
+done
+expect "the guest's own check" "$PRESENT" "$(in_guest g exposure)"

@@ -1,0 +1,34 @@
+# shellcheck shell=dash disable=SC2154,SC2034
+# Other ways to boot a Debian guest, and things that it does. Takes $kernel.
+
+guest_image=vmlinuz guest_options="mitigations=off vsyscall=emulate"
+boot_linux g "$kernel" 2,maxcpus=3
+mark_log g
+expect_exposed g "probe exposure"
+must louver vm protect g --mode gates
+expect_isolated g "probe exposure"
+must in_guest g "probe crossings && probe vsyscall"
+before=$(status_field g entry) returns=$(status_field g return)
+must in_guest g "probe syscalls 10000 && probe faults 1000"
+expect "crossings that trapped, with KASLR" 0 \
+	$(($(status_field g entry) - before + $(status_field g return) - returns))
+
+must in_guest g "insmod /spare/*dummy.ko && ip link set dummy0 up"
+loaded=$(status_field g executable_pages)
+must in_guest g "rmmod dummy && sleep 1"
+expect_range "executable pages given up with a module" 1 100 $((loaded - $(status_field g executable_pages)))
+
+must in_guest g "echo 0 >/sys/devices/system/cpu/cpu1/online && echo 1 >/sys/devices/system/cpu/cpu1/online"
+expect_isolated g "taskset 2 probe exposure"
+ask_monitor g "device_add host-x86_64-cpu,socket-id=0,core-id=2,thread-id=0" >/dev/null
+expect "state, with a vCPU that has never run" protected "$(status_field g state)"
+must in_guest g "until [ -e /sys/devices/system/cpu/cpu2/online ]; do sleep 0.1; done; echo 1 >/sys/devices/system/cpu/cpu2/online"
+expect_isolated g "taskset 4 probe exposure"
+expect "mode after all that" gates "$(status_field g mode)"
+expect_clean_log g
+stop_guest g
+
+guest_image=vmlinux guest_options="pti=on"
+boot_linux g "$kernel" 1
+expect_isolated g "probe exposure"
+expect_refusal 3 "its own KPTI" louver vm protect g
