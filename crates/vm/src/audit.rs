@@ -128,7 +128,7 @@ fn audit_vcpu(vm: &Vm, vcpu: &abi::VcpuState) -> Result<(Vec<Region>, bool)> {
     let pages = AddressSpace::new(&view, root)
         .supervisor_pages(ALL_SLOTS, MAX_TABLES)
         .map_err(|error| match error {
-            WalkError::TooManyTables(limit) => Error::TooLarge(limit),
+            WalkError::TooManyTables(_) => Error::TooLarge(MAX_TABLES),
             WalkError::Io(error) => error.into(),
         })?;
 

@@ -4,6 +4,7 @@ use std::fs;
 use std::io;
 use std::path::Path;
 
+use rustix::thread::{CapabilitySet, capabilities};
 use serde::Serialize;
 
 use crate::{Error, Result};
@@ -59,7 +60,10 @@ fn examine(pid: i32) -> io::Result<Option<VmProcess>> {
     let directory = Path::new("/proc").join(pid.to_string());
     let (mut vm_fds, mut vcpus) = (Vec::new(), 0);
     for fd in numbered_entries(&directory.join("fd"))? {
-        let target = fs::read_link(directory.join(format!("fd/{fd}"))).unwrap_or_default();
+        let target = match fs::read_link(directory.join(format!("fd/{fd}"))) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+            target => target?,
+        };
         match target.to_str() {
             Some("anon_inode:kvm-vm") => vm_fds.push(fd),
             Some(target) if target.starts_with("anon_inode:kvm-vcpu") => vcpus += 1,
@@ -86,6 +90,11 @@ fn examine(pid: i32) -> io::Result<Option<VmProcess>> {
     }))
 }
 
+/// With this capability, a process that is still closed to us is no VM that we could control.
+fn may_see_all() -> bool {
+    capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_PTRACE))
+}
+
 /// Every VM on this machine, by process id.
 pub fn all() -> Result<Vec<VmProcess>> {
     let mut found = Vec::new();
@@ -93,10 +102,7 @@ pub fn all() -> Result<Vec<VmProcess>> {
         match examine(pid) {
             Ok(process) => found.extend(process),
             // Otherwise other users' VMs would go missing without a word.
-            Err(error)
-                if error.kind() == io::ErrorKind::PermissionDenied
-                    && !rustix::process::geteuid().is_root() =>
-            {
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied && !may_see_all() => {
                 return Err(Error::Privilege);
             }
             // The process has ended.

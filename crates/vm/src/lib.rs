@@ -10,6 +10,7 @@ mod memory;
 mod planner;
 pub mod protect;
 pub mod status;
+mod survey;
 mod vm;
 
 pub use error::{Error, Obstacle, Result};

@@ -4,7 +4,8 @@ use louver_control::abi;
 use serde::Serialize;
 
 use crate::discover::{self, VmProcess};
-use crate::vm::first_obstacle;
+use crate::host::Lack;
+use crate::survey::{glance, survey};
 use crate::{Error, Result, Vm};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -76,12 +77,16 @@ fn exits(counts: &[u64; abi::EXIT_CAUSES]) -> Exits {
 
 pub fn status(vm: &Vm) -> Result<Status> {
     let raw = vm.control.status()?;
-    let vcpus = if raw.protected == 0 {
-        Vec::new()
+    let (vcpus, obstacle) = if raw.protected == 0 {
+        (Vec::new(), None)
     } else {
-        vm.online_vcpus()?
+        // Only a guest that seems exposed is paused to make sure.
+        let mut seen = glance(vm)?;
+        if seen.obstacle.is_some() {
+            seen = survey(vm)?;
+        }
+        (seen.vcpus, seen.obstacle)
     };
-    let obstacle = first_obstacle(&vcpus);
     let state = if raw.protected == 0 {
         State::Unprotected
     } else if obstacle.is_none() && vcpus.iter().all(|vcpu| vcpu.has_views != 0) {
@@ -130,6 +135,8 @@ pub fn list() -> Result<Vec<Summary>> {
         let (state, mode) = match Vm::open(process.clone()).and_then(|vm| status(&vm)) {
             Ok(status) => (status.state, status.mode),
             Err(Error::Gone) => continue,
+            // Louver's modules are loaded, so the state is unknown.
+            Err(error @ Error::Host(Lack::Version(_) | Lack::DeviceNode)) => return Err(error),
             Err(Error::Host(_) | Error::SeveralVms(_)) => (State::Unprotected, None),
             Err(error) => return Err(error),
         };

@@ -3,7 +3,7 @@
 use louver_control::{Control, abi};
 
 use crate::discover::{self, VmProcess};
-use crate::{Error, Obstacle, Result, host};
+use crate::{Error, Result, host};
 
 pub struct Vm {
     pub process: VmProcess,
@@ -40,10 +40,4 @@ impl Vm {
         }
         Ok(vcpus)
     }
-}
-
-pub(crate) fn first_obstacle(vcpus: &[abi::VcpuState]) -> Option<Obstacle> {
-    vcpus
-        .iter()
-        .find_map(|state| Obstacle::of(state.vcpu, state.condition))
 }

@@ -68,8 +68,9 @@ pub struct Mapping {
 
 #[derive(Debug, thiserror::Error)]
 pub enum WalkError {
-    #[error("more than {0} page tables")]
-    TooManyTables(usize),
+    /// Holds the pages that were found before the walk gave up.
+    #[error("too many page tables")]
+    TooManyTables(Vec<Mapping>),
     #[error(transparent)]
     Io(#[from] io::Error),
 }
@@ -208,7 +209,7 @@ impl Walk<'_> {
             return Ok(());
         }
         if self.seen.len() > self.max_tables || self.found.len() > self.max_tables * 16 {
-            return Err(WalkError::TooManyTables(self.max_tables));
+            return Err(WalkError::TooManyTables(std::mem::take(&mut self.found)));
         }
         let Some(table) = self.memory.page(table)? else {
             return Ok(());
@@ -299,6 +300,16 @@ mod tests {
     }
 
     #[test]
+    fn a_walk_that_gives_up_keeps_what_it_found() {
+        let mut memory = TestMemory::default();
+        for directory in 0..10 {
+            memory.map(directory * span(3), 2, 0, 0);
+        }
+        let result = AddressSpace::new(&memory, ROOT).supervisor_pages(USER_SLOTS, 5);
+        assert!(matches!(result, Err(WalkError::TooManyTables(found)) if found.len() == 3));
+    }
+
+    #[test]
     fn a_root_that_links_only_itself_ends_quickly() {
         let mut memory = TestMemory::default();
         memory.write(ROOT, &(ROOT | PRESENT).to_le_bytes().repeat(ENTRIES));
@@ -309,7 +320,7 @@ mod tests {
         );
         assert!(matches!(
             space.supervisor_pages(ALL_SLOTS, 2),
-            Err(WalkError::TooManyTables(2))
+            Err(WalkError::TooManyTables(_))
         ));
     }
 }
