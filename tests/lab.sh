@@ -22,6 +22,8 @@ echo hello >"$work/a file"
 expect "files, packages, output and status" 42 $'hello\n3\n0' \
 	'cat "/in/a file"; echo "[1,2]" | jq add; sleep 1000 & id -u >&2; exit 42' \
 	--add "$work/a file" --package jq --cpus 2
+expect "a script that kills its group, and leaves processes" 0 bye \
+	'(trap "" TERM; while :; do sleep 1000 & sleep 0.01; done) & sleep 0.1; trap "" TERM; kill 0; echo bye'
 expect "a deadline" 124 "" "sleep 1000" --timeout 3
 expect "a host that crashes" 125 "" "echo c >/proc/sysrq-trigger"
 expect "a host that warns, under a script that succeeds" 125 "" \

@@ -3,10 +3,9 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 # What comes from Debian is shared by checkouts; what comes from us is not.
-cache=${LOUVER_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/louver}
+cache=$(realpath -m "${LOUVER_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/louver}")
 build=$root/build
 PATH=$PATH:/usr/sbin:/sbin
-mkdir -p "$cache" "$build"
 
 say() {
 	printf 'lab: %s\n' "$*" >&2
@@ -15,6 +14,17 @@ say() {
 die() {
 	say "$@"
 	exit 125
+}
+
+[[ $root$cache != *[[:space:]]* ]] ||
+	die "Linux cannot be built under a path with spaces; move the checkout, or set LOUVER_CACHE"
+mkdir -p "$cache" "$build"
+
+# Takes the lock on descriptor 9.
+take_lock() {
+	flock -w 5 9 && return
+	say "waiting for another run's build"
+	flock 9
 }
 
 # digest FILE...: a short name for the files' contents.
@@ -51,7 +61,7 @@ cached() {
 	shift 2
 	[[ -d $directory ]] && return
 	(
-		flock 9
+		take_lock
 		[[ -d $directory ]] && exit
 		rm -rf "$directory.part"
 		mkdir "$directory.part"
@@ -66,7 +76,7 @@ exclusively() {
 	local name=$1
 	shift
 	(
-		flock 9
+		take_lock
 		"$@"
 	) 9>"$build/$name.lock"
 }

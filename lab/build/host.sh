@@ -3,7 +3,7 @@
 
 # make_disk DIRECTORY IMAGE
 make_disk() {
-	mkfs.erofs --quiet --all-root "$2" "$1"
+	mkfs.erofs --quiet --all-root "$2" "$1" >&2 || die "failed: making $2"
 	# Bochs wants whole cylinders, of 16 heads and 63 sectors.
 	truncate -s %$((16 * 63 * 512)) "$2"
 }
@@ -75,6 +75,6 @@ add_modules() {
 add_louver() {
 	command -v cargo >/dev/null || die "cargo is missing; install Rust 1.88 or later"
 	cargo build --release --locked --manifest-path "$root/Cargo.toml" --target-dir "$root/target" 2>&1 |
-		sed '/^ *Finished/d' >&2
+		sed '/^ *\(Finished\|Blocking\)/d' >&2 || die "failed: building louver"
 	install -D "$root/target/release/louver" "$1/usr/bin/louver"
 }
