@@ -102,6 +102,7 @@ u64 checksum_self(void);
 
 /* tasks.c */
 _Noreturn void run_tasks(struct cpu *cpu);
+void print(const char *text);
 _Noreturn void fail(const char *what, u64 value);
 extern u64 nmi_count;
 

@@ -102,6 +102,32 @@ static u64 rewrite_text(void)
 	return old;
 }
 
+/* Becomes a hypervisor with a current VMCS, as one that runs a VM is. */
+static void nest(void)
+{
+	const uint32_t feature_control = 0x3a, vmx_basic = 0x480;
+	uint32_t *vmxon = new_page(), *vmcs = new_page();
+	u64 regions[] = { physical(vmxon), physical(vmcs) }, scratch;
+
+	if (!(read_msr(feature_control) & 1))
+		write_msr(feature_control, 5);
+	*vmxon = *vmcs = read_msr(vmx_basic);
+	asm volatile("mov %%cr0, %0; or $0x20, %0; mov %0, %%cr0\n"	/* NE */
+		     "mov %%cr4, %0; or $0x2000, %0; mov %0, %%cr4\n"	/* VMXE */
+		     "vmxon %1; vmptrld %2"
+		     : "=&r"(scratch) : "m"(regions[0]), "m"(regions[1]) : "memory");
+}
+
+/* Stops for good with its IDT in the lower half, as firmware and loaders have it. */
+static void park_low(void)
+{
+	const char idtr[10] = {};
+
+	asm volatile("cli; lidt %0" : : "m"(idtr));
+	print("guest-status=0\n");
+	asm volatile("hlt");
+}
+
 static u64 run_syscall(enum syscall number, u64 argument)
 {
 	switch (number) {
@@ -143,6 +169,16 @@ static u64 run_syscall(enum syscall number, u64 argument)
 		return 0;
 	case SYS_REWRITE:
 		return rewrite_text();
+	case SYS_LOW_PAGE:
+		for (int i = 0; i < TASKS_PER_CPU; i++)
+			map(cpus[0].tasks[i].root, LOW_KERNEL_PAGE, physical(new_page()) | KERNEL_PAGE);
+		return 0;
+	case SYS_NEST:
+		nest();
+		return 0;
+	case SYS_PARK_LOW:
+		park_low();
+		return 0;
 	default:
 		fail("user mode found a wrong value: ", argument);
 	}

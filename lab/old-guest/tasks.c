@@ -8,7 +8,7 @@ void return_to_user(void);
 
 u64 nmi_count;
 
-static void print(const char *text)
+void print(const char *text)
 {
 	while (*text)
 		out(0x3f8, *text++);

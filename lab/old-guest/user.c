@@ -114,6 +114,12 @@ static int run(const char *command)
 		call(SYS_DISGUISE, 0);
 	} else if (same(command, "self-map")) {
 		call(SYS_SELF_MAP, 0);
+	} else if (same(command, "low-page")) {
+		call(SYS_LOW_PAGE, 0);
+	} else if (same(command, "nest")) {
+		call(SYS_NEST, 0);
+	} else if (same(command, "park-low")) {
+		call(SYS_PARK_LOW, 0);
 	} else {
 		return 0;
 	}

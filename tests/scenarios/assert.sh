@@ -83,8 +83,13 @@ mark_log() {
 	must in_guest "$1" "dmesg -c >/dev/null"
 }
 
+# Levels 0 to 4 are the kernel's, and 8 to 12 the same from a process.
+guest_warnings() {
+	in_guest "$1" "dmesg -r | grep -E '^<([0-4]|8|9|1[0-2])>' || echo none"
+}
+
 expect_clean_log() {
-	expect "warnings in the guest's log" "" "$(in_guest "$1" "dmesg -r | grep '^<[0-4]>'")"
+	expect "warnings in the guest's log" none "$(guest_warnings "$1")"
 }
 
 start_load() {

@@ -11,21 +11,36 @@ as_nobody() {
 # Whatever louver last did, its report and the guest must agree.
 expect_whole() {
 	case "$(status_field g state) $(in_guest g exposure)" in
-	"protected $ABSENT") protected=$((protected + 1)) ;;
-	"unprotected $PRESENT") unprotected=$((unprotected + 1)) ;;
+	"protected $ABSENT" | "unprotected $PRESENT") ;;
 	*) fail "half-protected: $(louver vm status g)" ;;
 	esac
 }
 
-# kill_during MICROSECONDS COMMAND...
-kill_during() {
-	local delay="$1"
-	shift
-	"$@" >/dev/null &
-	usleep "$delay"
-	kill -9 $! || true
-	wait $! || true
-} 2>/dev/null
+# kill_throughout COMMAND BEFORE: kills it ever later, until it gets to finish.
+kill_throughout() {
+	local delay=0 kills=0 status
+	while :; do
+		must louver vm "$2" g
+		louver vm "$1" g >/dev/null &
+		usleep $delay
+		status=0
+		{ kill -9 $! || true; wait $! || status=$?; } 2>/dev/null
+		expect_whole
+		[ $status = 137 ] || break
+		kills=$((kills + 1)) delay=$((delay + 4000 + delay / 8))
+	done
+	expect_range "moments at which $1 was killed" 3 1000 $kills
+}
+
+# refuse_old COMMAND PATTERN
+refuse_old() {
+	boot_old odd 1
+	must in_guest odd "$1"
+	expect_refusal 3 "$2" louver vm protect odd
+	expect "state after the refusal" unprotected "$(status_field odd state)"
+	[ "$1" = park-low ] || expect "the guest's own check" "$PRESENT" "$(in_guest odd exposure)"
+	stop_guest odd
+}
 
 guest_patience=20
 must louver check
@@ -77,20 +92,20 @@ must louver vm protect g --mode gates
 expect "tracking after protecting again" reference "$(status_field g tracking)"
 expect_isolated g exposure
 
-protected=0 unprotected=0
-for step in $(seq 0 29); do
-	must louver vm unprotect g
-	kill_during $((step * step * 500)) louver vm protect g
-	expect_whole
-	kill_during $((step * 3000)) louver vm audit g
-	kill_during $((step * 2000)) louver vm unprotect g
-	expect_whole
-done
-expect_range "kills that left it protected" 1 59 "$protected"
-expect_range "kills that left it unprotected" 1 59 "$unprotected"
+kill_throughout protect unprotect
+kill_throughout unprotect protect
+kill_throughout audit protect
 
-must louver vm protect g
+must in_guest g low-page
+expect "state, once a kernel page lies among user addresses" exposed "$(status_field g state)"
+expect "audit's status" 1 "$(status_of louver vm audit g)"
 stop_guest g
+
+refuse_old self-map "maps itself"
+refuse_old low-page "among user addresses"
+refuse_old nest "VMs of its own"
+refuse_old park-low "outside the upper half"
+
 must modprobe -r kvm_intel
 expect_refusal 1 "no running VM" louver vm status g
 expect "check without kvm_intel" 3 "$(status_of louver check)"

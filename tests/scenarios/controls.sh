@@ -41,12 +41,10 @@ pass "the guest's checksum changes"
 stop_guest g
 
 protect_old_without unwinding
-said=$(in_guest g nmis-on || true; sleep 0.3; guest_patience=2 in_guest g nmis-off 2>&1 || true)
+said=$(in_guest g nmis-on && sleep 0.3 && in_guest g nmis-off) || true
 case $said in
-*"outside the text"* | *"wrong"* | *"unexpected"* | *"page fault"* | *"does not answer"*)
-	pass "the guest breaks under NMIs"
-	;;
-*) fail "the guest did not notice an NMI in a gate: $said" ;;
+*"outside the text"* | *"wrong"* | *"unexpected"* | *"page fault"*) pass "the guest says: $(echo "$said" | tail -n 1)" ;;
+*) fail "the guest did not notice an event in a gate: $said" ;;
 esac
 stop_guest g
 
@@ -55,3 +53,8 @@ guest_patience=120
 boot_linux g 6.1 1
 must louver vm protect g --mode gates
 expect "VMFUNC with gates" "refused=520 accepted=2 in-kernel-view=1" "$(in_guest g "probe vmfunc")"
+
+mark_log g
+must in_guest g "echo '<4>planted' >/dev/kmsg"
+[ "$(guest_warnings g)" != none ] || fail "a warning in the guest's log went unseen"
+pass "a planted warning is seen"

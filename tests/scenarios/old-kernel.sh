@@ -54,8 +54,3 @@ expect "mode after all that" gates "$(status_field g mode)"
 must louver vm unprotect g
 expect_exposed g exposure
 expect_workers
-
-must in_guest g self-map
-expect_refusal 3 "maps itself" louver vm protect g
-expect "state after the refusal" unprotected "$(status_field g state)"
-expect_workers
