@@ -112,8 +112,7 @@ static int dispatch(struct binding *binding, unsigned int command, void *argumen
 			return -ENODEV;
 		return louver_set_plan(vm, argument);
 	case LOUVER_GET_STATUS:
-		louver_get_status(vm, argument);
-		return 0;
+		return louver_get_status(vm, argument);
 	case LOUVER_GET_VCPU:
 		return louver_get_vcpu(vm, argument);
 	case LOUVER_GET_PAGES:
@@ -128,20 +127,36 @@ static int dispatch(struct binding *binding, unsigned int command, void *argumen
 }
 
 /* KVM reaches guest memory through the current address space, which only a kthread can borrow. */
-static void run_call(struct work_struct *work)
+static bool needs_worker(const struct call *call)
 {
-	struct call *call __free(put_call) = container_of(work, struct call, work);
-	struct binding *binding = call->file->private_data;
-	struct kvm *kvm = binding->vm->kvm;
+	if (call->command == LOUVER_READ)
+		return ((struct louver_read *)call->argument)->source != LOUVER_READ_RAM;
+	return call->command != LOUVER_GET_STATUS && call->command != LOUVER_HOLD;
+}
 
-	call->result = -ESRCH;
+/* Releases vm->control. */
+static int serve(struct binding *binding, struct call *call, bool borrow_mm)
+{
+	struct kvm *kvm = binding->vm->kvm;
+	int r = -ESRCH;
+
 	if (!kvm->vm_dead && mmget_not_zero(kvm->mm)) {
-		kthread_use_mm(kvm->mm);
-		call->result = dispatch(binding, call->command, call->argument);
-		kthread_unuse_mm(kvm->mm);
+		if (borrow_mm)
+			kthread_use_mm(kvm->mm);
+		r = dispatch(binding, call->command, call->argument);
+		if (borrow_mm)
+			kthread_unuse_mm(kvm->mm);
 		mmput(kvm->mm);
 	}
 	up(&binding->vm->control);
+	return r;
+}
+
+static void run_call(struct work_struct *work)
+{
+	struct call *call __free(put_call) = container_of(work, struct call, work);
+
+	call->result = serve(call->file->private_data, call, true);
 	fput(call->file);
 	complete(&call->done);
 }
@@ -158,6 +173,8 @@ static int call_for_vm(struct file *file, struct call *call)
 		return -EBADFD;
 	if (down_killable(&binding->vm->control))
 		return -EINTR;
+	if (!needs_worker(call))
+		return serve(binding, call, false);
 
 	refcount_inc(&call->references);
 	call->file = get_file(file);

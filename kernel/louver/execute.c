@@ -80,6 +80,7 @@ static struct louver_grant *add_grant(struct louver_vm *vm, u64 address,
 {
 	struct louver_grant *grant = kmalloc(sizeof(*grant), LOUVER_GFP);
 	struct louver_frame *frame;
+	bool newly_watched = false;
 
 	grant->gfn = walk->gfn;
 	grant->address = address & PAGE_MASK;
@@ -87,7 +88,7 @@ static struct louver_grant *add_grant(struct louver_vm *vm, u64 address,
 	grant->owner = owner;
 	memcpy(grant->tables, walk->tables, sizeof(grant->tables));
 	for (int level = PG_LEVEL_4K; level <= TOP_LEVEL; level++)
-		louver_watch(vm, grant->tables[level]);
+		newly_watched |= louver_watch(vm, grant->tables[level]);
 	if (!grant->read_only)
 		louver_watch(vm, grant->gfn);
 	if (owner)
@@ -96,7 +97,7 @@ static struct louver_grant *add_grant(struct louver_vm *vm, u64 address,
 	list_add(&grant->link, &vm->grants);
 
 	/* Another vCPU may have changed a table before it was watched. */
-	if (!still_mapped(vm->kvm, grant)) {
+	if (newly_watched && !still_mapped(vm->kvm, grant)) {
 		revoke(vm, grant);
 		return NULL;
 	}
@@ -106,15 +107,39 @@ static struct louver_grant *add_grant(struct louver_vm *vm, u64 address,
 	return grant;
 }
 
-/* Whether the frame @distance pages from @from continues its read-only text. */
-static bool continues_run(struct kvm *kvm, const struct louver_grant *from, long distance,
-			  struct louver_walk *walk)
-{
-	u64 address = from->address + distance * PAGE_SIZE;
+/* A place in a run of read-only text. */
+struct cursor {
+	u64 address;
+	struct louver_walk walk;
+};
 
-	return (address ^ from->address) < KVM_HPAGE_SIZE(LOUVER_ROOT_LEVEL) &&
-	       maps_kernel_code(kvm, from->tables[TOP_LEVEL], address, from->gfn + distance, walk) &&
-	       !walk->writable;
+/* Moves a page on. False if the run ends, or does not go on at the next frame. */
+static bool advance(struct kvm *kvm, struct cursor *at, int direction)
+{
+	u64 next = at->address + direction * PAGE_SIZE, changed = next ^ at->address;
+	gfn_t gfn = at->walk.gfn + direction;
+
+	at->address = next;
+	/* Within a huge page there is nothing new to read. */
+	if (at->walk.tables[PG_LEVEL_4K] == LOUVER_NO_GFN && changed < SZ_2M) {
+		at->walk.gfn = gfn;
+		return true;
+	}
+	cond_resched();
+	return changed < KVM_HPAGE_SIZE(LOUVER_ROOT_LEVEL) &&
+	       maps_kernel_code(kvm, at->walk.tables[TOP_LEVEL], next, gfn, &at->walk) &&
+	       !at->walk.writable;
+}
+
+static bool leads_to_grant(struct louver_vm *vm, struct cursor at, int direction)
+{
+	for (int pages = 0; pages < MAX_RUN && advance(vm->kvm, &at, direction); pages++) {
+		const struct louver_grant *end = grant_of(vm, at.walk.gfn);
+
+		if (end)
+			return end->address == at.address;
+	}
+	return false;
 }
 
 /*
@@ -123,27 +148,13 @@ static bool continues_run(struct kvm *kvm, const struct louver_grant *from, long
  * Beyond the last fetch nothing is known: old kernels free the padding after
  * their text, and leave it mapped.
  */
-static void grant_run(struct louver_vm *vm, const struct louver_grant *from, int direction)
+static void grant_run(struct louver_vm *vm, struct cursor at, int direction)
 {
-	const struct louver_grant *end = NULL;
-	struct louver_walk walk;
-	long distance = 0;
-
-	while (!end) {
-		distance += direction;
-		if (abs(distance) > MAX_RUN || !continues_run(vm->kvm, from, distance, &walk))
-			return;
-		end = grant_of(vm, walk.gfn);
-		cond_resched();
-	}
-	if (end->address != from->address + distance * PAGE_SIZE)
+	if (!leads_to_grant(vm, at, direction))
 		return;
-
-	while ((distance -= direction) && vm->grant_count < MAX_GRANTS) {
-		if (continues_run(vm->kvm, from, distance, &walk))
-			add_grant(vm, from->address + distance * PAGE_SIZE, &walk, NULL);
+	while (vm->grant_count < MAX_GRANTS && advance(vm->kvm, &at, direction) &&
+	       !grant_of(vm, at.walk.gfn) && add_grant(vm, at.address, &at.walk, NULL))
 		cond_resched();
-	}
 }
 
 /* The kernel has fetched from @address, which the processor translated to @gfn. */
@@ -171,8 +182,8 @@ enum louver_fetch louver_grant(struct louver_vcpu *lv, u64 address, gfn_t gfn)
 	shared = address >= LOUVER_UPPER_HALF && top && top->hides;
 	grant = add_grant(vm, address, &walk, shared ? NULL : lv);
 	if (grant && shared && grant->read_only) {
-		grant_run(vm, grant, 1);
-		grant_run(vm, grant, -1);
+		grant_run(vm, (struct cursor){ grant->address, walk }, 1);
+		grant_run(vm, (struct cursor){ grant->address, walk }, -1);
 	}
 	return LOUVER_FETCH_RETRY;
 }

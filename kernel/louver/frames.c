@@ -78,27 +78,33 @@ void louver_frame_update(struct louver_vm *vm, struct louver_frame *frame)
 	    same_mapping(&user, &frame->views[LOUVER_USER_VIEW]))
 		return;
 
-	louver_begin_remap(vm->kvm, frame->gfn);
+	write_lock(&vm->kvm->mmu_lock);
 	frame->views[LOUVER_KERNEL_VIEW] = kernel;
 	frame->views[LOUVER_USER_VIEW] = user;
 	if (unused)
 		xa_erase(&vm->frames, frame->gfn);
-	louver_finish_remap(vm->kvm, frame->gfn);
+	louver_unmap_frame(vm->kvm, frame->gfn);
+	write_unlock(&vm->kvm->mmu_lock);
 
 	if (unused)
 		kfree(frame);
 }
 
-/* Every write to a watched frame ends in louver_refresh(). Watch first, then read. */
-void louver_watch(struct louver_vm *vm, gfn_t gfn)
+/*
+ * Every write to a watched frame ends in louver_refresh(). Returns whether the
+ * watch is new, in which case what was read before may be out of date.
+ */
+bool louver_watch(struct louver_vm *vm, gfn_t gfn)
 {
 	struct louver_frame *frame;
 
 	if (gfn == LOUVER_NO_GFN)
-		return;
+		return false;
 	frame = louver_frame_get(vm, gfn);
-	if (!frame->watches++)
-		louver_frame_update(vm, frame);
+	if (frame->watches++)
+		return false;
+	louver_frame_update(vm, frame);
+	return true;
 }
 
 void louver_unwatch(struct louver_vm *vm, gfn_t gfn)

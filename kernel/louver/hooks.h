@@ -96,14 +96,16 @@ static inline void louver_pre_destroy_vm(struct kvm *kvm)
 		louver_ops->destroy(kvm);
 }
 
+/* In tdp_mmu.c. It reaches invalid roots too, and returns whether a flush is due. */
+bool louver_zap_in_views(struct kvm *kvm, gfn_t gfn);
+
 /* For kvm-intel.ko. */
 bool louver_views_available(void);
 bool louver_views_flush_by_request(void);
 u64 *louver_view_root(struct kvm_vcpu *vcpu, enum louver_view view);
 int louver_load_views(struct kvm_vcpu *vcpu);
 int louver_fault_in(struct kvm_vcpu *vcpu, gpa_t gpa, u64 error_code);
-void louver_begin_remap(struct kvm *kvm, gfn_t gfn);
-void louver_finish_remap(struct kvm *kvm, gfn_t gfn);
+void louver_unmap_frame(struct kvm *kvm, gfn_t gfn);
 void louver_discard_views(struct kvm *kvm);
 
 #endif

@@ -1,16 +1,19 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /* Reports on a VM. Pages are reported from the EPT that the processor uses, not from our frames. */
+#include <linux/highmem.h>
+
 #include "gates.h"
 #include "smm.h"
 #include "x86.h"
 
 #define MAX_FAULT_TRIES 100
 
-void louver_get_status(struct louver_vm *vm, struct louver_status *status)
+int louver_get_status(struct louver_vm *vm, struct louver_status *status)
 {
 	struct louver_gates *gates;
 
-	guard(mutex)(&vm->lock);
+	if (mutex_lock_killable(&vm->lock))
+		return -EINTR;
 	gates = louver_gates_of(vm);
 	*status = (struct louver_status){
 		.vcpus = atomic_read(&vm->kvm->online_vcpus),
@@ -24,6 +27,8 @@ void louver_get_status(struct louver_vm *vm, struct louver_status *status)
 								       LOUVER_TRACK_REFERENCE;
 	for (int cause = 0; cause < LOUVER_EXIT_CAUSES; cause++)
 		status->exits[cause] = atomic64_read(&vm->exits[cause]);
+	mutex_unlock(&vm->lock);
+	return 0;
 }
 
 /* Waiting to be started, or left halted by firmware or by a kernel that does not use it. */
@@ -196,14 +201,31 @@ int louver_get_pages(struct louver_vm *vm, struct louver_pages *pages)
 	return louver_on_vcpu(vm, pages->vcpu, describe_pages, pages);
 }
 
+/* Works from any address space. */
 static int read_ram(struct kvm *kvm, struct louver_read *read)
 {
-	int index = srcu_read_lock(&kvm->srcu), r = -ENXIO;
+	int index = srcu_read_lock(&kvm->srcu), locked = 1;
+	gfn_t gfn = gpa_to_gfn(read->gpa);
+	struct kvm_memory_slot *slot = gfn_to_memslot(kvm, gfn);
+	unsigned long hva = kvm_is_visible_memslot(slot) ? __gfn_to_hva_memslot(slot, gfn) : 0;
+	struct page *page;
+	long pinned;
 
-	if (kvm_is_visible_gfn(kvm, gpa_to_gfn(read->gpa)))
-		r = kvm_read_guest(kvm, read->gpa, read->data, PAGE_SIZE);
 	srcu_read_unlock(&kvm->srcu, index);
-	return r;
+	if (!hva)
+		return -ENXIO;
+
+	if (mmap_read_lock_killable(kvm->mm))
+		return -EINTR;
+	pinned = get_user_pages_remote(kvm->mm, hva, 1, 0, &page, &locked);
+	if (locked)
+		mmap_read_unlock(kvm->mm);
+	if (pinned != 1)
+		return -EFAULT;
+
+	memcpy_from_page(read->data, page, 0, PAGE_SIZE);
+	put_page(page);
+	return 0;
 }
 
 static int read_user_view(struct kvm_vcpu *vcpu, void *data)

@@ -66,7 +66,7 @@ struct louver_job;
 struct louver_vm {
 	struct kvm *kvm;
 
-	/* Taken by an ioctl's caller and released by its worker. Guards job and protected. */
+	/* Held for each ioctl, which a worker may finish. Guards job and protected. */
 	struct semaphore control;
 	struct louver_job *job;
 	struct kvm_vcpu *job_vcpu;
@@ -168,7 +168,7 @@ void louver_set_accessed(struct kvm_vcpu *vcpu, u64 address, gfn_t table);
 struct louver_mapping louver_mapping(struct kvm *kvm, enum louver_view view, gfn_t gfn);
 struct louver_frame *louver_frame_get(struct louver_vm *vm, gfn_t gfn);
 void louver_frame_update(struct louver_vm *vm, struct louver_frame *frame);
-void louver_watch(struct louver_vm *vm, gfn_t gfn);
+bool louver_watch(struct louver_vm *vm, gfn_t gfn);
 void louver_unwatch(struct louver_vm *vm, gfn_t gfn);
 
 /* roots.c; under vm->lock */
@@ -222,7 +222,7 @@ void louver_hold(struct louver_vm *vm, unsigned long until);
 void louver_release(struct louver_vm *vm);
 
 /* inspect.c */
-void louver_get_status(struct louver_vm *vm, struct louver_status *status);
+int louver_get_status(struct louver_vm *vm, struct louver_status *status);
 int louver_get_vcpu(struct louver_vm *vm, struct louver_vcpu_state *state);
 int louver_get_pages(struct louver_vm *vm, struct louver_pages *pages);
 int louver_read(struct louver_vm *vm, struct louver_read *read);

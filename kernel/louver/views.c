@@ -168,34 +168,15 @@ int louver_fault_in(struct kvm_vcpu *vcpu, gpa_t gpa, u64 error_code)
 EXPORT_SYMBOL_GPL(louver_fault_in);
 
 /*
- * A frame's mapping may change only between these two calls. Faults on it are
- * held off, because the zap can drop mmu_lock, and a present entry must never
- * be replaced by one for another page.
+ * Call in the same hold of mmu_lock, for writing, as the change to a frame's
+ * mapping: a present entry must never be replaced by one for another page.
  */
-void louver_begin_remap(struct kvm *kvm, gfn_t gfn)
-	__acquires(&kvm->mmu_lock)
+void louver_unmap_frame(struct kvm *kvm, gfn_t gfn)
 {
-	write_lock(&kvm->mmu_lock);
-	kvm_mmu_invalidate_begin(kvm);
-	kvm_mmu_invalidate_range_add(kvm, gfn, gfn + 1);
-}
-EXPORT_SYMBOL_GPL(louver_begin_remap);
-
-void louver_finish_remap(struct kvm *kvm, gfn_t gfn)
-	__releases(&kvm->mmu_lock)
-{
-	static struct kvm_memory_slot any_slot_outside_smm;
-	struct kvm_gfn_range range = {
-		.slot = &any_slot_outside_smm, .start = gfn, .end = gfn + 1, .may_block = true,
-	};
-
-	/* This reaches invalid roots too, whose entries must not outlive an overlay either. */
-	if (kvm_tdp_mmu_unmap_gfn_range(kvm, &range, false))
+	if (louver_zap_in_views(kvm, gfn))
 		kvm_flush_remote_tlbs(kvm);
-	kvm_mmu_invalidate_end(kvm);
-	write_unlock(&kvm->mmu_lock);
 }
-EXPORT_SYMBOL_GPL(louver_finish_remap);
+EXPORT_SYMBOL_GPL(louver_unmap_frame);
 
 /* Frees the views' tables, as a memslot deletion does, but spares the ordinary root. */
 void louver_discard_views(struct kvm *kvm)
