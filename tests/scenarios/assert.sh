@@ -85,11 +85,12 @@ mark_log() {
 
 # Levels 0 to 4 are the kernel's, and 8 to 12 the same from a process.
 guest_warnings() {
-	in_guest "$1" "dmesg -r | grep -E '^<([0-4]|8|9|1[0-2])>' || echo none"
+	in_guest "$1" "dmesg -r | grep -E '^<([0-4]|8|9|1[0-2])>' | grep -vE '${2:-^$}' || echo none"
 }
 
+# expect_clean_log GUEST [PATTERN-TO-IGNORE]
 expect_clean_log() {
-	expect "warnings in the guest's log" none "$(guest_warnings "$1")"
+	expect "warnings in the guest's log" none "$(guest_warnings "$@")"
 }
 
 start_load() {

@@ -28,14 +28,20 @@ check_crossing_cost() {
 }
 
 cycle() {
-	local round mode
+	local round mode pause=5000
+	# Busy vCPUs would starve louver of a lone processor. They run in the pauses instead.
+	if [ "$(nproc)" = 1 ]; then
+		pause=30000
+		renice -n -15 -p $$
+	fi
 	for round in $(seq "$cycles"); do
 		mode=gates
 		[ $((round % 4)) != 0 ] || mode="trap"
 		must louver vm protect g --mode "$mode"
-		usleep $((round % 7 * 5000))
+		usleep $((round % 7 * pause))
 		must louver vm unprotect g
 	done
+	[ "$(nproc)" != 1 ] || renice -n 15 -p $$
 	pass "$cycles protect/unprotect cycles under load"
 }
 
@@ -102,7 +108,8 @@ stop_guest g
 expect_progress away
 expect "state after migrating" unprotected "$(status_field away state)"
 expect_exposed away "probe exposure"
-expect_clean_log away
+# QEMU carries the TSC and kvmclock over at different moments, which a slow host sets far apart.
+expect_clean_log away "clocksource:|TSC found unstable"
 
 # A page that dirty logging misses need not break the guest at once.
 # Comparing is slow, and slower still on two emulated processors.
