@@ -19,9 +19,8 @@ build_boot_cd() {
 	copy_modules "$host_kernel" initramfs/modules ata_piix sd_mod crc32c_generic erofs overlay
 	pack_initramfs initramfs >cd/initrd
 	cp "$host_kernel/vmlinuz" /usr/lib/ISOLINUX/isolinux.bin /usr/lib/syslinux/modules/bios/ldlinux.c32 cd
-	# Bochs panics when a five-level host returns from SMM.
 	echo "default vmlinuz initrd=initrd console=ttyS0,115200 loglevel=5 mitigations=off" \
-		"cryptomgr.notests no5lvl panic_on_warn=1 oops=panic" >cd/isolinux.cfg
+		"cryptomgr.notests panic_on_warn=1 oops=panic" >cd/isolinux.cfg
 	xorriso -as mkisofs -quiet -o boot.iso -b isolinux.bin -no-emul-boot -boot-load-size 4 -boot-info-table cd
 	rm -r initramfs cd
 }

@@ -14,7 +14,7 @@ start_bochs() {
 	# Bochs locks a disk by its name, so each run gives the shared one its own.
 	ln -s "$base_disk" base.img
 	cat >bochsrc <<-END
-		cpu: model=${bochs_models[$1]}, count=$2, ips=200000000, reset_on_triple_fault=0, ignore_bad_msrs=1
+		cpu: model=${bochs_models[$1]}, count=$2, quantum=32, ips=200000000, reset_on_triple_fault=0, ignore_bad_msrs=1
 		clock: sync=none, time0=utc
 		memory: guest=2048, host=2048
 		romimage: file=/usr/share/bochs/BIOS-bochs-latest, options=fastboot

@@ -4,7 +4,7 @@
 modprobe -r kvm_intel
 unxz -c /in/controls/kvm-intel.ko.xz >/tmp/kvm-intel.ko
 modprobe kvm
-insmod /tmp/kvm-intel.ko enable_apicv=0
+insmod /tmp/kvm-intel.ko
 
 without() {
 	echo "$1" >/sys/module/kvm_intel/parameters/without
