@@ -92,7 +92,6 @@ static int describe_vcpu(struct kvm_vcpu *vcpu, void *data)
 
 	lv = to_louver_vcpu(vcpu);
 	if (lv && lv->gates) {
-		state->has_gates = true;
 		state->syscall_gates = lv->syscall_gated;
 		state->event_gates = lv->event_gates;
 	}

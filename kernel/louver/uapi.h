@@ -106,9 +106,9 @@ struct louver_vcpu_state {
 	__u32 vcpu;		/* input: from 0, in order of creation */
 	__u32 condition;
 	__u32 has_views;
-	__u32 has_gates;
 	__u32 syscall_gates;
 	__u32 event_gates;
+	__u32 reserved;
 	__u64 cr3;
 	__u64 lstar;
 	struct louver_range idt, gdt, ldt, tss;

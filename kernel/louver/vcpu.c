@@ -270,6 +270,9 @@ void louver_prepare(struct kvm_vcpu *vcpu)
 		/* Then a request is pending, and this entry will be called off. */
 		if (!vm->protected)
 			return;
+		/* A new kernel may keep a root in the same frame. */
+		if (rebuild)
+			lv->checked_root = LOUVER_NO_GFN;
 		follow_root(lv, root);
 		if (rebuild) {
 			lv->generation = vm->generation;

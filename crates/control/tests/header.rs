@@ -77,7 +77,7 @@ fn layouts_agree() {
         }
         Range "range" { base size }
         VcpuState "vcpu_state" GET_VCPU {
-            vcpu condition has_views has_gates syscall_gates event_gates cr3 lstar idt gdt ldt tss
+            vcpu condition has_views syscall_gates event_gates cr3 lstar idt gdt ldt tss
         }
         Pages "pages" GET_PAGES { vcpu count gpa kinds }
         Read "read" READ { vcpu source gpa data }
