@@ -13,11 +13,11 @@ $(LOUVER): Cargo.toml Cargo.lock $(shell find crates -type f)
 	touch $@
 
 demo:
-	@lab/build-guests
+	@lab/build-guests 6.1
 	@lab/run --add build/guests lab/demo.sh
 
 test:
-	lab/build-guests
+	lab/build-guests old
 	$(CARGO) test --locked
 	tests/install.sh
 	tests/run quick

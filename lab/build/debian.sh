@@ -5,6 +5,9 @@
 private_apt() {
 	local command=$1 state=${apt_state:-$cache/apt}
 	shift
+	[[ ! -e $state/sources.list ]] ||
+		set -- -o Dir::Etc::SourceList="$state/sources.list" -o Dir::Etc::SourceParts=- \
+			-o APT::Architecture="$(<"$state/architecture")" -o APT::Architectures::=all "$@"
 	mkdir -p "$state/lists/partial" "$state/archives/partial"
 	touch "$state/status"
 	flock "$state/busy" "$command" -q \
@@ -16,9 +19,10 @@ private_apt() {
 
 # Mirrors drop superseded versions, so lists more than a few hours old mislead.
 refresh_lists() {
-	[[ -n $(find "$cache/apt/refreshed" -mmin -240 2>/dev/null) ]] && return
+	local stamp=${apt_state:-$cache/apt}/refreshed
+	[[ -n $(find "$stamp" -mmin -240 2>/dev/null) ]] && return
 	private_apt apt-get update
-	touch "$cache/apt/refreshed"
+	touch "$stamp"
 }
 
 # kernel_behind META: the release of the kernel that a meta-package stands for.
@@ -51,20 +55,24 @@ unpack_with_dependencies() {
 	rm -rf "$directory"/usr/share/{doc,man,info,locale}
 }
 
-# fetch_source SUITE PACKAGE: its tarballs, into the current directory.
-fetch_source() {
-	local mirror keyring=/usr/share/keyrings/debian-archive-keyring.gpg
+# from_suite deb|deb-src SUITE ARCHITECTURE COMMAND...: the functions here then use that suite.
+from_suite() {
+	local mirror apt_state keyring=/usr/share/keyrings/debian-archive-keyring.gpg
 	refresh_lists
 	# shellcheck disable=SC2016 # apt expands it
 	mirror=$(private_apt apt-get indextargets --format '$(REPO_URI)' 'Codename: bookworm' | sed -n 1p)
 	[[ -n $mirror ]] || die "apt has no Debian 12 mirror; the lab is built on Debian 12"
-	local apt_state=$PWD/apt
-	local sources=(-o Dir::Etc::SourceList="$apt_state/sources.list" -o Dir::Etc::SourceParts=-)
-	mkdir "$apt_state"
-	echo "deb-src [signed-by=$keyring] $mirror $1 main" >"$apt_state/sources.list"
-	private_apt apt-get "${sources[@]}" update
-	private_apt apt-get "${sources[@]}" source --download-only --tar-only "$2"
-	rm -r "$apt_state"
+	apt_state=$cache/apt-$1-$2-$3
+	mkdir -p "$apt_state"
+	echo "$3" >"$apt_state/architecture"
+	echo "$1 [arch=$3 signed-by=$keyring] $mirror $2 main" >"$apt_state/sources.list"
+	refresh_lists
+	"${@:4}"
+}
+
+# fetch_source SUITE PACKAGE: its tarballs, into the current directory.
+fetch_source() {
+	from_suite deb-src "$1" amd64 private_apt apt-get source --download-only --tar-only "$2"
 }
 
 # install_tools PACKAGE...: the one thing that changes this machine.

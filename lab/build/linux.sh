@@ -2,11 +2,15 @@
 # Debian's kernels, and our KVM modules built for the host's.
 
 unpack_kernel() {
-	local release
+	local release parts
 	release=$(kernel_behind "$1")
-	unpack . "linux-image-$release"
+	# The newest kernels come in several packages, and keep their files under /usr.
+	mapfile -t parts < <(private_apt apt-cache depends "linux-image-$release" |
+		sed -n 's/^ *Depends: \(linux-\(binary\|modules\|base\)-[0-9]\)/\1/p')
+	unpack . "linux-image-$release" "${parts[@]}"
+	[[ -e lib ]] || ln -s usr/lib lib
 	depmod -b . "$release"
-	mv "boot/vmlinuz-$release" vmlinuz
+	mv "$(find . -type f -name 'vmlinuz*' -print -quit)" vmlinuz
 	echo "$release" >release
 }
 

@@ -15,21 +15,34 @@ start_qemu() {
 	echo $! >"/tmp/$name.pid"
 }
 
+# start_with_shell NAME VCPUS [QEMU-ARG]...: with the devices that lab/guest/init talks through.
+start_with_shell() {
+	start_qemu "$@" -chardev "file,id=console,path=/tmp/$1.console,append=on" -serial chardev:console \
+		-device virtio-serial-pci -device virtserialport,chardev=shell
+}
+
 # start_linux NAME KERNEL VCPUS [QEMU-ARG]...: $guest_options replaces `pti=off`,
 # and $guest_image may be `vmlinuz`, which boots slower but has KASLR.
 start_linux() {
-	local name=$1 kernel=/in/guests/$2 vcpus=$3
+	local name=$1 kernel=/in/guests/$2 vcpus=$3 image
 	shift 3
-	start_qemu "$name" "$vcpus" -kernel "$kernel/${guest_image:-vmlinux}" -initrd "$kernel/initrd" \
-		-append "console=ttyS0 quiet cryptomgr.notests ${guest_options:-pti=off}" \
-		-chardev "file,id=console,path=/tmp/$name.console,append=on" -serial chardev:console \
-		-device virtio-serial-pci -device virtserialport,chardev=shell "$@"
+	image=$kernel/${guest_image:-vmlinux}
+	[ -e "$image" ] || image=$kernel/vmlinuz
+	start_with_shell "$name" "$vcpus" -kernel "$image" -initrd "$kernel/initrd" \
+		-append "console=ttyS0 quiet cryptomgr.notests ${guest_options:-pti=off}" "$@"
+}
+
+# start_test_kernel NAME old|windows-shaped VCPUS [QEMU-ARG]...
+start_test_kernel() {
+	local name=$1 kernel=/in/guests/$2/kernel vcpus=$3
+	shift 3
+	start_qemu "$name" "$vcpus" -kernel "$kernel" -serial chardev:shell \
+		-global kvm-pit.lost_tick_policy=discard "$@"
 }
 
 # boot_old NAME VCPUS: the test kernel with the layout of Linux before 4.15.
 boot_old() {
-	start_qemu "$1" "$2" -kernel /in/guests/old -serial chardev:shell \
-		-global kvm-pit.lost_tick_policy=discard
+	start_test_kernel "$1" old "$2"
 	await_guest "$1"
 }
 
@@ -51,6 +64,12 @@ await_guest() {
 boot_linux() {
 	start_linux "$@"
 	await_guest "$1"
+}
+
+# boot_with_tools NAME KERNEL VCPUS [QEMU-ARG]...: needs `--add build/disks`.
+boot_with_tools() {
+	boot_linux "$@" -drive file=/in/disks/tools.img,format=raw,if=virtio,readonly=on
+	in_guest "$1" mount_tools
 }
 
 # in_guest NAME COMMAND

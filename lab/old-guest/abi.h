@@ -7,10 +7,16 @@
  * - The kernel's image is writable and executable throughout.
  * - Each root is copied from a reference table, just before the image's tables.
  *
+ * Built with WINDOWS_SHAPED, it also does what Windows does (windows.c).
+ *
  * This header is what its assembly, its C and its user mode agree on.
  */
 #ifndef ABI_H
 #define ABI_H
+
+#ifndef WINDOWS_SHAPED
+#define WINDOWS_SHAPED	0
+#endif
 
 #define PAGE		4096
 #define KERNEL_MAP	0xffffffff80000000
@@ -40,10 +46,11 @@ typedef uint64_t u64;
 enum syscall {
 	SYS_INCREMENT, SYS_READ, SYS_WRITE, SYS_DROP_PAGE, SYS_ROUND, SYS_ROUNDS, SYS_PLACE,
 	SYS_SELF_CHECK, SYS_HOTPLUG, SYS_REUSE, SYS_SWAP_IDT, SYS_NMIS, SYS_DISGUISE,
-	SYS_SELF_MAP, SYS_REWRITE, SYS_LOW_PAGE, SYS_NEST, SYS_PARK_LOW, SYS_FAIL,
+	SYS_SELF_MAP, SYS_REWRITE, SYS_LOW_PAGE, SYS_NEST, SYS_PARK_LOW, SYS_SPLIT_ROOT,
+	SYS_FAIL,
 };
 
-enum place { PLACE_TEXT, PLACE_DATA, PLACE_DIRECT_MAP };
+enum place { PLACE_TEXT, PLACE_DATA, PLACE_DIRECT_MAP, PLACE_SESSION, PLACE_OWN_TABLES };
 
 void user_shell(void);
 void user_worker(void);

@@ -13,6 +13,12 @@
 #define VMALLOC		0xffffc90000000000
 #define MODULES		0xffffffffa0000000
 
+#define ADDRESS		0x000ffffffffff000
+#define SELF_MAP_SLOT	493
+#define SELF_MAP	(0xffff000000000000 | (u64)SELF_MAP_SLOT << 39)
+#define POOL		0xffffffffc0000000
+#define SESSION		0xfffff90000000000
+
 #define TIMER_VECTOR	0xef
 #define TASKS_PER_CPU	3
 
@@ -35,7 +41,8 @@ struct cpu {
 	struct cpu *self;
 	u64 kernel_stack, user_rsp;
 	struct task tasks[TASKS_PER_CPU];
-	int current;
+	int current, has_pool;
+	u64 ticks, checksum;
 	struct tss tss;
 	u64 gdt[16] __attribute__((aligned(PAGE)));
 	char ist_stacks[3][PAGE] __attribute__((aligned(PAGE)));
@@ -99,6 +106,10 @@ u64 new_stack(void);
 /* setup.c */
 void load_idt(int debug);
 u64 checksum_self(void);
+
+/* windows.c */
+void shape_root(u64 *root);
+void do_windows_chores(void);
 
 /* tasks.c */
 _Noreturn void run_tasks(struct cpu *cpu);

@@ -2,7 +2,6 @@
 #include "kernel.h"
 
 #define HEAP		0x2000000
-#define ADDRESS		0x000ffffffffff000
 
 void *new_page(void)
 {
@@ -38,6 +37,8 @@ u64 *new_root(void)
 	for (u64 offset = 0; offset < (u64)(user_end - user_start); offset += PAGE)
 		map(root, (u64)user_start + offset, ((u64)user_image + offset) | PRESENT | USER);
 	map(root, USER_STACK, physical(new_page()) | USER_PAGE);
+	if (WINDOWS_SHAPED)
+		shape_root(root);
 	return root;
 }
 

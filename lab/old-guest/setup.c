@@ -26,7 +26,7 @@ struct cpu cpus[MAX_CPUS];
 int cpu_count;
 
 static struct {
-	u64 neighbour[8];
+	u64 gdts[MAX_CPUS][16];
 	u64 idts[2][256][2];
 } tables __attribute__((aligned(PAGE)));
 
@@ -67,19 +67,20 @@ u64 checksum_self(void)
 
 static void load_segments(struct cpu *cpu)
 {
-	struct table_register gdtr = { sizeof(cpu->gdt) - 1, (u64)cpu->gdt };
+	u64 *gdt = WINDOWS_SHAPED ? tables.gdts[cpu - cpus] : cpu->gdt;
+	struct table_register gdtr = { sizeof(cpu->gdt) - 1, (u64)gdt };
 	u64 tss = (u64)&cpu->tss;
 
 	cpu->tss.ist[0] = (u64)cpu->ist_stacks[0] + PAGE;
 	cpu->tss.ist[1] = (u64)cpu->ist_stacks[2] + PAGE;
 	cpu->tss.io_bitmap = sizeof(cpu->tss);
-	cpu->gdt[KERNEL_CS / 8] = 0x00af9b000000ffff;
-	cpu->gdt[KERNEL_CS / 8 + 1] = 0x00cf93000000ffff;
-	cpu->gdt[USER_DS / 8] = 0x00cff3000000ffff;
-	cpu->gdt[USER_CS / 8] = 0x00affb000000ffff;
-	cpu->gdt[TSS_SELECTOR / 8] = (sizeof(cpu->tss) - 1) | (tss & 0xffffff) << 16 |
+	gdt[KERNEL_CS / 8] = 0x00af9b000000ffff;
+	gdt[KERNEL_CS / 8 + 1] = 0x00cf93000000ffff;
+	gdt[USER_DS / 8] = 0x00cff3000000ffff;
+	gdt[USER_CS / 8] = 0x00affb000000ffff;
+	gdt[TSS_SELECTOR / 8] = (sizeof(cpu->tss) - 1) | (tss & 0xffffff) << 16 |
 				     0x89UL << 40 | (tss >> 24) << 56;
-	cpu->gdt[TSS_SELECTOR / 8 + 1] = tss >> 32;
+	gdt[TSS_SELECTOR / 8 + 1] = tss >> 32;
 	asm volatile("lgdt %0; ltr %w1" : : "m"(gdtr), "r"(TSS_SELECTOR) : "memory");
 }
 

@@ -4,7 +4,7 @@
 #define SERIAL		0x3f8
 #define APIC_LINT0	0x835
 #define HOTPLUG_SLOT	400
-#define SELF_MAP_SLOT	493
+#define RAM_LIMIT	0x100000000
 
 static u64 secret = 1;
 
@@ -29,16 +29,28 @@ static u64 count_rounds(void)
 
 static u64 place(enum place place)
 {
-	return place == PLACE_TEXT ? (u64)text_start + 2 * PAGE :
-	       place == PLACE_DATA ? (u64)&secret : DIRECT_MAP + physical(&secret);
+	const u64 places[] = {
+		[PLACE_TEXT] = (u64)text_start + 2 * PAGE,
+		[PLACE_DATA] = (u64)&secret,
+		[PLACE_DIRECT_MAP] = DIRECT_MAP + physical(&secret),
+		[PLACE_SESSION] = SESSION,
+		[PLACE_OWN_TABLES] = SELF_MAP + USER_STACK / PAGE * 8,
+	};
+
+	return places[place];
 }
 
-/* Adds a top-level entry far from the others: to the reference, then to each root. */
-static u64 hotplug(void)
+/*
+ * Adds a top-level entry far from the others: to the reference, then to each
+ * root. It may first use the last address under the entry that it added before.
+ */
+static u64 hotplug(int after_filling)
 {
 	static u64 slot = HOTPLUG_SLOT;
 	u64 address = 0xffff000000000000 | ++slot << 39;
 
+	if (after_filling)
+		map(reference_root, address - PAGE, physical(&secret) / PAGE * PAGE | KERNEL_PAGE);
 	map(reference_root, address, physical(&secret) / PAGE * PAGE | KERNEL_PAGE);
 	for (int cpu = 0; cpu < cpu_count; cpu++)
 		for (int i = 0; i < TASKS_PER_CPU; i++)
@@ -118,14 +130,32 @@ static void nest(void)
 		     : "=&r"(scratch) : "m"(regions[0]), "m"(regions[1]) : "memory");
 }
 
-/* Stops for good with its IDT in the lower half, as firmware and loaders have it. */
+/* Moves the shell to copies of the tables that map the kernel's image, as KPTI has. */
+static void split_root(void)
+{
+	u64 *link = &current()->root[511];
+
+	for (int level = 0; level < 2; level++) {
+		u64 *table = (u64 *)(DIRECT_MAP + (*link & ADDRESS)), *copy = new_page();
+
+		for (int i = 0; i < 512; i++)
+			copy[i] = (table[i] & ADDRESS) < RAM_LIMIT ? table[i] : 0;
+		*link = physical(copy) | KERNEL_PAGE;
+		link = &copy[510];
+	}
+	asm volatile("mov %%cr4, %%rax; xor $0x80, %%al; mov %%rax, %%cr4\n"	/* PGE */
+		     "xor $0x80, %%al; mov %%rax, %%cr4" : : : "rax", "memory");
+}
+
+/* Spins for good with its IDT in the lower half. */
 static void park_low(void)
 {
 	const char idtr[10] = {};
 
 	asm volatile("cli; lidt %0" : : "m"(idtr));
 	print("guest-status=0\n");
-	asm volatile("hlt");
+	for (;;)
+		;
 }
 
 static u64 run_syscall(enum syscall number, u64 argument)
@@ -150,7 +180,7 @@ static u64 run_syscall(enum syscall number, u64 argument)
 	case SYS_SELF_CHECK:
 		return checksum_self();
 	case SYS_HOTPLUG:
-		return hotplug();
+		return hotplug(argument);
 	case SYS_REUSE:
 		reuse_code_page(argument);
 		return 0;
@@ -175,6 +205,9 @@ static u64 run_syscall(enum syscall number, u64 argument)
 		return 0;
 	case SYS_NEST:
 		nest();
+		return 0;
+	case SYS_SPLIT_ROOT:
+		split_root();
 		return 0;
 	case SYS_PARK_LOW:
 		park_low();

@@ -90,7 +90,8 @@ static void handle_page_fault(struct registers *registers)
 static void check_frame(const struct registers *registers)
 {
 	if (registers->cs == KERNEL_CS) {
-		if (registers->rip < (u64)text_start || registers->rip >= (u64)text_end)
+		if (registers->rip < (u64)text_start ||
+		    (registers->rip >= (u64)text_end && !(WINDOWS_SHAPED && registers->rip >= POOL)))
 			fail("interrupted outside the text, at ", registers->rip);
 	} else if (registers->vector > 3 && (u64)(registers + 1) != current()->stack_top) {
 		fail("entered on the wrong stack, at ", (u64)registers);
@@ -123,8 +124,11 @@ void handle_event(struct registers *registers)
 		break;
 	case TIMER_VECTOR:
 		write_msr(APIC_EOI, 0);
-		if (registers->cs == USER_CS)
-			switch_to(this_cpu(), &current()->rsp, (this_cpu()->current + 1) % TASKS_PER_CPU);
+		if (registers->cs != USER_CS)
+			break;
+		if (WINDOWS_SHAPED)
+			do_windows_chores();
+		switch_to(this_cpu(), &current()->rsp, (this_cpu()->current + 1) % TASKS_PER_CPU);
 		break;
 	default:
 		fail("unexpected vector ", registers->vector);

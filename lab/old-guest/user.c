@@ -24,9 +24,19 @@ static void expect(u64 got, u64 expected)
 	expect(rcx, ~(seed));							\
 } while (0)
 
+/* Reads the GDT, by an instruction that KVM cannot emulate. */
+static u64 stack_limit(void)
+{
+	uint32_t limit = 0;
+
+	asm volatile("lsl %1, %0" : "+r"(limit) : "r"(USER_DS));
+	return limit;
+}
+
 void user_worker(void)
 {
 	for (u64 round = 1;; round++) {
+		expect(stack_limit(), 0xffffffff);
 		for (int i = 0; i < 20; i++) {
 			expect(call(SYS_INCREMENT, round << i), (round << i) + 1);
 			expect_event("int $0x80", round << i, 1);
@@ -96,12 +106,15 @@ static int run(const char *command)
 		print_number("text=", touch(call(SYS_PLACE, PLACE_TEXT)));
 		print_number(" data=", touch(call(SYS_PLACE, PLACE_DATA)));
 		print_number(" direct-map=", touch(call(SYS_PLACE, PLACE_DIRECT_MAP)));
+	} else if (same(command, "own-exposure")) {
+		print_number("session=", touch(call(SYS_PLACE, PLACE_SESSION)));
+		print_number(" tables=", touch(call(SYS_PLACE, PLACE_OWN_TABLES)));
 	} else if (same(command, "rounds")) {
 		print_number("", call(SYS_ROUNDS, 0));
 	} else if (same(command, "checksum")) {
 		print_number("", call(SYS_SELF_CHECK, 0));
-	} else if (same(command, "hotplug")) {
-		print_number("", touch(call(SYS_HOTPLUG, 0)));
+	} else if (same(command, "hotplug") || same(command, "fill-and-hotplug")) {
+		print_number("", touch(call(SYS_HOTPLUG, !same(command, "hotplug"))));
 	} else if (same(command, "reuse-module") || same(command, "reuse-alias")) {
 		print_number("", touch_from_reused_page(same(command, "reuse-module")));
 	} else if (same(command, "rewrite")) {
@@ -116,6 +129,8 @@ static int run(const char *command)
 		call(SYS_SELF_MAP, 0);
 	} else if (same(command, "low-page")) {
 		call(SYS_LOW_PAGE, 0);
+	} else if (same(command, "split-root")) {
+		call(SYS_SPLIT_ROOT, 0);
 	} else if (same(command, "nest")) {
 		call(SYS_NEST, 0);
 	} else if (same(command, "park-low")) {

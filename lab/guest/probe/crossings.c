@@ -9,6 +9,8 @@
 
 #include "probe.h"
 
+#ifdef __x86_64__
+
 #define LDT_SELECTOR 7
 #define UNUSED_PORT 0x80
 
@@ -34,15 +36,6 @@ static void raise_exceptions(void)
 	expect_signal(SIGSEGV, "int $0x21");
 	expect_signal(SIGSEGV, "int $14");
 	expect_signal(SIGSEGV, "movb $0, 0");
-}
-
-static void use_int80(void)
-{
-	long result = 20; /* getpid, on i386 */
-
-	asm volatile("int $0x80" : "+a"(result) : : "r8", "r9", "r10", "r11");
-	if (result != getpid())
-		errx(1, "int $0x80 gave a wrong result");
 }
 
 static void use_io_bitmap(void)
@@ -115,7 +108,7 @@ int cross_oddly(long rounds)
 {
 	while (rounds--) {
 		raise_exceptions();
-		use_int80();
+		make_int80_calls(1);
 		use_io_bitmap();
 		use_ldt();
 		fault_in_iret();
@@ -123,3 +116,5 @@ int cross_oddly(long rounds)
 	}
 	return 0;
 }
+
+#endif

@@ -3,9 +3,9 @@
  * present in user mode. It records the processor's error code: 0x5 for a
  * present page, 0x4 for an absent one. Every read here faults; none yields data.
  */
-#include <elf.h>
 #include <err.h>
 #include <fcntl.h>
+#include <link.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,10 +15,19 @@
 
 #define TRACING "/sys/kernel/tracing/"
 #define EVENT TRACING "events/exceptions/page_fault_user/"
+#ifdef __x86_64__
 #define KERNEL_IMAGE 0xffffffff80000000UL
+#define KERNEL_FAULTS "address >= 0xff00000000000000"
+#else
+#define KERNEL_IMAGE 0xc0000000UL
+#define KERNEL_FAULTS "address >= 0xc0000000"
+#endif
+
+typedef ElfW(Ehdr) elf_header;
+typedef ElfW(Phdr) elf_segment;
 
 struct places {
-	uint64_t text, data, direct_map;
+	uintptr_t text, data, direct_map;
 };
 
 static FILE *must_open(const char *path, const char *mode)
@@ -38,7 +47,7 @@ static void set(const char *path, const char *value)
 		err(2, "%s", path);
 }
 
-static uint64_t physical_start(const char *name)
+static uintptr_t physical_start(const char *name)
 {
 	FILE *file = must_open("/proc/iomem", "r");
 	char line[128];
@@ -55,16 +64,16 @@ static uint64_t physical_start(const char *name)
 /* The headers of /proc/kcore give the addresses, whatever KASLR did. */
 static struct places find_places(void)
 {
-	uint64_t text = physical_start("Kernel code"), data = physical_start("Kernel data");
+	uintptr_t text = physical_start("Kernel code"), data = physical_start("Kernel data");
 	FILE *core = must_open("/proc/kcore", "r");
 	struct places places = {};
-	Elf64_Ehdr header;
-	Elf64_Phdr segment;
+	elf_header header;
+	elf_segment segment;
 
 	if (fread(&header, sizeof(header), 1, core) != 1)
 		err(2, "/proc/kcore");
 	for (int i = 0; i < header.e_phnum && fread(&segment, sizeof(segment), 1, core); i++) {
-		uint64_t offset = segment.p_vaddr - segment.p_paddr;
+		uintptr_t offset = segment.p_vaddr - segment.p_paddr;
 
 		if (segment.p_type != PT_LOAD || segment.p_paddr > data ||
 		    data - segment.p_paddr >= segment.p_memsz)
@@ -77,6 +86,9 @@ static struct places find_places(void)
 		}
 	}
 	fclose(core);
+	/* A 32-bit kernel's image is part of its direct map. */
+	if (sizeof(long) == 4)
+		places.direct_map = places.data + 64 * PAGE;
 	if (!places.text || !places.direct_map)
 		errx(2, "cannot find the kernel in /proc/kcore");
 	return places;
@@ -85,7 +97,7 @@ static struct places find_places(void)
 static void start_tracing(void)
 {
 	set(TRACING "trace", "");
-	set(EVENT "filter", "address >= 0xffff800000000000");
+	set(EVENT "filter", KERNEL_FAULTS);
 	set(EVENT "enable", "1");
 }
 
@@ -107,7 +119,7 @@ static int stop_tracing(long *codes, int room)
 	return count;
 }
 
-static void touch(uint64_t address)
+static void touch(uintptr_t address)
 {
 	if (!sigsetjmp(recovery, 1))
 		asm volatile("testb $0, (%0)" : : "r"(address));
@@ -130,7 +142,7 @@ int show_exposure(long unused)
 }
 
 /* The instruction after VMFUNC faults, and its error code tells which view it ran in. */
-static int touch_after_vmfunc(uint32_t function, uint32_t index, uint64_t address)
+static int touch_after_vmfunc(uint32_t function, uint32_t index, uintptr_t address)
 {
 	int signal = sigsetjmp(recovery, 1);
 
@@ -144,7 +156,7 @@ int try_vmfunc(long rounds)
 	static const uint32_t functions[] = { 1, 2, 63, 64, -1 };
 	static const uint32_t far_indexes[] = { 512, 513, 0x10000, 0x80000000, -1 };
 	int refused = 0, accepted = 0, present = 0, traced;
-	uint64_t address = find_places().data;
+	uintptr_t address = find_places().data;
 	long codes[1024];
 
 	recover_from(SIGSEGV);

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/syscall.h>
+#include <unistd.h>
 
 #include "probe.h"
 
@@ -25,12 +26,17 @@ void recover_from(int signal)
 	catch(signal, recover);
 }
 
+/* A 32-bit C library enters by SYSENTER, through the vDSO. */
 long null_syscall(void)
 {
+#ifdef __x86_64__
 	long result;
 
 	asm volatile("syscall" : "=a"(result) : "a"(SYS_getppid) : "rcx", "r11");
 	return result;
+#else
+	return getppid();
+#endif
 }
 
 static int do_nothing(long unused)
@@ -45,14 +51,19 @@ static const struct {
 	{ "exposure", show_exposure },
 	{ "vmfunc", try_vmfunc },
 	{ "syscalls", make_syscalls },
+	{ "int80", make_int80_calls },
 	{ "faults", make_faults },
+	{ "filter", use_filter },
 	{ "processes", make_processes },
 	{ "instructions", count_instructions },
 	{ "load", run_load },
 	{ "progress", await_progress },
 	{ "rounds", show_rounds },
+#ifdef __x86_64__
 	{ "crossings", cross_oddly },
 	{ "vsyscall", use_vsyscall },
+#endif
+	{ "nmis", set_nmi_rate },
 	{ "nothing", do_nothing },
 };
 

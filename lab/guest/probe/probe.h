@@ -18,7 +18,9 @@ int show_exposure(long unused);
 int try_vmfunc(long rounds);
 
 int make_syscalls(long count);
+int make_int80_calls(long count);
 int make_faults(long count);
+int use_filter(long unused);
 int make_processes(long count);
 int count_instructions(long unused);
 int run_load(long unused);
@@ -27,5 +29,6 @@ int show_rounds(long unused);
 
 int cross_oddly(long rounds);
 int use_vsyscall(long unused);
+int set_nmi_rate(long per_second);
 
 #endif

@@ -1,9 +1,15 @@
 /* Ordinary crossings between user and kernel, in bulk. */
 #include <err.h>
+#include <errno.h>
 #include <fcntl.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 #include <x86intrin.h>
@@ -20,6 +26,24 @@ int make_syscalls(long count)
 	return 0;
 }
 
+int make_int80_calls(long count)
+{
+	long self = getpid();
+
+	while (count--) {
+		long result = 20; /* getpid, on i386 */
+
+#ifdef __x86_64__
+		asm volatile("int $0x80" : "+a"(result) : : "r8", "r9", "r10", "r11");
+#else
+		asm volatile("int $0x80" : "+a"(result));
+#endif
+		if (result != self)
+			errx(1, "int $0x80 gave a wrong result");
+	}
+	return 0;
+}
+
 int make_faults(long count)
 {
 	long *page = mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -32,6 +56,24 @@ int make_faults(long count)
 		if (madvise(page, PAGE, MADV_DONTNEED))
 			err(2, "madvise");
 	}
+	return 0;
+}
+
+/* A seccomp filter is BPF, which the kernel compiles. This one fails getppid. */
+int use_filter(long unused)
+{
+	struct sock_filter code[] = {
+		BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+		BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_getppid, 0, 1),
+		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EDOM),
+		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+	};
+	struct sock_fprog program = { sizeof(code) / sizeof(*code), code };
+
+	if (prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program))
+		err(2, "seccomp");
+	if (null_syscall() != -EDOM)
+		errx(1, "the filter did not run");
 	return 0;
 }
 
@@ -69,7 +111,7 @@ int count_instructions(long unused)
 		if (spent < least)
 			least = spent;
 	}
-	printf("%lu\n", (least + batch / 2) / batch);
+	printf("%d\n", (int)((least + batch / 2) / batch));
 	return 0;
 }
 
@@ -108,7 +150,9 @@ int run_load(long unused)
 		make_syscalls(50);
 		make_faults(5);
 		make_processes(1);
+#ifdef __x86_64__
 		cross_oddly(1);
+#endif
 		board->rounds[slot]++;
 	}
 }

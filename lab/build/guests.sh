@@ -1,0 +1,101 @@
+# shellcheck shell=bash disable=SC2154
+# The guests: Debian's kernels with a small initramfs, and our own test kernel.
+
+# A suite, an architecture and a meta-package.
+declare -A guest_kernels=(
+	[5.10]="bullseye amd64 linux-image-amd64"
+	[6.1]="bookworm amd64 linux-image-amd64"
+	[newest]="sid amd64 linux-image-amd64"
+	[pae]="bookworm i386 linux-image-686-pae"
+	[no-pae]="bookworm i386 linux-image-686"
+)
+
+# need_guest_kernel NAME: sets $kernel, a directory, and $architecture.
+need_guest_kernel() {
+	local suite package
+	kernel=$host_kernel architecture=amd64
+	[[ $1 != 6.12 ]] || return 0
+	read -r suite architecture package <<<"${guest_kernels[$1]}"
+	kernel=$cache/linux-$1
+	cached "$kernel" "fetching Debian's Linux ($1)" from_suite deb "$suite" "$architecture" unpack_kernel "$package"
+}
+
+# An uncompressed kernel saves the emulated guest from unpacking itself.
+unpack_vmlinux() {
+	local image=$1/vmlinuz sectors offset length
+	# These are setup_sects, payload_offset and payload_length of the boot protocol.
+	read -r sectors < <(od -An -tu1 -j $((0x1f1)) -N1 "$image")
+	read -r offset length < <(od -An -tu4 -j $((0x248)) -N8 "$image")
+	# The payload ends with four bytes of size. This also unpacks xz.
+	dd if="$image" iflag=skip_bytes,count_bytes skip=$(((sectors + 1) * 512 + offset)) \
+		count=$((length - 4)) status=none | zstd -dc >vmlinux
+}
+
+# build_probe FILE [GCC-OPTION]...
+build_probe() {
+	gcc -O2 -Wall -Werror -static -s -o "$@" "$root"/lab/guest/probe/*.c
+}
+
+add_programs() {
+	if [[ $architecture == i386 ]]; then
+		cached "$cache/busybox-i386" "fetching a 32-bit busybox" \
+			from_suite deb bookworm i386 unpack . busybox-static
+		cp "$cache/busybox-i386/bin/busybox" "$1"
+		build_probe "$1/probe" -m32
+	else
+		cp "$cache/busybox/bin/busybox" "$1"
+		build_probe "$1/probe"
+		build_probe "$1/probe32" -m32
+	fi
+}
+
+# build_linux_guest DIRECTORY
+build_linux_guest() {
+	local tree=$1/tree
+	cp "$kernel/vmlinuz" "$1"
+	if [[ $architecture == amd64 ]]; then
+		cached "$kernel-vmlinux" "unpacking Linux $(<"$kernel/release")" unpack_vmlinux "$kernel"
+		cp "$kernel-vmlinux/vmlinux" "$1"
+	fi
+	mkdir -p "$tree/bin"
+	add_programs "$tree/bin"
+	cp "$root/lab/guest/init" "$tree"
+	copy_modules "$kernel" "$tree/modules" virtio_pci virtio_console
+	copy_modules "$kernel" "$tree/spare" dummy msr
+	copy_modules "$kernel" "$tree/disk-modules" virtio_blk erofs
+	pack_initramfs "$tree" >"$1/initrd"
+	rm -r "${tree:?}"/*
+	# For kexec.
+	cp "$1"/{vmlinuz,initrd} "$tree"
+	make_disk "$tree" "$1/files.img"
+	rm -r "$tree"
+}
+
+# build_test_kernel FILE [GCC-OPTION]...
+build_test_kernel() (
+	local objects
+	objects=$(mktemp -d)
+	cd "$objects" || exit
+	gcc -c -O2 -Wall -Werror -ffreestanding -fno-pie -fno-stack-protector -fcf-protection=none \
+		-mcmodel=kernel -mno-red-zone -mgeneral-regs-only "${@:2}" "$root"/lab/old-guest/*.[cS]
+	ld -T "$root/lab/old-guest/link.ld" -z noexecstack --no-warn-rwx-segments -o "$1" ./*.o
+	rm -r "$objects"
+)
+
+# refresh_guest NAME: brings build/guests/NAME up to date.
+refresh_guest() {
+	local guest=$build/guests/$1 kernel=$host_kernel architecture inputs sources
+	[[ $1 == old || $1 == windows-shaped ]] || need_guest_kernel "$1"
+	mapfile -t sources < <(find "$root"/lab/*guest -type f | sort)
+	inputs=$(digest "${BASH_SOURCE[0]}" "${sources[@]}" "$kernel/release")
+	[[ $(cat "$guest/inputs" 2>/dev/null) == "$inputs" ]] && return
+	say "building the guest $1"
+	rm -rf "$guest"
+	mkdir -p "$guest"
+	case $1 in
+	old) build_test_kernel "$guest/kernel" ;;
+	windows-shaped) build_test_kernel "$guest/kernel" -DWINDOWS_SHAPED=1 ;;
+	*) build_linux_guest "$guest" ;;
+	esac
+	echo "$inputs" >"$guest/inputs"
+}
