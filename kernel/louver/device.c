@@ -7,7 +7,6 @@
 #include <linux/miscdevice.h>
 
 #include "louver.h"
-#include "x86.h"
 
 #define PROTECTION_NEEDS (LOUVER_HOST_EPT | LOUVER_HOST_TDP_MMU | LOUVER_HOST_PLAIN_VMX | \
 			  LOUVER_HOST_UNRESTRICTED_GUEST | LOUVER_HOST_DESCRIPTOR_EXITS)
@@ -33,6 +32,8 @@ struct call {
 	u64 argument[];
 };
 
+bool louver_mbec __ro_after_init;
+
 static struct workqueue_struct *workers;
 
 static void put_call(struct call *call)
@@ -56,7 +57,7 @@ static u32 host_features(void)
 	       (vmcs_config.cpu_based_2nd_exec_ctrl & SECONDARY_EXEC_DESC ?
 			LOUVER_HOST_DESCRIPTOR_EXITS : 0) |
 	       (plain ? LOUVER_HOST_PLAIN_VMX : 0) |
-	       (vmfunc ? LOUVER_HOST_VMFUNC : 0) |
+	       (vmfunc ? LOUVER_HOST_VMFUNC : 0) | (louver_mbec ? LOUVER_HOST_MBEC : 0) |
 	       (cpu_has_vmx_ept_execute_only() ? LOUVER_HOST_EXECUTE_ONLY : 0);
 }
 
@@ -92,7 +93,8 @@ static int hold(struct binding *binding, const struct louver_hold *request)
 
 static int protect(struct louver_vm *vm, struct louver_protect *request)
 {
-	if (request->reserved[0] || request->reserved[1])
+	if (request->reserved || request->tracker < LOUVER_TRACK_REFERENCE ||
+	    request->tracker > LOUVER_TRACK_L3)
 		return -EINVAL;
 	return host_has(PROTECTION_NEEDS) ? louver_protect(vm, request) : -ENODEV;
 }
@@ -111,6 +113,8 @@ static int dispatch(struct binding *binding, unsigned int command, void *argumen
 		if (((struct louver_plan *)argument)->base && !host_has(GATES_NEED))
 			return -ENODEV;
 		return louver_set_plan(vm, argument);
+	case LOUVER_TRY_PLAN:
+		return louver_try_plan(vm, argument);
 	case LOUVER_GET_STATUS:
 		return louver_get_status(vm, argument);
 	case LOUVER_GET_VCPU:
@@ -279,11 +283,19 @@ static const struct louver_ops ops = {
 	.destroy = louver_vm_destroy,
 };
 
+/* An entry that KVM ages keeps its right for user mode, and so is execute-only. */
+static bool can_use_mbec(void)
+{
+	return enable_ept && cpu_has_vmx_ept_execute_only() &&
+	       (__rdmsr(MSR_IA32_VMX_PROCBASED_CTLS2) >> 32 & SECONDARY_EXEC_MODE_BASED_EPT_EXEC);
+}
+
 /* KVM serves on without us if this fails. */
 void louver_init(void)
 {
 	int r;
 
+	louver_mbec = can_use_mbec();
 	workers = alloc_workqueue("louver", WQ_UNBOUND, 0);
 	r = workers ? louver_window_init() : -ENOMEM;
 	if (!r) {

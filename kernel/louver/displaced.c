@@ -25,6 +25,8 @@ static const struct form forms[] = {
 	{ { 0x0f, 0x01, 0xf8 }, 3 },					/* swapgs */
 	{ { 0x8b }, 1, WITH_MODRM(ANY_REG) },				/* mov to a register */
 	{ { 0x89 }, 1, WITH_MODRM(ANY_REG), .register_only = true },
+	{ { 0x31 }, 1, WITH_MODRM(ANY_REG), .register_only = true },	/* xor */
+	{ { 0x9d }, 1 },						/* popf */
 	{ { 0x50 }, 1, 0x0f },						/* push, pop */
 	{ { 0xff }, 1, WITH_MODRM(6) },					/* push */
 	{ { 0x83 }, 1, WITH_MODRM(ANY_REG), .register_only = true, .immediate = 1 },
@@ -37,6 +39,8 @@ static const struct form forms[] = {
 	{ { 0xe9 }, 1, .immediate = 4, .kind = LOUVER_INSN_JUMP },
 	{ { 0x70 }, 1, 0x0f, .immediate = 1, .kind = LOUVER_INSN_BRANCH },
 	{ { 0x0f, 0x80 }, 2, 0x0f, .immediate = 4, .kind = LOUVER_INSN_BRANCH },
+	{ { 0xfb }, 1, .kind = LOUVER_INSN_STI },
+	{ { 0x0f, 0x35 }, 2, .kind = LOUVER_INSN_SYSEXIT },
 	{ { 0x0f, 0x07 }, 2, .kind = LOUVER_INSN_SYSRET },
 	{ { 0xcf }, 1, .kind = LOUVER_INSN_IRET },
 };
@@ -103,6 +107,7 @@ static bool prefixes_fit(const struct louver_insn *insn, struct prefixes prefixe
 		return !prefixes.rex;	/* 0x90 would be an exchange */
 	case LOUVER_INSN_VERW:
 		return !prefixes.length && insn->displacement;
+	case LOUVER_INSN_SYSEXIT:
 	case LOUVER_INSN_SYSRET:
 		return !prefixes.gs && !prefixes.operand_size;
 	case LOUVER_INSN_IRET:

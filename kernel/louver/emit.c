@@ -24,7 +24,8 @@
 #define VERW		"\x0f\x00\x2d"
 #define JMP		"\xe9"
 
-#define CONDITION_ZERO	4
+#define CONDITION_ZERO		4
+#define CONDITION_NOT_ZERO	5
 
 struct emitter {
 	struct louver_gates *gates;
@@ -123,11 +124,11 @@ static void move_event_frame(struct emitter *e, unsigned int vector)
 		emit_access(e, PUSH, SCRATCH(event.error_code));
 }
 
-/* The gate for @vector; the one after the last vector is SYSCALL's. */
-static int emit_entry(struct louver_gates *gates, unsigned int vector, u64 handler)
+static int emit_entry(struct louver_gates *gates, unsigned int entry)
 {
-	unsigned int start = vector * LOUVER_EVENT_GATE_SIZE;
-	struct emitter e = { gates, start, start + LOUVER_EVENT_GATE_SIZE };
+	u64 handler = louver_entry_handler(&gates->plan, entry);
+	unsigned int start = entry * LOUVER_ENTRY_GATE_SIZE;
+	struct emitter e = { gates, start, start + LOUVER_ENTRY_GATE_SIZE };
 
 	if (!handler)
 		return 0;
@@ -137,8 +138,8 @@ static int emit_entry(struct louver_gates *gates, unsigned int vector, u64 handl
 	save_registers(&e);
 	WARN_ON_ONCE(e.offset != start + LOUVER_ENTRY_SAVED);
 	change_view(&e, LOUVER_KERNEL_VIEW);
-	if (vector < LOUVER_VECTORS)
-		move_event_frame(&e, vector);
+	if (entry < LOUVER_VECTORS)
+		move_event_frame(&e, entry);
 	restore_registers(&e);
 	emit_jump(&e, handler);
 	return e.error;
@@ -146,11 +147,11 @@ static int emit_entry(struct louver_gates *gates, unsigned int vector, u64 handl
 
 int louver_emit_entries(struct louver_gates *gates)
 {
-	int r = emit_entry(gates, LOUVER_VECTORS, gates->plan.syscall);
+	int r = 0;
 
-	for (int vector = 0; vector < LOUVER_VECTORS && !r; vector++)
-		if (louver_may_gate(vector))
-			r = emit_entry(gates, vector, gates->plan.handlers[vector]);
+	for (int entry = 0; entry < LOUVER_ENTRIES && !r; entry++)
+		if (louver_may_gate(entry))
+			r = emit_entry(gates, entry);
 	return r;
 }
 
@@ -202,6 +203,9 @@ static void move_iret_frame(struct emitter *e, u64 iret)
 {
 	emit_literal(e, "\xf6\x44\x24\x08\x03");	/* testb $3, 8(%rsp) */
 	emit_branch(e, CONDITION_ZERO, iret);		/* a return to the kernel */
+	/* IRETQ to a 16-bit stack keeps the top of RSP, and the guest has chosen that. */
+	emit_literal(e, "\xf6\x44\x24\x20\x04");	/* testb $4, 32(%rsp) */
+	emit_branch(e, CONDITION_NOT_ZERO, iret);	/* a stack from the LDT */
 	emit_access(e, STORE_RSP, PRIVATE(rsp));
 	e->state.stack_saved = true;
 	for (int word = 0; word < 5; word++)
@@ -209,11 +213,20 @@ static void move_iret_frame(struct emitter *e, u64 iret)
 	emit_access(e, POINT_RSP, SCRATCH(iret_frame));
 }
 
+static bool is_return(const struct louver_insn *insn)
+{
+	return insn->kind == LOUVER_INSN_SYSRET || insn->kind == LOUVER_INSN_SYSEXIT ||
+	       insn->kind == LOUVER_INSN_IRET;
+}
+
 /* Writes exit gate @index, and the @jump that replaces the first instruction of @path. */
 int louver_emit_exit(struct louver_gates *gates, int index, const struct louver_insn *path,
 		     u8 jump[LOUVER_JUMP_SIZE])
 {
 	const struct louver_insn *last = &path[gates->plan.exits[index].count - 1];
+	/* STI holds interrupts off for one instruction only, so it stays beside SYSEXIT. */
+	bool ends_with_sti = last->kind == LOUVER_INSN_SYSEXIT && last[-1].kind == LOUVER_INSN_STI &&
+			     last[-1].address + last[-1].length == last->address;
 	unsigned int start = LOUVER_EXIT_GATES + index * LOUVER_EXIT_GATE_SIZE;
 	struct emitter e = { gates, start, start + LOUVER_EXIT_GATE_SIZE, 0, &gates->exits[index] };
 
@@ -221,15 +234,14 @@ int louver_emit_exit(struct louver_gates *gates, int index, const struct louver_
 		     LOUVER_CODE_PAGES * PAGE_SIZE);
 
 	/* One whole instruction is replaced, so every address that the guest knows stays good. */
-	if (path->length < LOUVER_JUMP_SIZE ||
-	    (last->kind != LOUVER_INSN_SYSRET && last->kind != LOUVER_INSN_IRET))
+	if (path->length < LOUVER_JUMP_SIZE || !is_return(last))
 		return -EINVAL;
 	jump[0] = JMP[0];
 	put_displacement(&e, jump + 1, path->address + LOUVER_JUMP_SIZE, here(&e));
 
 	for (;; path++) {
 		e.state = (struct louver_unwind){ .origin = path->address, .resume = e.offset };
-		if (path == last)
+		if (path == last - ends_with_sti)
 			break;
 		emit_displaced(&e, *path, path[1].address);
 	}
@@ -239,6 +251,10 @@ int louver_emit_exit(struct louver_gates *gates, int index, const struct louver_
 	save_registers(&e);
 	change_view(&e, LOUVER_USER_VIEW);
 	restore_registers(&e);
+	if (ends_with_sti) {
+		emit(&e, path->bytes, path->length);
+		e.state = (struct louver_unwind){ .origin = last->address };
+	}
 	emit(&e, last->bytes, last->length);
 	return e.error;
 }

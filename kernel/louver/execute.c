@@ -8,112 +8,129 @@
  *
  * Old kernels free code and leave it mapped, writable and executable. So a
  * grant through a writable mapping also ends when the frame is written.
+ *
+ * With MBEC the EPT itself keeps user pages from running, and nothing is granted.
  */
 #include "louver.h"
 
-#define MAX_GRANTS	32768
+#define MAX_FRAMES	65536
 #define MAX_RUN		8192
-#define TOP_LEVEL	(LOUVER_ROOT_LEVEL - 1)
 
+/* Consecutive pages, within one huge page of addresses and one of frames. */
 struct louver_grant {
-	struct list_head link;
-	gfn_t gfn;
+	struct list_head link, neighbours;
 	u64 address;
+	gfn_t gfn;
+	unsigned int pages;
 	bool read_only;
-	/* By level, and all watched. The root is not among them. */
-	gfn_t tables[TOP_LEVEL + 1];
-	/* If the top table is not hidden, the grant lasts while this vCPU keeps its root. */
+	/* By level, and all watched. The top one is what the root links. */
+	gfn_t tables[PT64_ROOT_MAX_LEVEL + 1];
+	int top;
+	/* If no tracked root links that, the grant lasts while this vCPU keeps its root. */
 	struct louver_vcpu *owner;
 };
 
-static bool maps_kernel_code(struct kvm *kvm, gfn_t top, u64 address, gfn_t gfn,
-			     struct louver_walk *walk)
+/* A page of kernel code, as a walk from the table at level @top finds it. */
+struct cursor {
+	u64 address;
+	int top;
+	struct louver_walk walk;
+};
+
+static bool maps_kernel_code(struct kvm *kvm, struct cursor *at, gfn_t gfn)
 {
-	return louver_walk(kvm, top, TOP_LEVEL, address, walk) && walk->gfn == gfn &&
-	       walk->executable && !walk->user;
+	return louver_walk(kvm, at->walk.tables[at->top], at->top, at->address, &at->walk) &&
+	       at->walk.gfn == gfn && at->walk.executable && !at->walk.user;
 }
 
 static bool still_mapped(struct kvm *kvm, const struct louver_grant *grant)
 {
-	struct louver_walk walk;
+	/* One walk speaks for all of a huge page. */
+	unsigned int walks = grant->tables[PG_LEVEL_4K] == LOUVER_NO_GFN ? 1 : grant->pages;
+	struct cursor at = { grant->address, grant->top };
 
-	return maps_kernel_code(kvm, grant->tables[TOP_LEVEL], grant->address, grant->gfn, &walk) &&
-	       !memcmp(walk.tables, grant->tables, sizeof(grant->tables)) &&
-	       grant->read_only == !walk.writable;
+	at.walk.tables[at.top] = grant->tables[at.top];
+	for (unsigned int i = 0; i < walks; i++, at.address += PAGE_SIZE)
+		if (!maps_kernel_code(kvm, &at, grant->gfn + i) ||
+		    memcmp(at.walk.tables, grant->tables, sizeof(grant->tables)) ||
+		    grant->read_only == at.walk.writable)
+			return false;
+	return true;
+}
+
+static void free_grant(struct louver_vm *vm, struct louver_grant *grant)
+{
+	for (int level = PG_LEVEL_4K; level <= grant->top; level++)
+		louver_unwatch(vm, grant->tables[level]);
+	if (!grant->read_only)
+		louver_unwatch(vm, grant->gfn);
+	kfree(grant);
 }
 
 static void revoke(struct louver_vm *vm, struct louver_grant *grant)
 {
-	struct louver_frame *frame = louver_frame_get(vm, grant->gfn);
-
-	frame->grant = NULL;
-	louver_frame_update(vm, frame);
-	for (int level = PG_LEVEL_4K; level <= TOP_LEVEL; level++)
-		louver_unwatch(vm, grant->tables[level]);
-	if (!grant->read_only)
-		louver_unwatch(vm, grant->gfn);
+	louver_unmark_granted(vm, grant->gfn, grant->pages, &grant->neighbours);
 	if (grant->owner)
 		WRITE_ONCE(grant->owner->own_grants, grant->owner->own_grants - 1);
-	vm->grant_count--;
 	list_del(&grant->link);
-	kfree(grant);
-	cond_resched();
+	free_grant(vm, grant);
 }
 
 #define revoke_where(vm, grant, condition) do {				\
 	struct louver_grant *grant, *next;				\
 									\
-	list_for_each_entry_safe(grant, next, &(vm)->grants, link)	\
+	list_for_each_entry_safe(grant, next, &(vm)->grants, link) {	\
 		if (condition)						\
 			revoke(vm, grant);				\
+		cond_resched();						\
+	}								\
 } while (0)
 
 static struct louver_grant *grant_of(struct louver_vm *vm, gfn_t gfn)
 {
-	struct louver_frame *frame = xa_load(&vm->frames, gfn);
+	struct louver_grant *grant;
 
-	return frame ? frame->grant : NULL;
+	if (!louver_is_granted(vm, gfn))
+		return NULL;
+	list_for_each_entry(grant, louver_grants_near(vm, gfn), neighbours)
+		if (gfn - grant->gfn < grant->pages)
+			return grant;
+	return NULL;
 }
 
-static struct louver_grant *add_grant(struct louver_vm *vm, u64 address,
-				      const struct louver_walk *walk, struct louver_vcpu *owner)
+/* Only read-only code is granted several @pages at a time. */
+static bool add_grant(struct louver_vm *vm, const struct cursor *at, unsigned int pages,
+		      struct louver_vcpu *owner)
 {
 	struct louver_grant *grant = kmalloc(sizeof(*grant), LOUVER_GFP);
-	struct louver_frame *frame;
-	bool newly_watched = false;
 
-	grant->gfn = walk->gfn;
-	grant->address = address & PAGE_MASK;
-	grant->read_only = !walk->writable;
-	grant->owner = owner;
-	memcpy(grant->tables, walk->tables, sizeof(grant->tables));
-	for (int level = PG_LEVEL_4K; level <= TOP_LEVEL; level++)
-		newly_watched |= louver_watch(vm, grant->tables[level]);
+	*grant = (struct louver_grant){
+		.address = at->address,
+		.gfn = at->walk.gfn,
+		.pages = pages,
+		.read_only = !at->walk.writable,
+		.top = at->top,
+		.owner = owner,
+	};
+	memcpy(grant->tables, at->walk.tables, sizeof(grant->tables));
+	for (int level = PG_LEVEL_4K; level <= grant->top; level++)
+		louver_watch(vm, grant->tables[level]);
 	if (!grant->read_only)
 		louver_watch(vm, grant->gfn);
-	if (owner)
-		WRITE_ONCE(owner->own_grants, owner->own_grants + 1);
-	vm->grant_count++;
-	list_add(&grant->link, &vm->grants);
 
 	/* Another vCPU may have changed a table before it was watched. */
-	if (newly_watched && !still_mapped(vm->kvm, grant)) {
-		revoke(vm, grant);
-		return NULL;
+	if (!still_mapped(vm->kvm, grant)) {
+		free_grant(vm, grant);
+		return false;
 	}
-	frame = louver_frame_get(vm, grant->gfn);
-	frame->grant = grant;
-	louver_frame_update(vm, frame);
-	return grant;
+	if (owner)
+		WRITE_ONCE(owner->own_grants, owner->own_grants + 1);
+	list_add(&grant->link, &vm->grants);
+	louver_mark_granted(vm, grant->gfn, pages, &grant->neighbours);
+	return true;
 }
 
-/* A place in a run of read-only text. */
-struct cursor {
-	u64 address;
-	struct louver_walk walk;
-};
-
-/* Moves a page on. False if the run ends, or does not go on at the next frame. */
+/* Moves a page on. False if the read-only text ends, or does not go on at the next frame. */
 static bool advance(struct kvm *kvm, struct cursor *at, int direction)
 {
 	u64 next = at->address + direction * PAGE_SIZE, changed = next ^ at->address;
@@ -126,20 +143,21 @@ static bool advance(struct kvm *kvm, struct cursor *at, int direction)
 		return true;
 	}
 	cond_resched();
-	return changed < KVM_HPAGE_SIZE(LOUVER_ROOT_LEVEL) &&
-	       maps_kernel_code(kvm, at->walk.tables[TOP_LEVEL], next, gfn, &at->walk) &&
+	return changed < KVM_HPAGE_SIZE(at->top + 1) && maps_kernel_code(kvm, at, gfn) &&
 	       !at->walk.writable;
 }
 
-static bool leads_to_grant(struct louver_vm *vm, struct cursor at, int direction)
+/* Moves on to the next grant in the same run of text. Returns the pages between, or zero. */
+static unsigned int cross_gap(struct louver_vm *vm, struct cursor *at, int direction)
 {
-	for (int pages = 0; pages < MAX_RUN && advance(vm->kvm, &at, direction); pages++) {
-		const struct louver_grant *end = grant_of(vm, at.walk.gfn);
+	for (unsigned int pages = 0; pages < MAX_RUN && advance(vm->kvm, at, direction); pages++) {
+		const struct louver_grant *end = grant_of(vm, at->walk.gfn);
 
 		if (end)
-			return end->address == at.address;
+			return end->address + gfn_to_gpa(at->walk.gfn - end->gfn) == at->address ?
+			       pages : 0;
 	}
-	return false;
+	return 0;
 }
 
 /*
@@ -148,60 +166,80 @@ static bool leads_to_grant(struct louver_vm *vm, struct cursor at, int direction
  * Beyond the last fetch nothing is known: old kernels free the padding after
  * their text, and leave it mapped.
  */
-static void grant_run(struct louver_vm *vm, struct cursor at, int direction)
+static void grant_gap(struct louver_vm *vm, struct cursor at, int direction)
 {
-	if (!leads_to_grant(vm, at, direction))
-		return;
-	while (vm->grant_count < MAX_GRANTS && advance(vm->kvm, &at, direction) &&
-	       !grant_of(vm, at.walk.gfn) && add_grant(vm, at.address, &at.walk, NULL))
-		cond_resched();
+	struct cursor end = at;
+	unsigned int gap = cross_gap(vm, &end, direction);
+
+	if (direction < 0)
+		at = end;
+	while (gap && vm->granted_frames < MAX_FRAMES && advance(vm->kvm, &at, 1)) {
+		unsigned int before = max_t(unsigned int, louver_index(at.address, PG_LEVEL_4K),
+					    at.walk.gfn % PTRS_PER_PTE);
+		unsigned int pages = min(gap, PTRS_PER_PTE - before);
+
+		if (!add_grant(vm, &at, pages, NULL))
+			return;
+		at.address += (pages - 1) * PAGE_SIZE;
+		at.walk.gfn += pages - 1;
+		gap -= pages;
+	}
 }
 
 /* The kernel has fetched from @address, which the processor translated to @gfn. */
 enum louver_fetch louver_grant(struct louver_vcpu *lv, u64 address, gfn_t gfn)
 {
+	struct cursor at = { address & PAGE_MASK, lv->layout.levels - 1 };
 	struct louver_vm *vm = lv->vm;
-	struct louver_grant *grant;
 	struct louver_frame *top;
-	struct louver_walk walk;
 	bool shared;
 
-	if (grant_of(vm, gfn))
+	if (louver_is_granted(vm, gfn))
 		return LOUVER_FETCH_RETRY;
-	if (!louver_walk(vm->kvm, louver_current_root(lv->vcpu), LOUVER_ROOT_LEVEL, address, &walk) ||
-	    walk.gfn != gfn || !walk.executable)
+	if (!louver_walk_current(lv->vcpu, address, &at.walk) || at.walk.gfn != gfn ||
+	    !at.walk.executable)
 		return LOUVER_FETCH_STALE;
 	/* A process could run what it can map. */
-	if (!maps_kernel_code(vm->kvm, walk.tables[TOP_LEVEL], address, gfn, &walk))
+	if (!maps_kernel_code(vm->kvm, &at, gfn))
 		return LOUVER_FETCH_EMULATE;
+	if (louver_mbec)
+		return LOUVER_FETCH_RETRY;
 
-	if (vm->grant_count >= MAX_GRANTS)
+	if (vm->granted_frames >= MAX_FRAMES)
 		louver_revoke_all(vm);
 
-	top = xa_load(&vm->frames, walk.tables[TOP_LEVEL]);
-	shared = address >= LOUVER_UPPER_HALF && top && top->hides;
-	grant = add_grant(vm, address, &walk, shared ? NULL : lv);
-	if (grant && shared && grant->read_only) {
-		grant_run(vm, (struct cursor){ grant->address, walk }, 1);
-		grant_run(vm, (struct cursor){ grant->address, walk }, -1);
+	top = xa_load(&vm->frames, at.walk.tables[at.top]);
+	shared = address >= lv->kernel_base && top && top->links;
+	if (add_grant(vm, &at, 1, shared ? NULL : lv) && shared && !at.walk.writable) {
+		grant_gap(vm, at, 1);
+		grant_gap(vm, at, -1);
 	}
 	return LOUVER_FETCH_RETRY;
 }
 
-/* Returns whether the frame had a grant. */
-bool louver_revoke_frame(struct louver_vm *vm, gfn_t gfn)
+void louver_revoke_frame(struct louver_vm *vm, gfn_t gfn)
 {
 	struct louver_grant *grant = grant_of(vm, gfn);
 
 	if (grant)
 		revoke(vm, grant);
-	return grant;
+}
+
+/* Ends a grant that a write to the frame would end. Returns whether there was one. */
+bool louver_revoke_writable(struct louver_vm *vm, gfn_t gfn)
+{
+	struct louver_grant *grant = grant_of(vm, gfn);
+
+	if (!grant || grant->read_only)
+		return false;
+	revoke(vm, grant);
+	return true;
 }
 
 /* @table is no longer linked from any tracked root. */
 void louver_revoke_table(struct louver_vm *vm, gfn_t table)
 {
-	revoke_where(vm, grant, grant->tables[TOP_LEVEL] == table);
+	revoke_where(vm, grant, grant->tables[grant->top] == table);
 }
 
 void louver_revoke_own(struct louver_vcpu *lv)
@@ -217,7 +255,7 @@ void louver_revoke_all(struct louver_vm *vm)
 
 static bool depends_on(const struct louver_grant *grant, gfn_t gfn)
 {
-	for (int level = PG_LEVEL_4K; level <= TOP_LEVEL; level++)
+	for (int level = PG_LEVEL_4K; level <= grant->top; level++)
 		if (grant->tables[level] == gfn)
 			return true;
 	return gfn == LOUVER_ANY_GFN;

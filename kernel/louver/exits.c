@@ -1,10 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /* Handles the VM exits that the views cause, and passes on all others. */
 #include "gates.h"
-#include "x86.h"
 
 #define RESUME		1
 #define NOT_OURS	2
+
+#define VIOLATION_EXECUTABLE (VMX_EPT_EXECUTABLE_MASK << EPT_VIOLATION_RWX_SHIFT)
 
 struct violation {
 	gpa_t gpa;
@@ -110,6 +111,15 @@ static int handle_fetch(struct louver_vcpu *lv, const struct violation *v, bool 
 	return resume(lv, LOUVER_EXIT_EXECUTE);
 }
 
+static bool runs_from(struct kvm_vcpu *vcpu, gfn_t gfn)
+{
+	unsigned long rip = kvm_get_linear_rip(vcpu);
+	struct louver_walk walk;
+
+	return (louver_walk_current(vcpu, rip, &walk) && walk.gfn == gfn) ||
+	       (louver_walk_current(vcpu, rip + LOUVER_MAX_INSN - 1, &walk) && walk.gfn == gfn);
+}
+
 /* No other vCPU runs between the write and what follows from it. */
 static int handle_write(struct louver_vcpu *lv, const struct violation *v)
 {
@@ -119,10 +129,16 @@ static int handle_write(struct louver_vcpu *lv, const struct violation *v)
 
 	count(lv, LOUVER_EXIT_WRITE);
 	guard(mutex)(&vm->lock);
-	/* These need no grant on the frame, and the emulator may not know them. */
-	if ((v->user || v->in_event) && louver_revoke_frame(vm, v->gfn))
+	/* The emulator may not know the instruction, so it gets only code that writes to itself. */
+	if ((v->user || v->in_event || !runs_from(lv->vcpu, v->gfn)) &&
+	    louver_revoke_writable(vm, v->gfn))
 		return RESUME;
 	louver_stop_vcpus(vm);
+	/* The frame may be a root that was freed, and is ordinary memory now. */
+	if (vm->tracker == LOUVER_TRACK_TARGETS)
+		louver_tracker_refresh(vm, v->gfn);
+	if (!xa_load(&vm->frames, v->gfn))
+		return RESUME;
 
 	if ((v->qualification & translated) == EPT_VIOLATION_GVA_IS_VALID) {
 		louver_set_accessed(lv->vcpu, vmcs_readl(GUEST_LINEAR_ADDRESS), v->gfn);
@@ -132,7 +148,7 @@ static int handle_write(struct louver_vcpu *lv, const struct violation *v)
 	} else if (vm->placement) {
 		/* A stack shares a page with the IDT. Trap mode does not watch that. */
 		louver_gates_remove(vm);
-	} else if (xa_load(&vm->frames, v->gfn)) {
+	} else {
 		r = shut_down(lv);
 	}
 	louver_take_writes(lv);
@@ -192,6 +208,9 @@ static int handle_violation(struct louver_vcpu *lv, bool in_gate)
 	v.gfn = gpa_to_gfn(v.gpa);
 	scoped_guard(read_lock, &vcpu->kvm->mmu_lock)
 		mapping = louver_mapping(vcpu->kvm, v.view, v.gfn);
+	/* MBEC keeps a page that the kernel view lets run from running as a user page. */
+	if (louver_mbec && !in_user_view && (v.user || (v.qualification & VIOLATION_EXECUTABLE)))
+		mapping.no_execute = true;
 	louver_window_note_fault(lv, v.view, v.gpa);
 
 	if (in_gate)
@@ -218,7 +237,48 @@ static int handle_cr_access(struct louver_vcpu *lv)
 		return NOT_OURS;
 	count(lv, LOUVER_EXIT_ROOT);
 	value = kvm_register_read(lv->vcpu, (qualification >> 8) & 15);
+	lv->cr3_operand = value;
+	WRITE_ONCE(lv->must_follow, true);
 	return kvm_complete_insn_gp(lv->vcpu, kvm_set_cr3(lv->vcpu, value));
+}
+
+static int handle_descriptor_access(struct louver_vcpu *lv)
+{
+	int r = emulate(lv, LOUVER_EXIT_DESCRIPTOR);
+
+	/* One process's LDT may have the address and size of another's. */
+	if (to_vmx(lv->vcpu)->exit_reason.basic == EXIT_REASON_LDTR_TR && lv->layout.ldt.size &&
+	    !vmx_get_cpl(lv->vcpu))
+		lv->reloaded_ldt = true;
+	if (lv->in_kernel != louver_runs_high_kernel(lv->vcpu))
+		kvm_make_request(KVM_REQ_LOUVER, lv->vcpu);
+	return r;
+}
+
+static bool is_descriptor_exit(struct vcpu_vmx *vmx)
+{
+	return !vmx->fail && (vmx->exit_reason.full == EXIT_REASON_GDTR_IDTR ||
+			      vmx->exit_reason.full == EXIT_REASON_LDTR_TR);
+}
+
+/* With gates, the kernel's fetches from unmapped pages exit. */
+static int handle_exception(struct louver_vcpu *lv, bool in_gate)
+{
+	struct kvm_vcpu *vcpu = lv->vcpu;
+	struct x86_exception fault = { .vector = PF_VECTOR, .error_code_valid = true };
+
+	if (!is_page_fault(vmx_get_intr_info(vcpu)) || vcpu->arch.apf.host_apf_flags)
+		return NOT_OURS;
+	if (in_gate) {
+		/* The guest has a second copy of its text's tables, as KPTI does. */
+		guard(mutex)(&lv->vm->lock);
+		louver_gates_remove(lv->vm);
+	} else {
+		fault.error_code = vmcs_read32(VM_EXIT_INTR_ERROR_CODE);
+		fault.address = vmx_get_exit_qual(vcpu);
+		kvm_inject_emulated_page_fault(vcpu, &fault);
+	}
+	return resume(lv, LOUVER_EXIT_EXECUTE);
 }
 
 static int dispatch(struct louver_vcpu *lv, bool in_gate)
@@ -230,7 +290,9 @@ static int dispatch(struct louver_vcpu *lv, bool in_gate)
 		return handle_cr_access(lv);
 	case EXIT_REASON_GDTR_IDTR:
 	case EXIT_REASON_LDTR_TR:
-		return emulate(lv, LOUVER_EXIT_DESCRIPTOR);
+		return handle_descriptor_access(lv);
+	case EXIT_REASON_EXCEPTION_NMI:
+		return handle_exception(lv, in_gate);
 	case EXIT_REASON_VMFUNC:
 		kvm_queue_exception(lv->vcpu, UD_VECTOR);
 		return resume(lv, LOUVER_EXIT_VMFUNC);
@@ -248,7 +310,8 @@ int __louver_handle_exit(struct louver_vcpu *lv, fastpath_t fastpath,
 	bool in_gate;
 
 	if (!lv->in_guest)
-		return stock_handler(vcpu, fastpath);
+		return is_descriptor_exit(vmx) ? handle_descriptor_access(lv) :
+						 stock_handler(vcpu, fastpath);
 	lv->in_guest = false;
 
 	in_gate = louver_unwind(lv);

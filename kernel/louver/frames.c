@@ -2,20 +2,46 @@
 /* Turns the reasons for treating a frame specially into its mapping in each view. */
 #include "louver.h"
 
-static const struct louver_mapping ordinary[LOUVER_VIEWS] = {
-	[LOUVER_KERNEL_VIEW] = { .no_execute = true },
-};
+static struct louver_mapping kernel_mapping(const struct louver_treatment *treatment, bool granted)
+{
+	struct louver_mapping mapping = { .no_execute = !granted && !louver_mbec };
+
+	if (treatment->table_overlay) {
+		mapping.overlay = treatment->table_overlay;
+	} else if (treatment->text_overlay && !mapping.no_execute) {
+		/* The guest must never read a patch. */
+		mapping.overlay = treatment->text_overlay;
+		mapping.no_read = true;
+	}
+	return mapping;
+}
+
+/* No frame is executable for user mode in both views. */
+static struct louver_mapping user_mapping(const struct louver_treatment *treatment, bool granted)
+{
+	return (struct louver_mapping){
+		.overlay = treatment->stand_in,
+		.no_execute = granted || treatment->stand_in,
+	};
+}
 
 struct louver_mapping louver_mapping(struct kvm *kvm, enum louver_view view, gfn_t gfn)
 {
+	static const struct louver_treatment ordinary;
 	const gfn_t huge_mask = KVM_PAGES_PER_HPAGE(PG_LEVEL_2M) - 1;
 	struct louver_vm *vm = to_louver_vm(kvm);
 	struct louver_frame *frame = xa_load(&vm->frames, gfn);
-	struct louver_mapping mapping = frame ? frame->views[view] : ordinary[view];
+	const struct louver_treatment *treatment = frame ? &frame->treatment : &ordinary;
+	bool granted = louver_is_granted(vm, gfn);
 	unsigned long neighbour = gfn & ~huge_mask;
+	struct louver_mapping mapping;
 
 	lockdep_assert_held(&kvm->mmu_lock);
-	mapping.no_huge_page = xa_find(&vm->frames, &neighbour, gfn | huge_mask, XA_PRESENT);
+	mapping = view == LOUVER_KERNEL_VIEW ? kernel_mapping(treatment, granted) :
+					       user_mapping(treatment, granted);
+	mapping.no_write = treatment->watched || mapping.overlay;
+	mapping.no_huge_page = louver_is_partly_granted(vm, gfn) ||
+			       xa_find(&vm->frames, &neighbour, gfn | huge_mask, XA_PRESENT);
 	return mapping;
 }
 
@@ -30,81 +56,55 @@ struct louver_frame *louver_frame_get(struct louver_vm *vm, gfn_t gfn)
 
 	frame = kmalloc(sizeof(*frame), LOUVER_GFP);
 	frame->gfn = gfn;
-	memcpy(frame->views, ordinary, sizeof(ordinary));
 	xa_store(&vm->frames, gfn, frame, GFP_KERNEL | __GFP_NOFAIL);
 	return frame;
 }
 
-static struct louver_mapping kernel_mapping(struct louver_vm *vm, struct louver_frame *frame)
+static bool same_treatment(const struct louver_treatment *a, const struct louver_treatment *b)
 {
-	struct louver_mapping mapping = { .no_write = frame->watches, .no_execute = !frame->grant };
-
-	if (frame->table_overlay) {
-		mapping.overlay = frame->table_overlay;
-	} else if (frame->text_overlay && frame->grant && !vm->text_readers) {
-		/* The guest must never read a patch. */
-		mapping.overlay = frame->text_overlay;
-		mapping.no_read = true;
-	}
-	mapping.no_write |= !!mapping.overlay;
-	return mapping;
-}
-
-/* No frame is executable in both views. */
-static struct louver_mapping user_mapping(struct louver_frame *frame)
-{
-	return (struct louver_mapping){
-		.overlay = frame->hides ? frame->stand_in : NULL,
-		.no_write = frame->watches || frame->hides,
-		.no_execute = frame->grant || frame->hides,
-	};
-}
-
-static bool same_mapping(const struct louver_mapping *a, const struct louver_mapping *b)
-{
-	return a->overlay == b->overlay && a->no_read == b->no_read &&
-	       a->no_write == b->no_write && a->no_execute == b->no_execute;
+	return a->watched == b->watched && a->stand_in == b->stand_in &&
+	       a->table_overlay == b->table_overlay && a->text_overlay == b->text_overlay;
 }
 
 /* On return no EPT or TLB holds the old mapping. A frame with no reason left is freed. */
 void louver_frame_update(struct louver_vm *vm, struct louver_frame *frame)
 {
-	struct louver_mapping kernel = kernel_mapping(vm, frame), user = user_mapping(frame);
-	bool unused = !frame->watches && !frame->hides && !frame->grant &&
-		      !frame->table_overlay && !frame->text_overlay;
+	bool unused = !frame->watches && !frame->links && !frame->table_overlay &&
+		      !frame->text_overlay;
+	struct louver_treatment treatment = {
+		.watched = frame->watches,
+		.stand_in = frame->hides ? frame->stand_in : NULL,
+		.table_overlay = frame->table_overlay,
+		.text_overlay = vm->text_readers ? NULL : frame->text_overlay,
+	};
+	bool changed = !same_treatment(&treatment, &frame->treatment);
 
 	lockdep_assert_held(&vm->lock);
-	if (!unused && same_mapping(&kernel, &frame->views[LOUVER_KERNEL_VIEW]) &&
-	    same_mapping(&user, &frame->views[LOUVER_USER_VIEW]))
+	if (!unused && !changed)
 		return;
 
 	write_lock(&vm->kvm->mmu_lock);
-	frame->views[LOUVER_KERNEL_VIEW] = kernel;
-	frame->views[LOUVER_USER_VIEW] = user;
+	frame->treatment = treatment;
 	if (unused)
 		xa_erase(&vm->frames, frame->gfn);
-	louver_unmap_frame(vm->kvm, frame->gfn);
+	if (changed)
+		louver_unmap_frames(vm->kvm, frame->gfn, 1);
 	write_unlock(&vm->kvm->mmu_lock);
 
 	if (unused)
 		kfree(frame);
 }
 
-/*
- * Every write to a watched frame ends in louver_refresh(). Returns whether the
- * watch is new, in which case what was read before may be out of date.
- */
-bool louver_watch(struct louver_vm *vm, gfn_t gfn)
+/* Every write to a watched frame ends in louver_refresh(). Watch first, and then read. */
+void louver_watch(struct louver_vm *vm, gfn_t gfn)
 {
 	struct louver_frame *frame;
 
 	if (gfn == LOUVER_NO_GFN)
-		return false;
+		return;
 	frame = louver_frame_get(vm, gfn);
-	if (frame->watches++)
-		return false;
-	louver_frame_update(vm, frame);
-	return true;
+	if (!frame->watches++)
+		louver_frame_update(vm, frame);
 }
 
 void louver_unwatch(struct louver_vm *vm, gfn_t gfn)

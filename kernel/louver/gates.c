@@ -2,13 +2,14 @@
 /*
  * Checks a plan against the guest's memory, and lays it over the kernel view:
  * one page directory that also maps the gates, and the text pages that jump to
- * them. RAM stays as it is. Callers have stopped the vCPUs.
+ * them. RAM stays as it is, and is read with the vCPUs stopped.
  */
 #include <linux/vmalloc.h>
 
 #include "gates.h"
 
-#define MAX_WATCHED 64
+#define MAX_WATCHED		64
+#define REVIVAL_INTERVAL	(HZ / 4)
 
 struct overlay {
 	gfn_t gfn;
@@ -92,7 +93,7 @@ static gfn_t find_frame(struct kvm *kvm, struct louver_placement *p, u64 address
 {
 	struct louver_walk walk;
 
-	if ((address ^ p->gates->plan.base) >= KVM_HPAGE_SIZE(LOUVER_ROOT_LEVEL) ||
+	if ((address ^ p->gates->plan.base) >= KVM_HPAGE_SIZE(PT64_ROOT_4LEVEL) ||
 	    !louver_walk(kvm, p->top, PG_LEVEL_1G, address, &walk) || walk.user ||
 	    !depend_on_tables(p, &walk) || !depend_on(p, walk.gfn))
 		return LOUVER_NO_GFN;
@@ -202,20 +203,27 @@ static int build_exit(struct kvm *kvm, struct louver_placement *p, int index)
 	       patch_text(kvm, p, p->path, jump);
 }
 
-static int build(struct louver_vm *vm, struct louver_placement *p, const struct louver_plan *plan)
+/* If @lenient, a return that no longer fits is left to trap. Its text stays watched. */
+static int build(struct louver_vm *vm, struct louver_placement *p, const struct louver_plan *plan,
+		 bool lenient)
 {
 	int r;
 
 	if (plan->base < LOUVER_UPPER_HALF || !IS_ALIGNED(plan->base, SZ_2M) ||
-	    plan->exit_count > LOUVER_MAX_EXITS || plan->reserved)
+	    plan->exit_count > LOUVER_MAX_EXITS)
 		return -EINVAL;
 	p->gates = new_gates(plan);
 	if (!p->gates)
 		return -ENOMEM;
 
 	r = map_gates(vm, p) ?: louver_emit_entries(p->gates);
-	for (int i = 0; i < plan->exit_count && !r; i++)
+	for (int i = 0; i < plan->exit_count && !r; i++) {
 		r = build_exit(vm->kvm, p, i);
+		if (!r)
+			p->gates->placed_exits++;
+		else if (lenient && r == -EINVAL)
+			r = 0;
+	}
 	return r;
 }
 
@@ -243,7 +251,7 @@ static void show_overlays(struct louver_vm *vm, struct louver_placement *p, bool
 	}
 }
 
-void louver_gates_remove(struct louver_vm *vm)
+static void lift(struct louver_vm *vm)
 {
 	struct louver_placement *p = vm->placement;
 	struct kvm_vcpu *vcpu;
@@ -263,8 +271,31 @@ void louver_gates_remove(struct louver_vm *vm)
 	free_placement(p);
 }
 
+static void set_dormant(struct louver_vm *vm, struct louver_gates *gates)
+{
+	if (gates)
+		kref_get(&gates->references);
+	louver_gates_put(vm->dormant);
+	WRITE_ONCE(vm->dormant, gates);
+	WRITE_ONCE(vm->next_revival, jiffies);
+}
+
+void louver_gates_remove(struct louver_vm *vm)
+{
+	set_dormant(vm, NULL);
+	lift(vm);
+}
+
+/* Falls back on trap mode until the plan fits again. */
+void louver_gates_suspend(struct louver_vm *vm)
+{
+	if (vm->placement)
+		set_dormant(vm, vm->placement->gates);
+	lift(vm);
+}
+
 /* Either the whole plan replaces the gates, or nothing changes. */
-static int place(struct louver_vm *vm, gfn_t top, const struct louver_plan *plan)
+static int place(struct louver_vm *vm, gfn_t top, const struct louver_plan *plan, bool lenient)
 {
 	struct louver_placement *p = kzalloc(sizeof(*p), GFP_KERNEL_ACCOUNT);
 	int r;
@@ -272,7 +303,7 @@ static int place(struct louver_vm *vm, gfn_t top, const struct louver_plan *plan
 	if (!p)
 		return -ENOMEM;
 	p->top = top;
-	r = build(vm, p, plan);
+	r = build(vm, p, plan, lenient);
 	if (r) {
 		free_placement(p);
 		return r;
@@ -287,22 +318,54 @@ static int place(struct louver_vm *vm, gfn_t top, const struct louver_plan *plan
 	return 0;
 }
 
-int louver_gates_place(struct louver_vm *vm, const struct louver_root *root,
-		       const struct louver_plan *plan)
+/* The table that the vCPU's root links for the gates, if it can have any. */
+static gfn_t top_table(struct kvm_vcpu *vcpu, const struct louver_plan *plan)
 {
-	gfn_t top = root->tables[louver_index(plan->base, LOUVER_ROOT_LEVEL) % LOUVER_KERNEL_SLOTS];
+	struct louver_walk walk;
 
-	return top == LOUVER_NO_GFN ? -EINVAL : place(vm, top, plan);
+	if (louver_root_needs_copy(vcpu->kvm, louver_current_root(vcpu), louver_levels(vcpu)))
+		return LOUVER_NO_GFN;
+	louver_walk_current(vcpu, plan->base, &walk);
+	return walk.tables[PG_LEVEL_1G];
 }
 
-/* The plan is checked afresh after each write. If it no longer fits, trap mode remains. */
+int louver_gates_try(struct kvm_vcpu *vcpu, const struct louver_plan *plan)
+{
+	struct louver_placement *p = kzalloc(sizeof(*p), GFP_KERNEL_ACCOUNT);
+	int r;
+
+	if (!p)
+		return -ENOMEM;
+	p->top = top_table(vcpu, plan);
+	r = build(to_louver_vm(vcpu->kvm), p, plan, false);
+	free_placement(p);
+	return r;
+}
+
+int louver_gates_place(struct louver_vcpu *lv, const struct louver_plan *plan)
+{
+	louver_stop_vcpus(lv->vm);
+	return place(lv->vm, top_table(lv->vcpu, plan), plan, false);
+}
+
+/* The same kernel may be back from sleep, or have booted again at the same address. */
+void louver_gates_revive(struct louver_vcpu *lv)
+{
+	const struct louver_plan *plan = &lv->vm->dormant->plan;
+
+	WRITE_ONCE(lv->vm->next_revival, jiffies + REVIVAL_INTERVAL);
+	if (plan->syscall == lv->layout.lstar)
+		louver_gates_place(lv, plan);
+}
+
+/* The plan is checked afresh after each write. */
 void louver_gates_refresh(struct louver_vm *vm, gfn_t gfn)
 {
 	struct louver_placement *p = vm->placement;
 
 	if (p && (gfn == LOUVER_ANY_GFN || depends_on(p, gfn)) &&
-	    place(vm, p->top, &p->gates->plan))
-		louver_gates_remove(vm);
+	    place(vm, p->top, &p->gates->plan, gfn != LOUVER_ANY_GFN))
+		louver_gates_suspend(vm);
 }
 
 /*

@@ -7,10 +7,14 @@
 
 #include "louver.h"
 
-/* Offsets into the code. Event gates come first, by vector. */
-#define LOUVER_EVENT_GATE_SIZE	128
-#define LOUVER_SYSCALL_GATE	(LOUVER_VECTORS * LOUVER_EVENT_GATE_SIZE)
-#define LOUVER_EXIT_GATES	(LOUVER_SYSCALL_GATE + 256)
+/* Entries are numbered by vector, and these follow. */
+#define LOUVER_SYSCALL		LOUVER_VECTORS
+#define LOUVER_SYSENTER		(LOUVER_VECTORS + 1)
+#define LOUVER_ENTRIES		(LOUVER_VECTORS + 2)
+
+/* The code holds the entry gates in that order, and then the exit gates. */
+#define LOUVER_ENTRY_GATE_SIZE	128
+#define LOUVER_EXIT_GATES	(LOUVER_ENTRIES * LOUVER_ENTRY_GATE_SIZE)
 #define LOUVER_EXIT_GATE_SIZE	384
 
 /* An entry gate has saved RAX and RCX once it is this far. */
@@ -43,12 +47,12 @@ struct louver_private {
 struct louver_unwind {
 	u64 origin;		/* the guest's own instruction to resume at */
 	u16 offset;		/* into the code */
-	u16 resume;		/* where the gate has the same state as origin */
+	u16 resume;		/* where the gate has the same state as origin, or zero */
 	bool registers_saved;
 	bool stack_saved;
 };
 
-#define LOUVER_MAX_UNWINDS (LOUVER_MAX_STEPS + 20)
+#define LOUVER_MAX_UNWINDS (LOUVER_MAX_STEPS + 22)
 
 struct louver_exit_gate {
 	unsigned int count;
@@ -60,6 +64,7 @@ struct louver_gates {
 	struct kref references;
 	u8 *code;
 	struct louver_plan plan;
+	unsigned int placed_exits;
 	struct louver_exit_gate exits[LOUVER_MAX_EXITS];
 };
 
@@ -69,6 +74,8 @@ enum louver_insn_kind {
 	LOUVER_INSN_VERW,
 	LOUVER_INSN_JUMP,
 	LOUVER_INSN_BRANCH,
+	LOUVER_INSN_STI,
+	LOUVER_INSN_SYSEXIT,
 	LOUVER_INSN_SYSRET,
 	LOUVER_INSN_IRET,
 };
@@ -87,6 +94,41 @@ struct louver_insn {
 	/* VERW's operand. */
 	u16 selector;
 };
+
+static inline u64 louver_entry_gate(const struct louver_gates *gates, unsigned int entry)
+{
+	return gates->plan.base + entry * LOUVER_ENTRY_GATE_SIZE;
+}
+
+static inline u64 louver_entry_handler(const struct louver_plan *plan, unsigned int entry)
+{
+	if (entry < LOUVER_VECTORS)
+		return plan->handlers[entry];
+	return entry == LOUVER_SYSCALL ? plan->syscall : plan->sysenter;
+}
+
+static inline unsigned int louver_pages_in(struct louver_range range)
+{
+	return range.size ? DIV_ROUND_UP(offset_in_page(range.base) + range.size, PAGE_SIZE) : 0;
+}
+
+static inline struct louver_range louver_used_idt(const struct louver_layout *layout)
+{
+	return (struct louver_range){ layout->idt.base, min_t(u64, layout->idt.size, PAGE_SIZE) };
+}
+
+static inline struct louver_range louver_tss_header(const struct louver_layout *layout)
+{
+	return (struct louver_range){
+		layout->tss.base, offsetofend(struct x86_hw_tss, io_bitmap_base)
+	};
+}
+
+static inline bool louver_revival_is_due(struct louver_vcpu *lv)
+{
+	return READ_ONCE(lv->vm->dormant) && vmx_get_cpl(lv->vcpu) == 3 &&
+	       time_after_eq(jiffies, READ_ONCE(lv->vm->next_revival));
+}
 
 static inline bool louver_pushes_error_code(unsigned int vector)
 {
@@ -113,11 +155,22 @@ int louver_emit_entries(struct louver_gates *gates);
 int louver_emit_exit(struct louver_gates *gates, int index, const struct louver_insn *path,
 		     u8 jump[LOUVER_JUMP_SIZE]);
 
-/* gates.c; all but the first need vm->lock */
+/* fit.c */
+bool louver_share_page(struct louver_range a, struct louver_range b);
+bool louver_fits_syscall_gate(const struct louver_plan *plan, const struct louver_layout *layout);
+bool louver_fits_sysenter_gate(const struct louver_plan *plan, const struct louver_layout *layout);
+bool louver_fits_event_gates(const struct louver_layout *layout);
+bool louver_fits_event_gate(const struct louver_plan *plan, unsigned int vector,
+			    const gate_desc *real);
+void louver_report_fit(struct kvm_vcpu *vcpu, struct louver_trial *trial);
+
+/* gates.c; all but the first two need vm->lock */
 void louver_gates_put(struct louver_gates *gates);
+int louver_gates_try(struct kvm_vcpu *vcpu, const struct louver_plan *plan);
 struct louver_gates *louver_gates_of(struct louver_vm *vm);
-int louver_gates_place(struct louver_vm *vm, const struct louver_root *root,
-		       const struct louver_plan *plan);
+int louver_gates_place(struct louver_vcpu *lv, const struct louver_plan *plan);
+void louver_gates_suspend(struct louver_vm *vm);
+void louver_gates_revive(struct louver_vcpu *lv);
 void louver_gates_remove(struct louver_vm *vm);
 void louver_gates_refresh(struct louver_vm *vm, gfn_t gfn);
 void louver_set_text_reader(struct louver_vcpu *lv, unsigned long rip);

@@ -7,6 +7,7 @@
 #define LOUVER_HOOKS_H
 
 #include <linux/kvm_host.h>
+#include <asm/vmx.h>
 
 struct kvm_page_fault;
 
@@ -21,6 +22,9 @@ enum louver_view {
 #define KVM_REQ_LOUVER		KVM_ARCH_REQ_FLAGS(54, KVM_REQUEST_WAIT | KVM_REQUEST_NO_WAKEUP)
 
 #define LOUVER_ANY_GFN		((gfn_t)-1)
+
+/* With MBEC this bit lets user pages run. Without, the processor ignores it. */
+#define LOUVER_EPT_USER_EXECUTE	BIT_ULL(10)
 
 /* How a view maps a frame. All zeroes is as stock KVM does. */
 struct louver_mapping {
@@ -51,13 +55,20 @@ static inline bool louver_is_view(union kvm_mmu_page_role role)
 	return role.quadrant;
 }
 
+/* Only the user view ever lets a user page run. */
+static inline u64 louver_adjust_spte(union kvm_mmu_page_role role, u64 spte)
+{
+	if (role.quadrant == LOUVER_USER_VIEW + 1 && (spte & VMX_EPT_EXECUTABLE_MASK))
+		spte |= LOUVER_EPT_USER_EXECUTE;
+	return spte;
+}
+
 static inline bool louver_has_views(struct kvm_vcpu *vcpu)
 {
 	return unlikely(louver_is_view(vcpu->arch.mmu->root_role));
 }
 
-union kvm_mmu_page_role louver_root_role(struct kvm_vcpu *vcpu, union kvm_cpu_role cpu_role,
-					 union kvm_mmu_page_role role);
+union kvm_mmu_page_role louver_root_role(struct kvm_vcpu *vcpu, union kvm_mmu_page_role role);
 int louver_map_views(struct kvm_vcpu *vcpu, struct kvm_page_fault *fault);
 int __louver_topup_caches(struct kvm_vcpu *vcpu);
 int __louver_prepare_entry(struct kvm_vcpu *vcpu);
@@ -87,7 +98,8 @@ static inline void louver_track_write(struct kvm_vcpu *vcpu, gfn_t gfn)
 /* A snapshot or a reset replaces memory along with the registers. */
 static inline void louver_state_loaded(struct kvm_vcpu *vcpu)
 {
-	louver_track_write(vcpu, LOUVER_ANY_GFN);
+	if (louver_ops)
+		louver_ops->written(vcpu, LOUVER_ANY_GFN);
 }
 
 static inline void louver_pre_destroy_vm(struct kvm *kvm)
@@ -97,7 +109,7 @@ static inline void louver_pre_destroy_vm(struct kvm *kvm)
 }
 
 /* In tdp_mmu.c. It reaches invalid roots too, and returns whether a flush is due. */
-bool louver_zap_in_views(struct kvm *kvm, gfn_t gfn);
+bool louver_zap_in_views(struct kvm *kvm, gfn_t start, gfn_t end);
 
 /* For kvm-intel.ko. */
 bool louver_views_available(void);
@@ -105,7 +117,7 @@ bool louver_views_flush_by_request(void);
 u64 *louver_view_root(struct kvm_vcpu *vcpu, enum louver_view view);
 int louver_load_views(struct kvm_vcpu *vcpu);
 int louver_fault_in(struct kvm_vcpu *vcpu, gpa_t gpa, u64 error_code);
-void louver_unmap_frame(struct kvm *kvm, gfn_t gfn);
+void louver_unmap_frames(struct kvm *kvm, gfn_t gfn, unsigned int count);
 void louver_discard_views(struct kvm *kvm);
 
 #endif

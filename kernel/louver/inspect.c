@@ -3,8 +3,6 @@
 #include <linux/highmem.h>
 
 #include "gates.h"
-#include "smm.h"
-#include "x86.h"
 
 #define MAX_FAULT_TRIES 100
 
@@ -19,81 +17,66 @@ int louver_get_status(struct louver_vm *vm, struct louver_status *status)
 		.vcpus = atomic_read(&vm->kvm->online_vcpus),
 		.protected = vm->protected,
 		.hidden_tables = vm->hidden_tables,
-		.executable_frames = vm->grant_count,
-		.exit_gates = gates ? gates->plan.exit_count : 0,
+		.executable_frames = vm->granted_frames,
+		.exit_gates = gates ? gates->placed_exits : 0,
 	};
 	if (vm->protected)
-		status->tracker = vm->reference.gfn == LOUVER_NO_GFN ? LOUVER_TRACK_CR3 :
-								       LOUVER_TRACK_REFERENCE;
+		status->tracker = vm->tracker == LOUVER_TRACK_REFERENCE && !vm->trusted ?
+				  LOUVER_TRACK_CR3 : vm->tracker;
 	for (int cause = 0; cause < LOUVER_EXIT_CAUSES; cause++)
 		status->exits[cause] = atomic64_read(&vm->exits[cause]);
 	mutex_unlock(&vm->lock);
 	return 0;
 }
 
-/* Waiting to be started, or left halted by firmware or by a kernel that does not use it. */
-static bool is_offline(struct kvm_vcpu *vcpu)
+static void describe_protection(struct louver_vcpu *lv, struct louver_vcpu_state *state)
 {
-	if (louver_is_boot_vcpu(vcpu))
-		return false;
-	switch (vcpu->arch.mp_state) {
-	case KVM_MP_STATE_RUNNABLE:
-		return false;
-	case KVM_MP_STATE_HALTED:
-		return !is_long_mode(vcpu) && !(vmx_get_rflags(vcpu) & X86_EFLAGS_IF);
-	default:
-		return true;
-	}
-}
-
-static u32 condition(struct kvm_vcpu *vcpu, const struct louver_layout *layout)
-{
-	if (is_guest_mode(vcpu) ||
-	    (!louver_forbids_nesting(vcpu) && to_vmx(vcpu)->nested.current_vmptr != INVALID_GPA))
-		return LOUVER_VCPU_NESTED;
-	if (is_smm(vcpu))
-		return LOUVER_VCPU_SMM;
-	if (is_offline(vcpu))
-		return LOUVER_VCPU_OFFLINE;
-	if (!is_long_mode(vcpu))
-		return LOUVER_VCPU_NOT_LONG_MODE;
-	if (kvm_is_cr4_bit_set(vcpu, X86_CR4_LA57))
-		return LOUVER_VCPU_FIVE_LEVEL;
-	if (layout->idt.base < LOUVER_UPPER_HALF || layout->gdt.base < LOUVER_UPPER_HALF ||
-	    layout->tss.base < LOUVER_UPPER_HALF ||
-	    (layout->lstar && layout->lstar < LOUVER_UPPER_HALF))
-		return LOUVER_VCPU_LOW_KERNEL;
-	if (louver_root_shares_tables(vcpu->kvm, louver_current_root(vcpu)))
-		return LOUVER_VCPU_SHARED_TABLES;
-	return LOUVER_VCPU_SUPPORTED;
+	state->has_views = true;
+	state->copies_root = !!lv->root_copy;
+	state->kernel_base = lv->kernel_base;
+	state->syscall_gates = lv->syscall_gated;
+	state->sysenter_gates = lv->sysenter_gated;
+	state->event_gates = lv->event_gates;
+	louver_user_root(lv, &state->user_root);
+	if (louver_has_missed_tables(lv))
+		state->condition = LOUVER_VCPU_UNTRACKED;
 }
 
 static int describe_vcpu(struct kvm_vcpu *vcpu, void *data)
 {
 	struct louver_vcpu_state *state = data;
 	struct louver_layout layout;
-	struct louver_vcpu *lv;
-	int r = louver_settle(vcpu);
+	int r;
 
-	if (r)
-		return r;
 	louver_read_layout(vcpu, &layout);
 	*state = (struct louver_vcpu_state){
 		.vcpu = state->vcpu,
-		.condition = condition(vcpu, &layout),
-		.has_views = louver_has_views(vcpu),
-		.cr3 = kvm_read_cr3(vcpu),
+		.condition = louver_condition(vcpu, &layout),
+		.levels = layout.levels,
+		.root.cr3 = kvm_read_cr3(vcpu),
 		.lstar = layout.lstar,
+		.sysenter = layout.sysenter_eip,
 		.idt = layout.idt,
 		.gdt = layout.gdt,
 		.ldt = layout.ldt,
 		.tss = layout.tss,
 	};
+	for (int i = 0; i < LOUVER_PDPTES && layout.levels == PT32E_ROOT_LEVEL; i++)
+		state->root.pdptes[i] = kvm_pdptr_read(vcpu, i);
+	state->user_root = state->root;
+	/* The root of a parked vCPU may be long gone, and must not be tracked. */
+	if (state->condition == LOUVER_VCPU_OFFLINE || !layout.levels)
+		return 0;
 
-	lv = to_louver_vcpu(vcpu);
-	if (lv && lv->gates) {
-		state->syscall_gates = lv->syscall_gated;
-		state->event_gates = lv->event_gates;
+	r = louver_settle(vcpu);
+	if (r)
+		return r;
+	if (louver_has_views(vcpu)) {
+		describe_protection(to_louver_vcpu(vcpu), state);
+	} else {
+		state->kernel_base = louver_kernel_base(vcpu, &layout);
+		state->copies_root = louver_root_needs_copy(vcpu->kvm, louver_current_root(vcpu),
+							    layout.levels);
 	}
 	return 0;
 }

@@ -11,8 +11,10 @@
 #include <linux/kvm_host.h>
 #include <linux/semaphore.h>
 
+#include "mmu.h"
 #include "vmx/vmx.h"
 #include "vmx/x86_ops.h"
+#include "x86.h"
 
 #include "hooks.h"
 #include "uapi.h"
@@ -26,38 +28,52 @@
 #define LOUVER_GFP		(GFP_KERNEL_ACCOUNT | __GFP_ZERO | __GFP_NOFAIL)
 
 #define LOUVER_NO_GFN		((gfn_t)-2)
-#define LOUVER_ROOT_LEVEL	4
 #define LOUVER_KERNEL_SLOTS	(PTRS_PER_PTE / 2)
 #define LOUVER_UPPER_HALF	0xffff800000000000UL
 #define LOUVER_ADDRESS_MASK	GENMASK_ULL(51, PAGE_SHIFT)
+#define LOUVER_PDPTES		4
+#define LOUVER_TARGETS		4
+
+extern bool louver_mbec;
 
 /* The result of walking the guest's page tables in RAM. */
 struct louver_walk {
 	gfn_t gfn;
 	/* By level; LOUVER_NO_GFN for those not visited. */
-	gfn_t tables[LOUVER_ROOT_LEVEL + 1];
+	gfn_t tables[PT64_ROOT_MAX_LEVEL + 1];
 	bool writable, user, executable;
 };
 
-/* A frame that some view does not map as stock KVM would. */
+struct louver_treatment {
+	bool watched;
+	struct page *stand_in, *table_overlay, *text_overlay;
+};
+
+/* A frame that some view does not map as it would its neighbours. */
 struct louver_frame {
 	gfn_t gfn;
 
 	/* Reasons to treat it so. Under vm->lock. */
 	unsigned int watches;
-	unsigned int hides;
+	unsigned int links;		/* from the kernel halves of tracked roots */
+	unsigned int hides;		/* those of them that user mode runs on */
 	struct page *stand_in;		/* while hidden */
 	struct page *table_overlay;
 	struct page *text_overlay;
-	struct louver_grant *grant;
 
 	/* What follows from them. Written under mmu_lock too. */
-	struct louver_mapping views[LOUVER_VIEWS];
+	struct louver_treatment treatment;
 };
 
-/* A root table of the guest whose kernel half we hide. */
+/* A root table of the guest whose kernel half we follow. */
 struct louver_root {
 	gfn_t gfn;
+	unsigned int levels;
+	/* User mode gets a copy of the root, so its tables need no hiding. */
+	bool copied;
+	bool watches_tables;
+	/* What the guest last loaded into CR3 for it, or zero. */
+	u64 operand;
 	gfn_t tables[LOUVER_KERNEL_SLOTS];
 };
 
@@ -84,15 +100,24 @@ struct louver_vm {
 
 	/* Also readable under mmu_lock. */
 	struct xarray frames;
+	struct xarray granted;
 
+	u32 tracker;
 	struct louver_root reference;
+	/* The reference stands for every root, so loads of CR3 need not exit. */
+	bool trusted;
+	/* A root of this kernel has had a table that the reference lacked. */
+	bool disproved;
 	struct page *stand_ins[LOUVER_KERNEL_SLOTS];
 	unsigned int hidden_tables;
 
 	struct list_head grants;
-	unsigned int grant_count;
+	unsigned int granted_frames;
 
 	struct louver_placement *placement;
+	/* Gates that had to go, and when to try their plan again. */
+	struct louver_gates *dormant;
+	unsigned long next_revival;
 	unsigned int text_readers;
 
 	atomic64_t exits[LOUVER_EXIT_CAUSES];
@@ -102,6 +127,7 @@ struct louver_vm {
 struct louver_layout {
 	struct louver_range idt, gdt, ldt, tss;
 	u64 lstar, syscall_mask, sysenter_eip;
+	u64 levels;
 };
 
 #define LOUVER_IDT_PAGES 2
@@ -111,22 +137,38 @@ struct louver_vcpu {
 	struct louver_vm *vm;
 
 	/* Shared: under vm->lock. */
-	struct louver_root root;
+	struct louver_root *roots[LOUVER_TARGETS];	/* the current one first */
+	bool must_follow;		/* one of them has been loaded or written */
 	unsigned int own_grants;
 	gfn_t idt_frames[LOUVER_IDT_PAGES];
+	/* Written by the vCPU before it counts as stopped. */
+	gfn_t running_root;
 
 	/* The rest is under vcpu->mutex. */
+	bool in_kernel;			/* runs a kernel that views can isolate */
 	bool active;			/* the VMCS has our controls */
-	bool ran_kernel;		/* has had views since it was last reset */
+	bool ran_user;			/* in this kernel */
+	unsigned int boot_updates;	/* calls for the lock until then */
+	bool reloaded_ldt;
 	bool in_guest;			/* between an entry and its exit's handler */
 	unsigned long generation;
 	struct louver_layout layout;
+	u64 kernel_base;
 	struct louver_window window;
-	gfn_t checked_root;
 	gfn_t written;
 
+	u64 followed_cr3;		/* INVALID_GPA while the reference is enough */
+	u64 cr3_operand;
+	unsigned int targets;
+	gfn_t checked_root;
+
+	/* The top of the skeleton if user mode runs on a copy of the root, or NULL. */
+	u64 *root_copy;
+	bool on_copy;
+	struct louver_root_registers own_root;
+
 	struct louver_gates *gates;
-	bool syscall_gated;
+	bool syscall_gated, sysenter_gated;
 	unsigned int event_gates;
 	/* The gate instruction that was rolled back, and the address it stands for. */
 	unsigned long gate_rip, origin_rip;
@@ -154,36 +196,86 @@ static inline gfn_t louver_current_root(struct kvm_vcpu *vcpu)
 	return gpa_to_gfn(kvm_read_cr3(vcpu) & LOUVER_ADDRESS_MASK);
 }
 
+/* Of the guest's paging. PAE counts its registers as a level; anything less is zero. */
+static inline unsigned int louver_levels(struct kvm_vcpu *vcpu)
+{
+	if (is_long_mode(vcpu))
+		return kvm_is_cr4_bit_set(vcpu, X86_CR4_LA57) ? PT64_ROOT_5LEVEL : PT64_ROOT_4LEVEL;
+	return is_pae_paging(vcpu) ? PT32E_ROOT_LEVEL : 0;
+}
+
+static inline u64 louver_upper_half(unsigned int levels)
+{
+	return levels > PT32E_ROOT_LEVEL ? -KVM_HPAGE_SIZE(levels) * LOUVER_KERNEL_SLOTS : SZ_2G;
+}
+
+static inline gfn_t louver_linked_table(u64 entry)
+{
+	return entry & _PAGE_PRESENT ? gpa_to_gfn(entry & LOUVER_ADDRESS_MASK) : LOUVER_NO_GFN;
+}
+
 static inline unsigned int louver_index(u64 address, int level)
 {
 	return (address >> (PAGE_SHIFT + 9 * (level - 1))) % PTRS_PER_PTE;
 }
 
 /* walk.c */
+u64 *louver_read_table(struct kvm *kvm, gfn_t gfn);
 bool louver_walk(struct kvm *kvm, gfn_t table, int level, u64 address, struct louver_walk *walk);
-bool louver_read_virtual(struct kvm *kvm, gfn_t root, u64 address, void *data, size_t size);
+bool louver_walk_current(struct kvm_vcpu *vcpu, u64 address, struct louver_walk *walk);
+bool louver_read_virtual(struct kvm_vcpu *vcpu, u64 address, void *data, size_t size);
 void louver_set_accessed(struct kvm_vcpu *vcpu, u64 address, gfn_t table);
 
 /* frames.c; all but the first need vm->lock */
 struct louver_mapping louver_mapping(struct kvm *kvm, enum louver_view view, gfn_t gfn);
 struct louver_frame *louver_frame_get(struct louver_vm *vm, gfn_t gfn);
 void louver_frame_update(struct louver_vm *vm, struct louver_frame *frame);
-bool louver_watch(struct louver_vm *vm, gfn_t gfn);
+void louver_watch(struct louver_vm *vm, gfn_t gfn);
 void louver_unwatch(struct louver_vm *vm, gfn_t gfn);
 
-/* roots.c; under vm->lock */
+/* roots.c; those that take a louver_vm need its lock */
 void louver_root_init(struct louver_root *root);
 void louver_root_track(struct louver_vm *vm, struct louver_root *root, gfn_t gfn);
-bool louver_root_is_hidden(struct louver_vm *vm, gfn_t gfn);
-bool louver_root_shares_tables(struct kvm *kvm, gfn_t gfn);
-void louver_reference_find(struct louver_vm *vm, gfn_t root);
-void louver_roots_refresh(struct louver_vm *vm, gfn_t gfn);
+void louver_root_track_pae(struct louver_vcpu *lv);
+bool louver_root_absorb(struct louver_vm *vm, struct louver_root *root, gfn_t gfn);
+bool louver_root_covers(struct kvm *kvm, const struct louver_root *root, gfn_t gfn);
+bool louver_root_needs_copy(struct kvm *kvm, gfn_t gfn, unsigned int levels);
 void louver_stand_ins_free(struct louver_vm *vm);
+
+/* reference.c */
+bool louver_is_reference(struct kvm *kvm, gfn_t gfn, gfn_t image_table);
+gfn_t louver_find_reference(struct kvm_vcpu *vcpu);
+
+/* trackers.c; all but the first three need vm->lock */
+bool louver_must_follow(struct louver_vcpu *lv);
+bool louver_has_missed_tables(struct louver_vcpu *lv);
+void louver_set_cr3_controls(struct louver_vcpu *lv, bool ours);
+void louver_follow(struct louver_vcpu *lv, bool afresh);
+void louver_unfollow(struct louver_vcpu *lv);
+void louver_tracker_start(struct louver_vcpu *lv);
+void louver_tracker_stop(struct louver_vm *vm);
+void louver_tracker_refresh(struct louver_vm *vm, gfn_t gfn);
+
+/* copy.c */
+void louver_copy_user_half(struct louver_vcpu *lv);
+void louver_user_root(struct louver_vcpu *lv, struct louver_root_registers *root);
+void louver_load_copy(struct louver_vcpu *lv);
+void louver_unload_copy(struct louver_vcpu *lv);
+
+/* granted.c; changes need vm->lock, and questions that or mmu_lock */
+struct list_head *louver_grants_near(struct louver_vm *vm, gfn_t gfn);
+bool louver_is_granted(struct louver_vm *vm, gfn_t gfn);
+bool louver_is_partly_granted(struct louver_vm *vm, gfn_t gfn);
+void louver_mark_granted(struct louver_vm *vm, gfn_t gfn, unsigned int count,
+			 struct list_head *link);
+void louver_unmark_granted(struct louver_vm *vm, gfn_t gfn, unsigned int count,
+			   struct list_head *link);
 
 /* execute.c; under vm->lock */
 enum louver_fetch { LOUVER_FETCH_RETRY, LOUVER_FETCH_STALE, LOUVER_FETCH_EMULATE };
 enum louver_fetch louver_grant(struct louver_vcpu *lv, u64 address, gfn_t gfn);
-bool louver_revoke_frame(struct louver_vm *vm, gfn_t gfn);
+void louver_revoke_frame(struct louver_vm *vm, gfn_t gfn);
+bool louver_revoke_writable(struct louver_vm *vm, gfn_t gfn);
 void louver_revoke_table(struct louver_vm *vm, gfn_t table);
 void louver_revoke_own(struct louver_vcpu *lv);
 void louver_revoke_all(struct louver_vm *vm);
@@ -193,15 +285,24 @@ void louver_grants_refresh(struct louver_vm *vm, gfn_t gfn);
 void louver_skeleton_build(struct louver_vcpu *lv);
 void louver_unwatch_idt(struct louver_vcpu *lv);
 
+/* layout.c */
+void louver_read_layout(struct kvm_vcpu *vcpu, struct louver_layout *layout);
+bool louver_runs_high_kernel(struct kvm_vcpu *vcpu);
+u64 louver_kernel_base(struct kvm_vcpu *vcpu, const struct louver_layout *layout);
+u32 louver_condition(struct kvm_vcpu *vcpu, const struct louver_layout *layout);
+
 /* vcpu.c */
 bool louver_wants_views(struct kvm_vcpu *vcpu);
 void louver_sync(struct kvm_vcpu *vcpu);
-void louver_prepare(struct kvm_vcpu *vcpu);
+void louver_catch_up(struct kvm_vcpu *vcpu);
 int louver_settle(struct kvm_vcpu *vcpu);
-void louver_read_layout(struct kvm_vcpu *vcpu, struct louver_layout *layout);
 void louver_written(struct kvm_vcpu *vcpu, gfn_t gfn);
 void louver_take_writes(struct louver_vcpu *lv);
 void louver_vcpu_release(struct louver_vcpu *lv);
+
+/* entry.c */
+void louver_prepare(struct kvm_vcpu *vcpu);
+void louver_clear_controls(struct louver_vcpu *lv);
 
 /* vm.c */
 struct louver_vm *louver_vm_get(struct kvm *kvm);
@@ -213,6 +314,7 @@ void louver_forget(struct louver_vm *vm);
 int louver_protect(struct louver_vm *vm, struct louver_protect *result);
 void louver_unprotect(struct louver_vm *vm);
 int louver_set_plan(struct louver_vm *vm, struct louver_plan *plan);
+int louver_try_plan(struct louver_vm *vm, struct louver_trial *trial);
 
 /* remote.c */
 typedef int (*louver_job_fn)(struct kvm_vcpu *vcpu, void *data);

@@ -1,38 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * Hides, from the user view, each table that a tracked root links in its
- * kernel half.
- *
- * Linux copies that half from a reference table, so tracking the reference is
- * enough, and costs no exit. For any other guest each vCPU tracks the root
- * that it runs on.
+ * Follows the tables that a root links in its kernel half, and hides them from
+ * the user view. Where that cannot work, user mode gets a copy of the root
+ * instead (copy.c). trackers.c chooses the roots.
  */
 #include "louver.h"
 
-#define LAST_SLOT		(LOUVER_KERNEL_SLOTS - 1)
-#define LINUX_IMAGE		0xffffffff80000000UL
-#define REFERENCE_DISTANCE	16
-
-DEFINE_FREE(table, u64 *, kfree(_T))
-
-/* A root outside RAM reads as empty. */
-static u64 *read_root(struct kvm *kvm, gfn_t gfn)
-{
-	u64 *entries = kmalloc(PAGE_SIZE, LOUVER_GFP);
-
-	if (gfn != LOUVER_NO_GFN)
-		kvm_read_guest_page(kvm, gfn, entries, 0, PAGE_SIZE);
-	return entries;
-}
-
-static gfn_t linked_table(u64 entry)
-{
-	return entry & _PAGE_PRESENT ? gpa_to_gfn(entry & LOUVER_ADDRESS_MASK) : LOUVER_NO_GFN;
-}
-
 static gfn_t kernel_table(const u64 *root, int slot)
 {
-	return linked_table(root[LOUVER_KERNEL_SLOTS + slot]);
+	return louver_linked_table(root[LOUVER_KERNEL_SLOTS + slot]);
 }
 
 /* Every entry leads into the window, where each vCPU has a directory of its own. */
@@ -59,148 +35,162 @@ void louver_stand_ins_free(struct louver_vm *vm)
 	}
 }
 
-static void hide(struct louver_vm *vm, gfn_t gfn, int slot)
+static void link_table(struct louver_vm *vm, gfn_t gfn, int slot, bool hide)
 {
 	struct louver_frame *frame = louver_frame_get(vm, gfn);
 
-	if (frame->hides++)
-		return;
-	frame->stand_in = stand_in(vm, slot);
-	vm->hidden_tables++;
+	frame->links++;
+	if (hide && !frame->hides++) {
+		frame->stand_in = stand_in(vm, slot);
+		vm->hidden_tables++;
+	}
 	louver_frame_update(vm, frame);
 }
 
-static void reveal(struct louver_vm *vm, gfn_t gfn)
+static void unlink_table(struct louver_vm *vm, gfn_t gfn, bool hidden)
 {
 	struct louver_frame *frame = louver_frame_get(vm, gfn);
+	bool last = !--frame->links;
 
-	if (--frame->hides)
-		return;
-	vm->hidden_tables--;
+	if (hidden && !--frame->hides)
+		vm->hidden_tables--;
 	louver_frame_update(vm, frame);
-	louver_revoke_table(vm, gfn);
+	if (last)
+		louver_revoke_table(vm, gfn);
+}
+
+/* Links all before unlinking any: a table may only have moved. */
+static void relink(struct louver_vm *vm, struct louver_root *root, const u64 *entries, bool copied)
+{
+	bool all = copied != root->copied || root->watches_tables;
+
+	for (int slot = 0; slot < LOUVER_KERNEL_SLOTS; slot++) {
+		gfn_t table = kernel_table(entries, slot);
+
+		if (table != LOUVER_NO_GFN && (all || table != root->tables[slot]))
+			link_table(vm, table, slot, !copied);
+	}
+	for (int slot = 0; slot < LOUVER_KERNEL_SLOTS; slot++) {
+		gfn_t table = kernel_table(entries, slot), old = root->tables[slot];
+
+		if (root->watches_tables)
+			louver_unwatch(vm, old);
+		if (old != LOUVER_NO_GFN && (all || table != old))
+			unlink_table(vm, old, !root->copied);
+		root->tables[slot] = table;
+	}
+	root->watches_tables = false;
+	WRITE_ONCE(root->copied, copied);
 }
 
 void louver_root_init(struct louver_root *root)
 {
 	root->gfn = LOUVER_NO_GFN;
+	root->levels = PT64_ROOT_4LEVEL;
 	for (int slot = 0; slot < LOUVER_KERNEL_SLOTS; slot++)
 		root->tables[slot] = LOUVER_NO_GFN;
+}
+
+static bool links_in_kernel_half(const u64 *entries, gfn_t table)
+{
+	for (int slot = 0; slot < LOUVER_KERNEL_SLOTS; slot++)
+		if (kernel_table(entries, slot) == table)
+			return true;
+	return false;
+}
+
+/*
+ * Hiding the kernel half must not take the root itself, or a user table, with
+ * it. A copy also leaves out supervisor entries in the lower half. But Linux
+ * has those while it calls firmware, so they are no reason to give up gates.
+ */
+static bool needs_copy(const u64 *entries, gfn_t gfn, unsigned int levels, bool has_gates)
+{
+	if (levels != PT64_ROOT_4LEVEL || links_in_kernel_half(entries, gfn))
+		return true;
+
+	for (int i = 0; i < LOUVER_KERNEL_SLOTS; i++) {
+		gfn_t table = louver_linked_table(entries[i]);
+
+		if (table != LOUVER_NO_GFN &&
+		    (table == gfn || links_in_kernel_half(entries, table) ||
+		     (!has_gates && !(entries[i] & _PAGE_USER))))
+			return true;
+	}
+	return false;
+}
+
+bool louver_root_needs_copy(struct kvm *kvm, gfn_t gfn, unsigned int levels)
+{
+	u64 *entries __free(kfree) = louver_read_table(kvm, gfn);
+
+	return needs_copy(entries, gfn, levels, false);
+}
+
+static void set_gfn(struct louver_vm *vm, struct louver_root *root, gfn_t gfn)
+{
+	louver_unwatch(vm, root->gfn);
+	if (gfn != root->gfn)
+		root->operand = 0;
+	WRITE_ONCE(root->gfn, gfn);
 }
 
 /* Makes @root follow the table at @gfn: a new one, the same one again, or none. */
 void louver_root_track(struct louver_vm *vm, struct louver_root *root, gfn_t gfn)
 {
-	u64 *entries __free(table) = NULL;
+	u64 *entries __free(kfree) = NULL;
 
 	louver_watch(vm, gfn);
-	entries = read_root(vm->kvm, gfn);
-
-	/* Hide all before revealing any: a table may only have moved. */
-	for (int slot = 0; slot < LOUVER_KERNEL_SLOTS; slot++) {
-		gfn_t table = kernel_table(entries, slot);
-
-		if (table != root->tables[slot] && table != LOUVER_NO_GFN)
-			hide(vm, table, slot);
-	}
-	for (int slot = 0; slot < LOUVER_KERNEL_SLOTS; slot++) {
-		gfn_t table = kernel_table(entries, slot);
-
-		if (table != root->tables[slot] && root->tables[slot] != LOUVER_NO_GFN)
-			reveal(vm, root->tables[slot]);
-		root->tables[slot] = table;
-	}
-
-	louver_unwatch(vm, root->gfn);
-	WRITE_ONCE(root->gfn, gfn);
+	entries = louver_read_table(vm->kvm, gfn);
+	relink(vm, root, entries,
+	       gfn != LOUVER_NO_GFN && needs_copy(entries, gfn, root->levels, vm->placement));
+	set_gfn(vm, root, gfn);
 }
 
-/* Whether the reference table accounts for the whole kernel half of a root. */
-bool louver_root_is_hidden(struct louver_vm *vm, gfn_t gfn)
+/* The root of PAE lies in registers, so there is nothing to watch. */
+void louver_root_track_pae(struct louver_vcpu *lv)
 {
-	u64 *entries __free(table) = read_root(vm->kvm, gfn);
+	u64 *entries __free(kfree) = louver_read_table(lv->vm->kvm, LOUVER_NO_GFN);
 
-	for (int slot = 0; slot < LOUVER_KERNEL_SLOTS; slot++) {
-		gfn_t table = kernel_table(entries, slot);
-
-		if (table != LOUVER_NO_GFN && table != vm->reference.tables[slot])
-			return false;
-	}
-	return true;
-}
-
-/* Whether hiding the kernel half would take the root itself, or a user table, with it. */
-bool louver_root_shares_tables(struct kvm *kvm, gfn_t gfn)
-{
-	u64 *entries __free(table) = read_root(kvm, gfn);
-
-	for (int slot = 0; slot < LOUVER_KERNEL_SLOTS; slot++) {
-		gfn_t table = kernel_table(entries, slot);
-
-		if (table == LOUVER_NO_GFN)
-			continue;
-		if (table == gfn)
-			return true;
-		for (int i = 0; i < LOUVER_KERNEL_SLOTS; i++)
-			if (linked_table(entries[i]) == table)
-				return true;
-	}
-	return false;
-}
-
-/* Linux's reference has no user half, and ends with the table of the kernel's image. */
-static bool looks_like_reference(struct kvm *kvm, gfn_t gfn, gfn_t image_table)
-{
-	u64 *entries __free(table) = read_root(kvm, gfn);
-
-	return !memchr_inv(entries, 0, PAGE_SIZE / 2) &&
-	       kernel_table(entries, LAST_SLOT) == image_table;
+	for (int i = lv->kernel_base / SZ_1G; i < LOUVER_PDPTES; i++)
+		entries[LOUVER_KERNEL_SLOTS + i] = kvm_pdptr_read(lv->vcpu, i);
+	relink(lv->vm, lv->roots[0], entries, true);
+	set_gfn(lv->vm, lv->roots[0], LOUVER_NO_GFN);
 }
 
 /*
- * In every version of head_64.S the reference lies a few pages before the
- * table of the kernel's image, and the directory of the image right after it.
+ * Fills the empty slots of @root, which follows no table, from the one at @gfn.
+ * It watches what it links. Returns whether anything was new.
  */
-void louver_reference_find(struct louver_vm *vm, gfn_t root)
+bool louver_root_absorb(struct louver_vm *vm, struct louver_root *root, gfn_t gfn)
 {
-	u64 *entries __free(table) = read_root(vm->kvm, root);
-	gfn_t image_table = kernel_table(entries, LAST_SLOT);
-	struct louver_walk walk;
+	u64 *entries __free(kfree) = louver_read_table(vm->kvm, gfn);
+	bool grew = false;
 
-	louver_walk(vm->kvm, root, LOUVER_ROOT_LEVEL, LINUX_IMAGE, &walk);
-	if (image_table == LOUVER_NO_GFN || image_table < REFERENCE_DISTANCE ||
-	    walk.tables[PG_LEVEL_2M] != image_table + 1)
-		return;
+	root->watches_tables = true;
+	for (int slot = 0; slot < LOUVER_KERNEL_SLOTS; slot++) {
+		gfn_t table = kernel_table(entries, slot);
 
-	for (gfn_t gfn = image_table - 1; gfn > image_table - REFERENCE_DISTANCE; gfn--) {
-		if (!looks_like_reference(vm->kvm, gfn, image_table))
+		if (table == LOUVER_NO_GFN || root->tables[slot] != LOUVER_NO_GFN)
 			continue;
-		louver_root_track(vm, &vm->reference, gfn);
-		if (louver_root_is_hidden(vm, root))
-			return;
-		louver_root_track(vm, &vm->reference, LOUVER_NO_GFN);
+		louver_watch(vm, table);
+		link_table(vm, table, slot, true);
+		root->tables[slot] = table;
+		grew = true;
 	}
+	return grew;
 }
 
-static void refresh_root(struct louver_vm *vm, struct louver_root *root, gfn_t written)
+/* Whether @root accounts for the whole kernel half of the table at @gfn. */
+bool louver_root_covers(struct kvm *kvm, const struct louver_root *root, gfn_t gfn)
 {
-	if (written == LOUVER_ANY_GFN || written == root->gfn)
-		louver_root_track(vm, root, root->gfn);
-}
+	u64 *entries __free(kfree) = louver_read_table(kvm, gfn);
 
-void louver_roots_refresh(struct louver_vm *vm, gfn_t gfn)
-{
-	struct louver_root *reference = &vm->reference;
-	struct kvm_vcpu *vcpu;
-	unsigned long i;
+	for (int slot = 0; slot < LOUVER_KERNEL_SLOTS; slot++) {
+		gfn_t table = kernel_table(entries, slot);
 
-	/* Once another kernel overwrites it, the vCPUs track their own roots. */
-	if (reference->gfn != LOUVER_NO_GFN &&
-	    !looks_like_reference(vm->kvm, reference->gfn, reference->tables[LAST_SLOT]))
-		louver_root_track(vm, reference, LOUVER_NO_GFN);
-
-	refresh_root(vm, reference, gfn);
-	kvm_for_each_vcpu(i, vcpu, vm->kvm)
-		if (to_louver_vcpu(vcpu))
-			refresh_root(vm, &to_louver_vcpu(vcpu)->root, gfn);
+		if (table != LOUVER_NO_GFN && table != root->tables[slot])
+			return false;
+	}
+	return true;
 }

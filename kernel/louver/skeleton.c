@@ -9,31 +9,18 @@
 #include "gates.h"
 
 #define MAX_DESCRIPTOR_PAGES	17
-#define TSS_HEADER		offsetofend(struct x86_hw_tss, io_bitmap_base)
+/* With a whole I/O bitmap. */
+#define MAX_TSS			(3ULL * PAGE_SIZE)
 #define TRAP_IST		1
 
 /* Linux's fixmap, where vsyscall, vvar and pvclock pages are open to user mode. */
-#define FIXMAP			0xffffffffff000000UL
+#define FIXMAP_SIZE		SZ_16M
 
 struct builder {
 	struct louver_vcpu *lv;
-	struct kvm *kvm;
-	gfn_t root;
 	/* The next free page of the skeleton, as an offset into the window. */
 	unsigned long next;
 };
-
-static unsigned int pages_in(struct louver_range range)
-{
-	return range.size ? DIV_ROUND_UP(offset_in_page(range.base) + range.size, PAGE_SIZE) : 0;
-}
-
-static bool share_page(struct louver_range a, struct louver_range b)
-{
-	u64 first_a = a.base >> PAGE_SHIFT, first_b = b.base >> PAGE_SHIFT;
-
-	return first_a < first_b + pages_in(b) && first_b < first_a + pages_in(a);
-}
 
 static void *new_page(struct builder *b, gpa_t *gpa)
 {
@@ -44,13 +31,40 @@ static void *new_page(struct builder *b, gpa_t *gpa)
 	return page;
 }
 
+/* The table that @entry links, made if need be. */
+static u64 *descend(struct builder *b, u64 *entry)
+{
+	struct louver_window *window = &b->lv->window;
+	gpa_t gpa;
+
+	if (!entry || (*entry & _PAGE_PSE))
+		return NULL;
+	if (!*entry) {
+		if (!new_page(b, &gpa))
+			return NULL;
+		*entry = gpa | LOUVER_TABLE_FLAGS;
+	}
+	return louver_window_page(window, (*entry & LOUVER_ADDRESS_MASK) - window->base);
+}
+
+static u64 *entry_in(u64 *table, u64 address, int level)
+{
+	return table ? &table[louver_index(address, level)] : NULL;
+}
+
 static u64 *directory_entry(struct builder *b, u64 address)
 {
-	int slot = louver_index(address, LOUVER_ROOT_LEVEL) % LOUVER_KERNEL_SLOTS;
-	unsigned long offset = louver_directory_offset(slot, louver_index(address, PG_LEVEL_1G));
-	u64 *directory = louver_window_page(&b->lv->window, offset);
+	int slot = louver_index(address, PT64_ROOT_4LEVEL) % LOUVER_KERNEL_SLOTS;
+	u64 *table = b->lv->root_copy;
 
-	return directory ? &directory[louver_index(address, PG_LEVEL_2M)] : NULL;
+	if (table) {
+		for (int level = b->lv->layout.levels; level > PG_LEVEL_2M; level--)
+			table = descend(b, entry_in(table, address, level));
+	} else {
+		table = louver_window_page(&b->lv->window,
+					   louver_directory_offset(slot, louver_index(address, PG_LEVEL_1G)));
+	}
+	return entry_in(table, address, PG_LEVEL_2M);
 }
 
 /*
@@ -59,30 +73,18 @@ static u64 *directory_entry(struct builder *b, u64 address)
  */
 static void map_page(struct builder *b, u64 address, u64 leaf)
 {
-	struct louver_window *window = &b->lv->window;
-	u64 *entry, *table;
-	gpa_t gpa;
+	u64 *entry;
 
-	if (address < LOUVER_UPPER_HALF)
+	if (address < b->lv->kernel_base)
 		return;
-	entry = directory_entry(b, address);
-	if (!entry || (*entry & _PAGE_PSE))
-		return;
-	if (!*entry) {
-		if (!new_page(b, &gpa))
-			return;
-		*entry = gpa | LOUVER_TABLE_FLAGS;
-	}
-
-	table = louver_window_page(window, (*entry & LOUVER_ADDRESS_MASK) - window->base);
-	entry = &table[louver_index(address, PG_LEVEL_4K)];
-	if (!*entry)
+	entry = entry_in(descend(b, directory_entry(b, address)), address, PG_LEVEL_4K);
+	if (entry && !*entry)
 		*entry = leaf | LOUVER_LEAF_FLAGS;
 }
 
 static void map_absent(struct builder *b, struct louver_range range)
 {
-	for (unsigned int i = 0; i < pages_in(range); i++)
+	for (unsigned int i = 0; i < louver_pages_in(range); i++)
 		map_page(b, range.base + i * PAGE_SIZE, b->lv->window.base + LOUVER_ABSENT);
 }
 
@@ -115,10 +117,10 @@ static void map_descriptors(struct builder *b, struct louver_range range)
 {
 	struct louver_walk walk;
 
-	for (unsigned int i = 0; i < min(pages_in(range), MAX_DESCRIPTOR_PAGES); i++) {
+	for (unsigned int i = 0; i < min(louver_pages_in(range), MAX_DESCRIPTOR_PAGES); i++) {
 		u64 address = range.base + i * PAGE_SIZE;
 
-		if (louver_walk(b->kvm, b->root, LOUVER_ROOT_LEVEL, address, &walk))
+		if (louver_walk_current(b->lv->vcpu, address, &walk))
 			map_guest_page(b, address, &walk);
 	}
 }
@@ -127,24 +129,25 @@ static void map_user_pages_in(struct builder *b, u64 start, u64 *entries)
 {
 	struct louver_walk walk;
 
-	louver_walk(b->kvm, b->root, LOUVER_ROOT_LEVEL, start, &walk);
+	louver_walk_current(b->lv->vcpu, start, &walk);
 	if (walk.tables[PG_LEVEL_4K] == LOUVER_NO_GFN ||
-	    kvm_read_guest_page(b->kvm, walk.tables[PG_LEVEL_4K], entries, 0, PAGE_SIZE))
+	    kvm_read_guest_page(b->lv->vm->kvm, walk.tables[PG_LEVEL_4K], entries, 0, PAGE_SIZE))
 		return;
 
 	for (int i = 0; i < PTRS_PER_PTE; i++) {
 		u64 address = start + i * PAGE_SIZE;
 
 		if ((entries[i] & _PAGE_USER) &&
-		    louver_walk(b->kvm, b->root, LOUVER_ROOT_LEVEL, address, &walk) && walk.user)
+		    louver_walk_current(b->lv->vcpu, address, &walk) && walk.user)
 			map_guest_page(b, address, &walk);
 	}
 }
 
 static void map_user_pages(struct builder *b, void *buffer)
 {
-	/* The loop ends as the address wraps. */
-	for (u64 start = FIXMAP; start; start += SZ_2M)
+	u64 end = b->lv->layout.levels == PT32E_ROOT_LEVEL ? SZ_4G : 0;
+
+	for (u64 start = end - FIXMAP_SIZE; start != end; start += SZ_2M)
 		map_user_pages_in(b, start, buffer);
 }
 
@@ -165,22 +168,13 @@ static void watch_idt(struct builder *b, unsigned int pages)
 	for (int i = 0; i < LOUVER_IDT_PAGES; i++) {
 		u64 address = b->lv->layout.idt.base + i * PAGE_SIZE;
 		bool mapped = i < pages &&
-			      louver_walk(b->kvm, b->root, LOUVER_ROOT_LEVEL, address, &walk);
+			      louver_walk_current(b->lv->vcpu, address, &walk);
 
 		frames[i] = mapped ? walk.gfn : LOUVER_NO_GFN;
 		louver_watch(b->lv->vm, frames[i]);
 	}
 	louver_unwatch_idt(b->lv);
 	memcpy(b->lv->idt_frames, frames, sizeof(frames));
-}
-
-/* A gate runs on the ring-0 stack with interrupts off, and knows what was pushed. */
-static bool fits_gate(const struct louver_plan *plan, unsigned int vector, const gate_desc *real)
-{
-	return louver_may_gate(vector) && plan->handlers[vector] &&
-	       plan->handlers[vector] == gate_offset(real) &&
-	       real->bits.p && real->bits.type == GATE_INTERRUPT && !real->bits.ist &&
-	       !(real->bits.dpl && louver_pushes_error_code(vector));
 }
 
 /* Keeps each entry's checks, but no address of the guest's. The ungated get an absent stack. */
@@ -190,8 +184,8 @@ static void redirect_idt(struct louver_vcpu *lv, gate_desc *idt, unsigned int ve
 
 	for (unsigned int vector = 0; vector < vectors; vector++) {
 		gate_desc *entry = &idt[vector];
-		bool gated = fits_gate(plan, vector, entry);
-		u64 target = plan->base + (gated ? vector * LOUVER_EVENT_GATE_SIZE : LOUVER_ABSENT);
+		bool gated = louver_fits_event_gate(plan, vector, entry);
+		u64 target = gated ? louver_entry_gate(lv->gates, vector) : plan->base + LOUVER_ABSENT;
 
 		entry->offset_low = (u16)target;
 		entry->offset_middle = (u16)(target >> 16);
@@ -212,8 +206,8 @@ static void map_event_gates(struct builder *b, struct louver_range idt, struct l
 		.io_bitmap_base = U16_MAX,
 	};
 
-	watch_idt(b, pages_in(idt));
-	if (!louver_read_virtual(b->kvm, b->root, idt.base, buffer, idt.size))
+	watch_idt(b, louver_pages_in(idt));
+	if (!louver_read_virtual(b->lv->vcpu, idt.base, buffer, idt.size))
 		return;
 	redirect_idt(b->lv, buffer, idt.size / sizeof(*buffer));
 	map_copy(b, idt, buffer);
@@ -221,54 +215,41 @@ static void map_event_gates(struct builder *b, struct louver_range idt, struct l
 	((struct louver_private *)b->lv->window.private)->tss = tss.base;
 }
 
-/* The copies need whole pages to themselves. */
-static bool can_copy(const struct louver_layout *layout, struct louver_range idt,
-		     struct louver_range tss)
-{
-	return idt.base >= LOUVER_UPPER_HALF && tss.base >= LOUVER_UPPER_HALF &&
-	       layout->tss.size >= TSS_HEADER && layout->tss.size <= U16_MAX &&
-	       !share_page(idt, tss) && !share_page(idt, layout->gdt) &&
-	       !share_page(tss, layout->gdt);
-}
-
-static bool can_gate_syscall(const struct louver_vcpu *lv)
-{
-	const u64 masked = X86_EFLAGS_IF | X86_EFLAGS_TF;
-
-	return lv->gates && lv->layout.lstar && lv->layout.lstar == lv->gates->plan.syscall &&
-	       (lv->layout.syscall_mask & masked) == masked;
-}
-
 void louver_skeleton_build(struct louver_vcpu *lv)
 {
-	struct builder b = { lv, lv->vm->kvm, louver_current_root(lv->vcpu), LOUVER_SKELETON };
+	const struct louver_plan *plan = lv->gates ? &lv->gates->plan : NULL;
 	const struct louver_layout *layout = &lv->layout;
-	struct louver_range tss = { layout->tss.base, TSS_HEADER };
-	struct louver_range idt = {
-		layout->idt.base,
-		min_t(u64, round_down(layout->idt.size, sizeof(gate_desc)), PAGE_SIZE),
-	};
+	struct louver_range idt = louver_used_idt(layout), tss = louver_tss_header(layout);
 	void *buffer = kmalloc(PAGE_SIZE, LOUVER_GFP);
+	struct builder b = { lv, LOUVER_SKELETON };
+	gpa_t gpa;
 
 	louver_window_reset(&lv->window, lv->vm->window, lv->gates);
+	/* The copy comes first, where louver_user_root() expects it. */
+	lv->root_copy = lv->roots[0]->copied ? new_page(&b, &gpa) : NULL;
 	lv->event_gates = 0;
-	lv->syscall_gated = can_gate_syscall(lv);
+	lv->syscall_gated = plan && louver_fits_syscall_gate(plan, layout);
+	lv->sysenter_gated = plan && louver_fits_sysenter_gate(plan, layout);
 
 	/* The pool is still full, so there is a directory. */
-	if (lv->gates)
-		*directory_entry(&b, lv->gates->plan.base) = lv->window.base | LOUVER_GATE_FLAGS;
-	if (lv->gates && can_copy(layout, idt, tss))
+	if (plan)
+		*directory_entry(&b, plan->base) = lv->window.base | LOUVER_GATE_FLAGS;
+	if (plan && louver_fits_event_gates(layout))
 		map_event_gates(&b, idt, tss, buffer);
 	else
 		watch_idt(&b, 0);
 
+	/* An event needs both the IDT and the TSS, so one of them may come along with the GDT. */
+	if (!louver_share_page(layout->gdt, idt) || !louver_share_page(layout->gdt, tss))
+		map_descriptors(&b, layout->gdt);
 	map_absent(&b, idt);
 	map_absent(&b, tss);
-	if (!lv->syscall_gated)
+	if (!lv->syscall_gated && layout->levels != PT32E_ROOT_LEVEL)
 		map_absent(&b, (struct louver_range){ layout->lstar, 1 });
-	map_absent(&b, (struct louver_range){ layout->sysenter_eip, 1 });
-	map_descriptors(&b, layout->gdt);
+	if (!lv->sysenter_gated)
+		map_absent(&b, (struct louver_range){ layout->sysenter_eip, 1 });
 	map_descriptors(&b, layout->ldt);
+	map_absent(&b, (struct louver_range){ tss.base, min(layout->tss.size, MAX_TSS) });
 	map_user_pages(&b, buffer);
 	kfree(buffer);
 }

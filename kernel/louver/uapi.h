@@ -21,6 +21,8 @@
 /* Gates need these too. */
 #define LOUVER_HOST_VMFUNC		(1 << 5)
 #define LOUVER_HOST_EXECUTE_ONLY	(1 << 6)
+/* With this, execute rights need no tracking. */
+#define LOUVER_HOST_MBEC		(1 << 7)
 
 struct louver_info {
 	__u32 version;
@@ -34,17 +36,22 @@ struct louver_bind {
 
 /* What a vCPU is doing, as far as it decides whether it can be isolated. */
 #define LOUVER_VCPU_SUPPORTED		0
-#define LOUVER_VCPU_OFFLINE		1
-#define LOUVER_VCPU_NOT_LONG_MODE	2
-#define LOUVER_VCPU_FIVE_LEVEL		3
-#define LOUVER_VCPU_NESTED		4
-#define LOUVER_VCPU_LOW_KERNEL		5
-#define LOUVER_VCPU_SHARED_TABLES	6
-#define LOUVER_VCPU_SMM			7
+#define LOUVER_VCPU_OFFLINE		1	/* parked, or in firmware or early boot */
+#define LOUVER_VCPU_NO_PAE		2
+#define LOUVER_VCPU_NESTED		3
+#define LOUVER_VCPU_LOW_KERNEL		4
+#define LOUVER_VCPU_UNTRACKED		5	/* the l3 tracker has missed a table */
 
-/* With EOPNOTSUPP, the vCPU that stood in the way and its condition. */
+#define LOUVER_TRACK_NONE	0
+#define LOUVER_TRACK_REFERENCE	1	/* becomes cr3 for a guest that has none */
+#define LOUVER_TRACK_CR3	2
+#define LOUVER_TRACK_TARGETS	3
+#define LOUVER_TRACK_L3		4
+
 struct louver_protect {
-	__u32 reserved[2];
+	__u32 tracker;
+	__u32 reserved;
+	/* With EOPNOTSUPP, the vCPU that stood in the way and its condition. */
 	__u32 vcpu;
 	__u32 condition;
 };
@@ -55,7 +62,7 @@ struct louver_protect {
 
 /*
  * The addresses of consecutive instructions, as they would run, of which the
- * last is SYSRET or IRETQ. The first becomes a jump to the gate.
+ * last is SYSRET, SYSEXIT or IRETQ. The first becomes a jump to the gate.
  */
 struct louver_exit_path {
 	__u32 count;
@@ -65,11 +72,22 @@ struct louver_exit_path {
 
 struct louver_plan {
 	__u64 base;		/* 2 MiB of unmapped addresses; zero removes the gates */
-	__u64 syscall;		/* zero, here and in handlers, asks for no gate */
+	__u64 syscall;		/* zero, for any entry, asks for no gate */
+	__u64 sysenter;
 	__u64 handlers[LOUVER_VECTORS];
 	__u32 exit_count;
-	__u32 reserved;
+	__u32 vcpu;		/* whose address space the plan is for */
 	struct louver_exit_path exits[LOUVER_MAX_EXITS];
+};
+
+/* What a plan would give its vCPU. Nothing changes, and the VM need not be protected. */
+struct louver_trial {
+	struct louver_plan plan;
+	__u32 has_reference;
+	__u32 syscall_gate;
+	__u32 sysenter_gate;
+	__u32 reserved;
+	__u8 event_gates[LOUVER_VECTORS];
 };
 
 /* The causes of VM exits that stock KVM would not have taken. */
@@ -82,10 +100,6 @@ struct louver_plan {
 #define LOUVER_EXIT_DESCRIPTOR	6
 #define LOUVER_EXIT_VMFUNC	7
 #define LOUVER_EXIT_CAUSES	16
-
-#define LOUVER_TRACK_NONE	0
-#define LOUVER_TRACK_REFERENCE	1
-#define LOUVER_TRACK_CR3	2
 
 struct louver_status {
 	__u32 vcpus;
@@ -102,15 +116,23 @@ struct louver_range {
 	__u64 size;
 };
 
+struct louver_root_registers {
+	__u64 cr3;
+	__u64 pdptes[4];	/* with three levels */
+};
+
 struct louver_vcpu_state {
 	__u32 vcpu;		/* input: from 0, in order of creation */
 	__u32 condition;
+	__u32 levels;		/* of paging: 3 for PAE, 4, 5, or else 0 */
 	__u32 has_views;
+	__u32 copies_root;	/* user mode runs, or would, on a copy; this rules out gates */
 	__u32 syscall_gates;
+	__u32 sysenter_gates;
 	__u32 event_gates;
-	__u32 reserved;
-	__u64 cr3;
-	__u64 lstar;
+	__u64 kernel_base;	/* the lowest address that is hidden */
+	struct louver_root_registers root, user_root;
+	__u64 lstar, sysenter;
 	struct louver_range idt, gdt, ldt, tss;
 };
 
@@ -162,5 +184,6 @@ struct louver_hold {
 #define LOUVER_GET_PAGES	_IOWR(LOUVER_IOCTL, 0xF7, struct louver_pages)
 #define LOUVER_READ		_IOWR(LOUVER_IOCTL, 0xF8, struct louver_read)
 #define LOUVER_HOLD		_IOW(LOUVER_IOCTL, 0xF9, struct louver_hold)
+#define LOUVER_TRY_PLAN		_IOWR(LOUVER_IOCTL, 0xFA, struct louver_trial)
 
 #endif

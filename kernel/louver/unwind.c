@@ -4,7 +4,6 @@
  * injected there, and user space never sees a gate's address in a register.
  */
 #include "gates.h"
-#include "x86.h"
 
 #define TSS_RSP0 4
 
@@ -39,14 +38,13 @@ static void push_event_frame(struct louver_vcpu *lv, unsigned int vector)
 /* The processor has left user mode already, so an entry is finished for it. */
 static void roll_forward(struct louver_vcpu *lv, unsigned int offset)
 {
-	const struct louver_plan *plan = &lv->gates->plan;
-	unsigned int vector = offset / LOUVER_EVENT_GATE_SIZE;
+	unsigned int entry = offset / LOUVER_ENTRY_GATE_SIZE;
 
-	if (offset % LOUVER_EVENT_GATE_SIZE >= LOUVER_ENTRY_SAVED)
+	if (offset % LOUVER_ENTRY_GATE_SIZE >= LOUVER_ENTRY_SAVED)
 		restore_registers(lv);
-	if (vector < LOUVER_VECTORS)
-		push_event_frame(lv, vector);
-	kvm_rip_write(lv->vcpu, vector < LOUVER_VECTORS ? plan->handlers[vector] : plan->syscall);
+	if (entry < LOUVER_VECTORS)
+		push_event_frame(lv, entry);
+	kvm_rip_write(lv->vcpu, louver_entry_handler(&lv->gates->plan, entry));
 }
 
 static bool roll_back(struct louver_vcpu *lv, unsigned int offset)
@@ -68,7 +66,7 @@ static bool roll_back(struct louver_vcpu *lv, unsigned int offset)
 			kvm_rsp_write(lv->vcpu, private->rsp);
 		kvm_rip_write(lv->vcpu, at->origin);
 		lv->origin_rip = at->origin;
-		lv->gate_rip = lv->gates->plan.base + at->resume;
+		lv->gate_rip = at->resume ? lv->gates->plan.base + at->resume : 0;
 		return true;
 	}
 	return false;

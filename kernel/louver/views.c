@@ -12,6 +12,8 @@
 
 #include "hooks.h"
 
+static_assert(!(FROZEN_SPTE & LOUVER_EPT_USER_EXECUTE));
+
 const struct louver_ops *louver_ops __read_mostly;
 EXPORT_SYMBOL_GPL(louver_ops);
 
@@ -42,14 +44,11 @@ static union kvm_mmu_page_role view_role(union kvm_mmu_page_role role, enum louv
 	return role;
 }
 
-union kvm_mmu_page_role louver_root_role(struct kvm_vcpu *vcpu, union kvm_cpu_role cpu_role,
-					 union kvm_mmu_page_role role)
+union kvm_mmu_page_role louver_root_role(struct kvm_vcpu *vcpu, union kvm_mmu_page_role role)
 {
 	const struct louver_ops *ops = smp_load_acquire(&louver_ops); /* see louver_init() */
 
-	if (!ops || !ops->wants_views(vcpu))
-		return role;
-	if (role.smm || role.guest_mode || !cpu_role.ext.efer_lma || cpu_role.ext.cr4_la57)
+	if (!ops || !ops->wants_views(vcpu) || role.smm || role.guest_mode)
 		return role;
 	return view_role(role, LOUVER_KERNEL_VIEW);
 }
@@ -125,6 +124,9 @@ static int map_view(struct kvm_vcpu *vcpu, enum louver_view view, struct kvm_pag
 {
 	struct louver_mapping mapping = louver_ops->mapping(vcpu->kvm, view, fault.gfn);
 
+	/* KVM would make the pieces of such a page executable, if it split it. */
+	if (view == LOUVER_USER_VIEW && mapping.no_execute && is_nx_huge_page_enabled(vcpu->kvm))
+		mapping.no_huge_page = true;
 	/* Each vCPU copies the levels above 2 MiB, so they may hold no leaves. */
 	fault.max_level = mapping.no_huge_page ? PG_LEVEL_4K : PG_LEVEL_2M;
 	fault.denied = (mapping.no_read ? ACC_USER_MASK : 0) |
@@ -171,12 +173,12 @@ EXPORT_SYMBOL_GPL(louver_fault_in);
  * Call in the same hold of mmu_lock, for writing, as the change to a frame's
  * mapping: a present entry must never be replaced by one for another page.
  */
-void louver_unmap_frame(struct kvm *kvm, gfn_t gfn)
+void louver_unmap_frames(struct kvm *kvm, gfn_t gfn, unsigned int count)
 {
-	if (louver_zap_in_views(kvm, gfn))
+	if (louver_zap_in_views(kvm, gfn, gfn + count))
 		kvm_flush_remote_tlbs(kvm);
 }
-EXPORT_SYMBOL_GPL(louver_unmap_frame);
+EXPORT_SYMBOL_GPL(louver_unmap_frames);
 
 /* Frees the views' tables, as a memslot deletion does, but spares the ordinary root. */
 void louver_discard_views(struct kvm *kvm)

@@ -19,6 +19,7 @@ struct louver_vm *louver_vm_get(struct kvm *kvm)
 	mutex_init(&vm->lock);
 	init_waitqueue_head(&vm->wakeup);
 	xa_init_flags(&vm->frames, XA_FLAGS_ACCOUNT);
+	xa_init_flags(&vm->granted, XA_FLAGS_ACCOUNT);
 	louver_root_init(&vm->reference);
 	INIT_LIST_HEAD(&vm->grants);
 	/* It lives as long as the VM, so readers need only this ordering. */
@@ -58,7 +59,7 @@ static bool holds_an_idt(struct louver_vm *vm, gfn_t gfn)
 void louver_refresh(struct louver_vm *vm, gfn_t gfn)
 {
 	louver_stop_vcpus(vm);
-	louver_roots_refresh(vm, gfn);
+	louver_tracker_refresh(vm, gfn);
 	louver_grants_refresh(vm, gfn);
 	louver_gates_refresh(vm, gfn);
 	if (gfn == LOUVER_ANY_GFN || holds_an_idt(vm, gfn))
@@ -72,13 +73,14 @@ void louver_forget(struct louver_vm *vm)
 	unsigned long i;
 
 	louver_rebuild_windows(vm);
-	louver_gates_remove(vm);
+	louver_gates_suspend(vm);
 	louver_revoke_all(vm);
-	louver_root_track(vm, &vm->reference, LOUVER_NO_GFN);
+	louver_tracker_stop(vm);
+	vm->disproved = false;
 	kvm_for_each_vcpu(i, vcpu, vm->kvm)
 		if (to_louver_vcpu(vcpu))
 			louver_vcpu_release(to_louver_vcpu(vcpu));
-	WARN_ON_ONCE(!xa_empty(&vm->frames));
+	WARN_ON_ONCE(!xa_empty(&vm->frames) || !xa_empty(&vm->granted));
 }
 
 static bool has_memory_in(struct kvm *kvm, gpa_t start, gpa_t size)
@@ -105,42 +107,65 @@ static gpa_t find_window(struct kvm *kvm)
 	return 0;
 }
 
-/* Fails at the first vCPU that cannot be isolated. On a protected VM, it settles each. */
-static int survey(struct louver_vm *vm, struct louver_protect *result)
+static bool is_refused(u32 condition)
 {
-	for (u32 i = 0; i < atomic_read(&vm->kvm->online_vcpus); i++) {
-		struct louver_vcpu_state state = { .vcpu = i };
-		int r = louver_get_vcpu(vm, &state);
+	return condition != LOUVER_VCPU_SUPPORTED && condition != LOUVER_VCPU_OFFLINE;
+}
 
-		if (r)
-			return r;
-		if (state.condition != LOUVER_VCPU_SUPPORTED &&
-		    state.condition != LOUVER_VCPU_OFFLINE) {
-			result->vcpu = i;
-			result->condition = state.condition;
-			return -EOPNOTSUPP;
-		}
-	}
-	return 0;
+static int check_vcpu(struct kvm_vcpu *vcpu, void *data)
+{
+	struct louver_protect *result = data;
+	struct louver_layout layout;
+
+	louver_read_layout(vcpu, &layout);
+	result->vcpu = vcpu->vcpu_idx;
+	result->condition = louver_condition(vcpu, &layout);
+	return is_refused(result->condition) ? -EOPNOTSUPP : 0;
 }
 
 /* A job, so that the root cannot be freed while it is being read. */
-static int start(struct kvm_vcpu *vcpu, void *window)
+static int start_vcpu(struct kvm_vcpu *vcpu, void *data)
 {
-	struct louver_vm *vm = to_louver_vm(vcpu->kvm);
+	struct louver_protect *result = data;
+	int r = check_vcpu(vcpu, result);
 
-	guard(mutex)(&vm->lock);
-	if (!vm->protected) {
-		vm->window = *(gpa_t *)window;
-		vm->protected = true;
-	}
-	louver_rebuild_windows(vm);
-	if (vm->reference.gfn == LOUVER_NO_GFN)
-		louver_reference_find(vm, louver_current_root(vcpu));
-	return 0;
+	if (r)
+		return r;
+	louver_catch_up(vcpu);
+	if (result->condition != LOUVER_VCPU_SUPPORTED)
+		return 0;
+
+	scoped_guard(mutex, &to_louver_vm(vcpu->kvm)->lock)
+		louver_tracker_start(to_louver_vcpu(vcpu));
+	return louver_settle(vcpu);
 }
 
-int louver_protect(struct louver_vm *vm, struct louver_protect *result)
+static int on_each_vcpu(struct louver_vm *vm, louver_job_fn fn, void *data)
+{
+	int r = 0;
+
+	for (u32 i = 0; i < atomic_read(&vm->kvm->online_vcpus) && !r; i++)
+		r = louver_on_vcpu(vm, i, fn, data);
+	return r;
+}
+
+static void start(struct louver_vm *vm, gpa_t window, u32 tracker)
+{
+	int index = srcu_read_lock(&vm->kvm->srcu);
+
+	scoped_guard(mutex, &vm->lock) {
+		if (!vm->protected)
+			vm->window = window;
+		else if (tracker != vm->tracker)
+			louver_forget(vm);
+		vm->protected = true;
+		WRITE_ONCE(vm->tracker, tracker);
+		louver_rebuild_windows(vm);
+	}
+	srcu_read_unlock(&vm->kvm->srcu, index);
+}
+
+int louver_protect(struct louver_vm *vm, struct louver_protect *request)
 {
 	bool was_protected = vm->protected;
 	gpa_t window = find_window(vm->kvm);
@@ -148,8 +173,13 @@ int louver_protect(struct louver_vm *vm, struct louver_protect *result)
 
 	if (!window)
 		return -ENOSPC;
-	/* The guest runs on after the first survey, so only the second one counts. */
-	r = survey(vm, result) ?: louver_on_vcpu(vm, 0, start, &window) ?: survey(vm, result);
+	r = on_each_vcpu(vm, check_vcpu, request);
+	if (r)
+		return r;
+
+	/* The guest has run on, so each vCPU is checked again as it joins. */
+	start(vm, window, request->tracker);
+	r = on_each_vcpu(vm, start_vcpu, request);
 	if (r && !was_protected)
 		louver_unprotect(vm);
 	return r;
@@ -164,6 +194,7 @@ void louver_unprotect(struct louver_vm *vm)
 		guard(mutex)(&vm->lock);
 
 		vm->protected = false;
+		louver_gates_remove(vm);
 		louver_forget(vm);
 		louver_stand_ins_free(vm);
 	}
@@ -181,9 +212,7 @@ static int place_gates(struct kvm_vcpu *vcpu, void *plan)
 		return -EAGAIN;
 
 	guard(mutex)(&vm->lock);
-	louver_stop_vcpus(vm);
-	return louver_gates_place(vm, vm->reference.gfn != LOUVER_NO_GFN ? &vm->reference :
-				      &to_louver_vcpu(vcpu)->root, plan);
+	return louver_gates_place(to_louver_vcpu(vcpu), plan);
 }
 
 int louver_set_plan(struct louver_vm *vm, struct louver_plan *plan)
@@ -191,11 +220,25 @@ int louver_set_plan(struct louver_vm *vm, struct louver_plan *plan)
 	if (!vm->protected)
 		return -ENOTCONN;
 	if (plan->base)
-		return louver_on_vcpu(vm, 0, place_gates, plan);
+		return louver_on_vcpu(vm, plan->vcpu, place_gates, plan);
 
 	guard(mutex)(&vm->lock);
 	louver_gates_remove(vm);
 	return 0;
+}
+
+static int try_gates(struct kvm_vcpu *vcpu, void *data)
+{
+	struct louver_trial *trial = data;
+
+	trial->has_reference = louver_find_reference(vcpu) != LOUVER_NO_GFN;
+	louver_report_fit(vcpu, trial);
+	return trial->plan.base ? louver_gates_try(vcpu, &trial->plan) : 0;
+}
+
+int louver_try_plan(struct louver_vm *vm, struct louver_trial *trial)
+{
+	return trial->reserved ? -EINVAL : louver_on_vcpu(vm, trial->plan.vcpu, try_gates, trial);
 }
 
 /* Before the vCPUs and the MMU go. Guest memory may be gone already, and is not read. */
@@ -206,10 +249,12 @@ void louver_vm_destroy(struct kvm *kvm)
 	if (!vm)
 		return;
 	scoped_guard(mutex, &vm->lock) {
+		louver_gates_remove(vm);
 		louver_forget(vm);
 		louver_stand_ins_free(vm);
 	}
 	to_kvm_vmx(kvm)->louver = NULL;
 	xa_destroy(&vm->frames);
+	xa_destroy(&vm->granted);
 	kfree(vm);
 }

@@ -10,6 +10,7 @@ void louver_exit(void);
 void louver_vcpu_free(struct kvm_vcpu *vcpu);
 
 void __louver_enter(struct louver_vcpu *lv);
+void __louver_leave(struct louver_vcpu *lv);
 void __louver_flush_tlb(struct louver_vcpu *lv);
 int __louver_handle_exit(struct louver_vcpu *lv, fastpath_t fastpath,
 			 louver_exit_handler_t stock_handler);
@@ -18,6 +19,12 @@ static inline void louver_enter(struct kvm_vcpu *vcpu)
 {
 	if (unlikely(to_vmx(vcpu)->louver))
 		__louver_enter(to_vmx(vcpu)->louver);
+}
+
+static inline void louver_leave(struct kvm_vcpu *vcpu)
+{
+	if (unlikely(to_vmx(vcpu)->louver))
+		__louver_leave(to_vmx(vcpu)->louver);
 }
 
 static inline void louver_flush_tlb(struct kvm_vcpu *vcpu)

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* Reads the guest's four-level page tables from RAM. Callers hold SRCU. */
+/* Reads the guest's page tables from RAM. Callers hold SRCU. */
 #include "louver.h"
 
 static gpa_t entry_gpa(gfn_t table, u64 address, int level)
@@ -12,14 +12,25 @@ static u64 read_entry(struct kvm *kvm, gfn_t table, u64 address, int level)
 {
 	u64 entry;
 
-	if (kvm_read_guest(kvm, entry_gpa(table, address, level), &entry, sizeof(entry)))
+	if (table == LOUVER_NO_GFN ||
+	    kvm_read_guest(kvm, entry_gpa(table, address, level), &entry, sizeof(entry)))
 		return 0;
 	return entry;
 }
 
+/* The caller frees the copy. */
+u64 *louver_read_table(struct kvm *kvm, gfn_t gfn)
+{
+	u64 *entries = kmalloc(PAGE_SIZE, LOUVER_GFP);
+
+	if (gfn != LOUVER_NO_GFN)
+		kvm_read_guest_page(kvm, gfn, entries, 0, PAGE_SIZE);
+	return entries;
+}
+
 static bool is_leaf(u64 entry, int level)
 {
-	return level == PG_LEVEL_4K || (level < LOUVER_ROOT_LEVEL && (entry & _PAGE_PSE));
+	return level == PG_LEVEL_4K || (level <= PG_LEVEL_1G && (entry & _PAGE_PSE));
 }
 
 /* Starts from @table, at @level. The tables visited are recorded even if this fails. */
@@ -29,7 +40,7 @@ bool louver_walk(struct kvm *kvm, gfn_t table, int level, u64 address, struct lo
 	u64 entry;
 
 	*walk = (struct louver_walk){ .writable = true, .user = true, .executable = true };
-	for (int i = 0; i <= LOUVER_ROOT_LEVEL; i++)
+	for (int i = 0; i <= PT64_ROOT_MAX_LEVEL; i++)
 		walk->tables[i] = LOUVER_NO_GFN;
 
 	for (;; level--) {
@@ -51,14 +62,27 @@ bool louver_walk(struct kvm *kvm, gfn_t table, int level, u64 address, struct lo
 	return true;
 }
 
-bool louver_read_virtual(struct kvm *kvm, gfn_t root, u64 address, void *data, size_t size)
+bool louver_walk_current(struct kvm_vcpu *vcpu, u64 address, struct louver_walk *walk)
+{
+	unsigned int levels = louver_levels(vcpu);
+	gfn_t directory;
+
+	if (levels > PT32E_ROOT_LEVEL)
+		return louver_walk(vcpu->kvm, louver_current_root(vcpu), levels, address, walk);
+
+	directory = levels ? louver_linked_table(kvm_pdptr_read(vcpu, (u32)address / SZ_1G)) :
+			     LOUVER_NO_GFN;
+	return louver_walk(vcpu->kvm, directory, PG_LEVEL_2M, address, walk);
+}
+
+bool louver_read_virtual(struct kvm_vcpu *vcpu, u64 address, void *data, size_t size)
 {
 	while (size) {
 		size_t offset = offset_in_page(address), piece = min(size, PAGE_SIZE - offset);
 		struct louver_walk walk;
 
-		if (!louver_walk(kvm, root, LOUVER_ROOT_LEVEL, address, &walk) ||
-		    kvm_read_guest_page(kvm, walk.gfn, data, offset, piece))
+		if (!louver_walk_current(vcpu, address, &walk) ||
+		    kvm_read_guest_page(vcpu->kvm, walk.gfn, data, offset, piece))
 			return false;
 		address += piece;
 		data += piece;
@@ -77,8 +101,8 @@ void louver_set_accessed(struct kvm_vcpu *vcpu, u64 address, gfn_t table)
 	struct kvm *kvm = vcpu->kvm;
 	struct louver_walk walk;
 
-	louver_walk(kvm, louver_current_root(vcpu), LOUVER_ROOT_LEVEL, address, &walk);
-	for (int level = PG_LEVEL_4K; level <= LOUVER_ROOT_LEVEL; level++) {
+	louver_walk_current(vcpu, address, &walk);
+	for (int level = PG_LEVEL_4K; level <= PT64_ROOT_MAX_LEVEL; level++) {
 		u8 flags;
 
 		if (walk.tables[level] != table)

@@ -5,6 +5,7 @@
 #include "gates.h"
 
 #define EPT_RWX		VMX_EPT_RWX_MASK
+#define EPT_TABLE	(EPT_RWX | LOUVER_EPT_USER_EXECUTE)
 #define EPT_LEAF	((MTRR_TYPE_WRBACK << VMX_EPT_MT_EPTE_SHIFT) | VMX_EPT_IPAT_BIT)
 #define EPT_READ_ONLY	(EPT_LEAF | VMX_EPT_READABLE_MASK)
 #define EPT_DATA	(EPT_READ_ONLY | VMX_EPT_WRITABLE_MASK)
@@ -155,7 +156,7 @@ static void mirror_view(struct louver_vcpu *lv, enum louver_view view)
 		for (int i = 0; i < PTRS_PER_PTE; i++)
 			tables[level][i] = shared ? READ_ONCE(shared[i]) : 0;
 		shared = next_table(*link);
-		*link = __pa(tables[level - 1]) | EPT_RWX;
+		*link = __pa(tables[level - 1]) | EPT_TABLE;
 	}
 	lv->window.eptp_list[view] = __pa(tables[root_level]) | VMX_EPTP_MT_WB |
 				     (root_level == 5 ? VMX_EPTP_PWL_5 : VMX_EPTP_PWL_4);
@@ -164,8 +165,7 @@ static void mirror_view(struct louver_vcpu *lv, enum louver_view view)
 /*
  * The copies name KVM's tables without holding them. That is safe as a TLB
  * entry is: KVM frees a table only after a flush or a change of root, and both
- * make the window stale before the vCPU enters again.
- Call under RCU.
+ * make the window stale before the vCPU enters again. Call under RCU.
  */
 void louver_window_mirror(struct louver_vcpu *lv)
 {

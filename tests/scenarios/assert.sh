@@ -60,6 +60,15 @@ field() {
 	sed -n "s/^ *\"$1\": \"\\{0,1\\}\\([^\",]*\\).*/\\1/p" | sed -n 1p
 }
 
+# await_vm GUEST: until QEMU has made its VM and its vCPUs.
+await_vm() {
+	for _ in $(seq 100); do
+		grep -q QEMU "/tmp/$1.monitor.out" && ask_monitor "$1" "info status" >/dev/null && return
+		sleep 0.1
+	done
+	fail "QEMU did not start"
+}
+
 # status_field GUEST NAME
 status_field() {
 	louver vm status "$1" --json | field "$2"
@@ -99,4 +108,39 @@ start_load() {
 
 expect_progress() {
 	expect "loads that go on" 2 "$(in_guest "$1" "probe progress 2")"
+}
+
+# trapped GUEST: the crossings so far that took the trap path.
+trapped() {
+	louver vm status "$1" --json | awk '/"(entry|return)":/ { sum += $2 } END { print sum }'
+}
+
+# exits_when_warm GUEST COMMAND: ours, in the second of two runs.
+exits_when_warm() {
+	local before
+	must in_guest "$1" "$2" >&2
+	before=$(status_field "$1" total)
+	must in_guest "$1" "$2" >&2
+	echo $(($(status_field "$1" total) - before))
+}
+
+# expect_gates GUEST: they are in place, and the guest's crossings use them.
+expect_gates() {
+	local before work="probe syscalls 5000 && probe faults 500"
+	must in_guest "$1" "$work"
+	expect "mode" gates "$(status_field "$1" mode)"
+	before=$(trapped "$1")
+	must in_guest "$1" "$work"
+	expect "crossings that trapped" 0 $(($(trapped "$1") - before))
+}
+
+# expect_workers GUEST: those of a test kernel go on.
+expect_workers() {
+	local before
+	before=$(($(in_guest "$1" rounds)))
+	for _ in $(seq 50); do
+		sleep 0.1
+		[ $(($(in_guest "$1" rounds))) = "$before" ] || break
+	done
+	expect_range "rounds of the slowest worker" 1 1000000 $(($(in_guest "$1" rounds) - before))
 }

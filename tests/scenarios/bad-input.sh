@@ -37,6 +37,8 @@ refuse_old() {
 	boot_old odd 1
 	must in_guest odd "$1"
 	expect_refusal 3 "$2" louver vm protect odd
+	expect "the dry run's status" 3 "$(status_of louver vm protect odd --dry-run --json)"
+	field refusal </tmp/said | grep -q "cannot isolate" || fail "the dry run names no refusal"
 	expect "state after the refusal" unprotected "$(status_field odd state)"
 	[ "$1" = park-low ] || expect "the guest's own check" "$PRESENT" "$(in_guest odd exposure)"
 	stop_guest odd
@@ -52,9 +54,9 @@ expect_refusal 1 "not a KVM virtual machine" louver vm protect 1
 expect "status of wrong usage" 2 "$(status_of louver vm protect g --mode fast)"
 
 start_qemu early 1 -S -uuid $UUID
-until louver vm status early 2>&1 | grep -q unprotected; do sleep 0.1; done
-expect_refusal 3 "not in 64-bit mode" louver vm protect early
-expect_refusal 3 "not in 64-bit mode" louver vm audit early
+await_vm early
+expect_refusal 3 "not booted yet" louver vm protect early --mode gates
+expect_refusal 3 "not booted yet" louver vm audit early
 expect "state by UUID, after the refusal" unprotected "$(status_field "$(echo $UUID | tr a A)" state)"
 
 boot_old g 1
@@ -67,6 +69,8 @@ start_qemu twin 1 -S -name g
 until [ "$(louver vm list | wc -l)" = 4 ]; do sleep 0.1; done
 expect_refusal 1 "ambiguous" louver vm protect g
 stop_guest twin
+must louver vm protect early
+expect "state of a VM without a kernel" armed "$(status_field early state)"
 stop_guest early
 expect_exposed g exposure
 
@@ -86,10 +90,7 @@ expect_isolated g exposure
 
 monitor g system_reset
 must await_guest g
-expect "mode after a reset" trap "$(status_field g mode)"
-expect_isolated g exposure
-must louver vm protect g --mode gates
-expect "tracking after protecting again" reference "$(status_field g tracking)"
+expect "mode and tracking after a reset" "gates reference" "$(status_field g mode) $(status_field g tracking)"
 expect_isolated g exposure
 
 kill_throughout protect unprotect
@@ -101,7 +102,6 @@ expect "state, once a kernel page lies among user addresses" exposed "$(status_f
 expect "audit's status" 1 "$(status_of louver vm audit g)"
 stop_guest g
 
-refuse_old self-map "maps itself"
 refuse_old low-page "among user addresses"
 refuse_old nest "VMs of its own"
 refuse_old park-low "outside the upper half"

@@ -48,6 +48,14 @@ case $said in
 esac
 stop_guest g
 
+without copying
+start_test_kernel g windows-shaped 1
+await_guest g
+must louver vm protect g
+expect "the guest's own check" "$PRESENT" "$(in_guest g exposure)"
+expect "audit's status" 1 "$(status_of louver vm audit g)"
+stop_guest g
+
 without no-execute
 guest_patience=120
 boot_linux g 6.1 1

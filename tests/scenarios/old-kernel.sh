@@ -2,13 +2,6 @@
 # The test kernel with the layout of Linux before 4.15. Takes $vcpus.
 # Its workers check registers and event frames all the time, and stop it if one is wrong.
 
-expect_workers() {
-	local before
-	before=$(($(in_guest g rounds)))
-	sleep 0.1
-	expect_range "rounds of the slowest worker" 1 1000000 $(($(in_guest g rounds) - before))
-}
-
 survive_nmis() {
 	local before
 	before=$(($(in_guest g nmis-on)))
@@ -25,11 +18,17 @@ check_isolation() {
 	expect "a write to the page of the returns" 0xff "$(in_guest g rewrite)"
 	must in_guest g breakpoints
 	survive_nmis
-	expect_workers
+	expect_workers g
 }
 
 guest_patience=20
-boot_old g "$vcpus"
+start_test_kernel g old "$vcpus" -S
+await_vm g
+must louver vm protect g
+monitor g cont
+await_guest g
+expect "a guest that was armed before it booted" "$ABSENT" "$(in_guest g exposure)"
+must louver vm unprotect g
 checksum=$(in_guest g checksum)
 expect_exposed g exposure
 expect "a top-level entry added later" 0x5 "$(in_guest g hotplug)"
@@ -42,7 +41,7 @@ expect "tracking" reference "$(status_field g tracking)"
 check_isolation
 expect "mode after all that" gates "$(status_field g mode)"
 before=$(status_field g total) switches=$(vmfuncs)
-expect_workers
+expect_workers g
 expect "exits of ours once warm" 0 $(($(status_field g total) - before))
 expect_range "VMFUNCs meanwhile" 10000 100000000 $(($(vmfuncs) - switches))
 
@@ -51,6 +50,11 @@ expect "tracking, once it no longer looks like Linux" cr3 "$(status_field g trac
 check_isolation
 expect "mode after all that" gates "$(status_field g mode)"
 
+must in_guest g split-root
+expect "mode, once a root lacks the gates" trap "$(status_field g mode)"
+expect_isolated g exposure
+expect_workers g
+
 must louver vm unprotect g
 expect_exposed g exposure
-expect_workers
+expect_workers g

@@ -11,15 +11,14 @@ pub const HOST_DESCRIPTOR_EXITS: u32 = 1 << 3;
 pub const HOST_PLAIN_VMX: u32 = 1 << 4;
 pub const HOST_VMFUNC: u32 = 1 << 5;
 pub const HOST_EXECUTE_ONLY: u32 = 1 << 6;
+pub const HOST_MBEC: u32 = 1 << 7;
 
 pub const VCPU_SUPPORTED: u32 = 0;
 pub const VCPU_OFFLINE: u32 = 1;
-pub const VCPU_NOT_LONG_MODE: u32 = 2;
-pub const VCPU_FIVE_LEVEL: u32 = 3;
-pub const VCPU_NESTED: u32 = 4;
-pub const VCPU_LOW_KERNEL: u32 = 5;
-pub const VCPU_SHARED_TABLES: u32 = 6;
-pub const VCPU_SMM: u32 = 7;
+pub const VCPU_NO_PAE: u32 = 2;
+pub const VCPU_NESTED: u32 = 3;
+pub const VCPU_LOW_KERNEL: u32 = 4;
+pub const VCPU_UNTRACKED: u32 = 5;
 
 pub const VECTORS: usize = 256;
 pub const MAX_EXITS: usize = 16;
@@ -37,6 +36,8 @@ pub const EXIT_CAUSES: usize = 16;
 
 pub const TRACK_REFERENCE: u32 = 1;
 pub const TRACK_CR3: u32 = 2;
+pub const TRACK_TARGETS: u32 = 3;
+pub const TRACK_L3: u32 = 4;
 
 pub const PAGE_ABSENT: u8 = 0;
 pub const PAGE_GUEST: u8 = 1;
@@ -80,15 +81,24 @@ macro_rules! structures {
 structures! {
     Info (OUT, 0xf0) { version: u32, host: u32 }
     Bind (IN, 0xf1) { vm_fd: i32, reserved: u32 }
-    Protect (IN | OUT, 0xf2) { reserved: [u32; 2], vcpu: u32, condition: u32 }
+    Protect (IN | OUT, 0xf2) { tracker: u32, reserved: u32, vcpu: u32, condition: u32 }
     ExitPath { count: u32, reserved: u32, steps: [u64; MAX_STEPS] }
     Plan (IN, 0xf4) {
         base: u64,
         syscall: u64,
+        sysenter: u64,
         handlers: [u64; VECTORS],
         exit_count: u32,
-        reserved: u32,
+        vcpu: u32,
         exits: [ExitPath; MAX_EXITS],
+    }
+    Trial (IN | OUT, 0xfa) {
+        plan: Plan,
+        has_reference: u32,
+        syscall_gate: u32,
+        sysenter_gate: u32,
+        reserved: u32,
+        event_gates: [u8; VECTORS],
     }
     Status (OUT, 0xf5) {
         vcpus: u32,
@@ -100,15 +110,21 @@ structures! {
         exits: [u64; EXIT_CAUSES],
     }
     Range { base: u64, size: u64 }
+    RootRegisters { cr3: u64, pdptes: [u64; 4] }
     VcpuState (IN | OUT, 0xf6) {
         vcpu: u32,
         condition: u32,
+        levels: u32,
         has_views: u32,
+        copies_root: u32,
         syscall_gates: u32,
+        sysenter_gates: u32,
         event_gates: u32,
-        reserved: u32,
-        cr3: u64,
+        kernel_base: u64,
+        root: RootRegisters,
+        user_root: RootRegisters,
         lstar: u64,
+        sysenter: u64,
         idt: Range,
         gdt: Range,
         ldt: Range,

@@ -70,8 +70,10 @@ pub struct Refusal {
 }
 
 impl Control {
-    pub fn protect(&self) -> io::Result<Result<(), Refusal>> {
+    /// `tracker` is one of `abi::TRACK_*`.
+    pub fn protect(&self, tracker: u32) -> io::Result<Result<(), Refusal>> {
         let mut request = abi::Protect::new_zeroed();
+        request.tracker = tracker;
         match self.0.ioctl(
             abi::Protect::NUMBER,
             zerocopy::IntoBytes::as_mut_bytes(&mut request),
@@ -90,6 +92,10 @@ impl Control {
 
     pub fn set_plan(&self, plan: &abi::Plan) -> io::Result<()> {
         self.0.ask(|request| *request = *plan).map(drop)
+    }
+
+    pub fn try_plan(&self, plan: &abi::Plan) -> io::Result<abi::Trial> {
+        self.0.ask(|trial: &mut abi::Trial| trial.plan = *plan)
     }
 
     pub fn remove_gates(&self) -> io::Result<()> {

@@ -56,8 +56,8 @@ macro_rules! layouts {
 fn constants_agree() {
     assert!(compiles(&constants!(
         API_VERSION HOST_EPT HOST_TDP_MMU HOST_UNRESTRICTED_GUEST HOST_DESCRIPTOR_EXITS
-        HOST_PLAIN_VMX HOST_VMFUNC HOST_EXECUTE_ONLY VCPU_SUPPORTED VCPU_OFFLINE
-        VCPU_NOT_LONG_MODE VCPU_FIVE_LEVEL VCPU_NESTED VCPU_LOW_KERNEL VCPU_SHARED_TABLES VCPU_SMM
+        HOST_PLAIN_VMX HOST_VMFUNC HOST_EXECUTE_ONLY HOST_MBEC VCPU_SUPPORTED VCPU_OFFLINE
+        VCPU_NO_PAE VCPU_NESTED VCPU_LOW_KERNEL VCPU_UNTRACKED TRACK_TARGETS TRACK_L3
         VECTORS MAX_EXITS MAX_STEPS EXIT_ENTRY EXIT_RETURN EXIT_EXECUTE EXIT_WRITE EXIT_READ
         EXIT_ROOT EXIT_DESCRIPTOR EXIT_VMFUNC EXIT_CAUSES TRACK_REFERENCE TRACK_CR3 PAGE_ABSENT
         PAGE_GUEST PAGE_OURS PAGE_ZERO MAX_PAGES READ_RAM READ_USER_VIEW MAX_HOLD_MS UNPROTECT
@@ -69,15 +69,18 @@ fn layouts_agree() {
     assert!(compiles(&layouts! {
         Info "info" GET_INFO { version host }
         Bind "bind" BIND { vm_fd }
-        Protect "protect" PROTECT { vcpu condition }
+        Protect "protect" PROTECT { tracker vcpu condition }
         ExitPath "exit_path" { count steps }
-        Plan "plan" SET_PLAN { base syscall handlers exit_count exits }
+        Plan "plan" SET_PLAN { base syscall sysenter handlers exit_count vcpu exits }
+        Trial "trial" TRY_PLAN { plan has_reference syscall_gate sysenter_gate event_gates }
         Status "status" GET_STATUS {
             vcpus protected tracker hidden_tables executable_frames exit_gates exits
         }
         Range "range" { base size }
+        RootRegisters "root_registers" { cr3 pdptes }
         VcpuState "vcpu_state" GET_VCPU {
-            vcpu condition has_views syscall_gates event_gates cr3 lstar idt gdt ldt tss
+            vcpu condition levels has_views copies_root syscall_gates sysenter_gates event_gates
+            kernel_base root user_root lstar sysenter idt gdt ldt tss
         }
         Pages "pages" GET_PAGES { vcpu count gpa kinds }
         Read "read" READ { vcpu source gpa data }

@@ -1,7 +1,7 @@
 //! The command line.
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use louver_vm::status::Mode;
+use louver_vm::status::{Mode, Tracking};
 
 const MAX_NAME: usize = 1024;
 
@@ -33,13 +33,19 @@ pub enum Command {
 pub enum VmCommand {
     /// List the VMs on this machine
     List,
-    /// Isolate a running guest's kernel
+    /// Isolate a guest's kernel, now or as soon as it boots
     Protect {
         #[command(flatten)]
         target: Target,
         /// Insist on one mode [default: gates where they fit, else trap]
         #[arg(long)]
         mode: Option<ModeChoice>,
+        /// How to learn of new kernel page tables
+        #[arg(long, default_value = "reference")]
+        tracking: TrackingChoice,
+        /// Report what would happen, and change nothing
+        #[arg(long)]
+        dry_run: bool,
     },
     /// Return a guest to stock KVM's behaviour
     Unprotect(Target),
@@ -77,6 +83,30 @@ impl From<ModeChoice> for Mode {
         match choice {
             ModeChoice::Gates => Self::Gates,
             ModeChoice::Trap => Self::Trap,
+        }
+    }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum TrackingChoice {
+    /// Watch Linux's reference table, with no exit; cr3 for any other guest
+    #[value(aliases = ["default", "auto"])]
+    Reference,
+    /// Exit at each change of address space
+    Cr3,
+    /// The same, but not among a vCPU's last four
+    Cr3Targets,
+    /// The paper's rule, for comparison only: it can miss a table
+    L3,
+}
+
+impl From<TrackingChoice> for Tracking {
+    fn from(choice: TrackingChoice) -> Self {
+        match choice {
+            TrackingChoice::Reference => Self::Reference,
+            TrackingChoice::Cr3 => Self::Cr3,
+            TrackingChoice::Cr3Targets => Self::Cr3Targets,
+            TrackingChoice::L3 => Self::L3,
         }
     }
 }

@@ -8,7 +8,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use louver_vm::status::{self, State};
-use louver_vm::{Result, Vm, audit, host, protect};
+use louver_vm::{Result, Vm, audit, forecast, host, protect};
 use serde::Serialize;
 
 use cli::{Cli, Command, VmCommand};
@@ -30,6 +30,14 @@ fn good_if(good: bool) -> Verdict {
     }
 }
 
+fn supported_if(supported: bool) -> Verdict {
+    if supported {
+        Verdict::Good
+    } else {
+        Verdict::Unsupported
+    }
+}
+
 fn show(report: &(impl Render + Serialize), json: bool, verdict: Verdict) -> Verdict {
     let mut out = io::stdout().lock();
     let written = if json {
@@ -48,21 +56,38 @@ fn show(report: &(impl Render + Serialize), json: bool, verdict: Verdict) -> Ver
     }
 }
 
+fn show_protection(status: &status::Status, json: bool) -> Verdict {
+    let is_safe = !matches!(status.state, State::Unprotected | State::Exposed);
+    show(status, json, good_if(is_safe))
+}
+
 fn run_vm(command: VmCommand, json: bool) -> Result<Verdict> {
-    let show_state =
-        |status: status::Status, wanted| show(&status, json, good_if(status.state == wanted));
     Ok(match command {
         VmCommand::List => show(&status::list()?, json, Verdict::Good),
-        VmCommand::Protect { target, mode } => show_state(
-            protect::protect(&Vm::find(&target.vm)?, mode.map(Into::into))?,
-            State::Protected,
-        ),
-        VmCommand::Unprotect(target) => show_state(
-            protect::unprotect(&Vm::find(&target.vm)?)?,
-            State::Unprotected,
-        ),
+        VmCommand::Protect {
+            target,
+            mode,
+            tracking,
+            dry_run,
+        } => {
+            let vm = Vm::find(&target.vm)?;
+            let options = protect::Options {
+                mode: mode.map(Into::into),
+                tracking: tracking.into(),
+            };
+            if dry_run {
+                let forecast = forecast::forecast(&vm, options)?;
+                show(&forecast, json, supported_if(forecast.refusal.is_none()))
+            } else {
+                show_protection(&protect::protect(&vm, options)?, json)
+            }
+        }
+        VmCommand::Unprotect(target) => {
+            let status = protect::unprotect(&Vm::find(&target.vm)?)?;
+            show(&status, json, good_if(status.state == State::Unprotected))
+        }
         VmCommand::Status(target) => {
-            show_state(status::status(&Vm::find(&target.vm)?)?, State::Protected)
+            show_protection(&status::status(&Vm::find(&target.vm)?)?, json)
         }
         VmCommand::Audit(target) => {
             let audit = audit::audit(&Vm::find(&target.vm)?)?;
@@ -75,12 +100,7 @@ fn run(cli: Cli) -> Result<Verdict> {
     match cli.command {
         Command::Check => {
             let check = host::check()?;
-            let verdict = if check.vm.supported {
-                Verdict::Good
-            } else {
-                Verdict::Unsupported
-            };
-            Ok(show(&check, cli.json, verdict))
+            Ok(show(&check, cli.json, supported_if(check.vm.supported)))
         }
         Command::Vm(command) => run_vm(command, cli.json),
     }

@@ -5,8 +5,9 @@ use std::io::{Result, Write};
 
 use louver_vm::audit::{Audit, Content, Region};
 use louver_vm::discover::VmProcess;
+use louver_vm::forecast::{Forecast, Uncovered};
 use louver_vm::host::Check;
-use louver_vm::status::{Mode, State, Status, Summary};
+use louver_vm::status::{Mode, State, Status, Summary, Tracking};
 
 const MAX_REGIONS_SHOWN: usize = 16;
 
@@ -34,8 +35,28 @@ fn state_word(state: State) -> &'static str {
     match state {
         State::Protected => "protected",
         State::Unprotected => "unprotected",
+        State::Armed => "armed",
+        State::GuestKpti => "left to its own KPTI",
         State::Exposed => "exposed",
     }
+}
+
+fn tracking_word(tracking: Tracking) -> &'static str {
+    match tracking {
+        Tracking::Reference => "reference",
+        Tracking::Cr3 => "cr3",
+        Tracking::Cr3Targets => "cr3-targets",
+        Tracking::L3 => "l3",
+    }
+}
+
+fn render_notes(out: &mut impl Write, reason: Option<&str>, warnings: &[&str]) -> Result<()> {
+    if let Some(reason) = reason {
+        writeln!(out, "  note      {reason}")?;
+    }
+    warnings
+        .iter()
+        .try_for_each(|warning| writeln!(out, "  warning   {warning}"))
 }
 
 fn mode_word(mode: Option<Mode>) -> &'static str {
@@ -98,19 +119,18 @@ impl Render for Status {
     fn render(&self, out: &mut impl Write) -> Result<()> {
         let Self { gates, exits, .. } = self;
         writeln!(out, "{}: {}", title(&self.process), state_word(self.state))?;
-        if let Some(reason) = &self.reason {
-            writeln!(out, "  note      {reason}")?;
-        }
-        let Some(tracking) = self.tracking else {
+        render_notes(out, self.reason.as_deref(), &self.warnings)?;
+        let Some(tracking) = self.tracking.map(tracking_word) else {
             return Ok(());
         };
 
         writeln!(out, "  mode      {}", mode_word(self.mode))?;
         if self.mode == Some(Mode::Gates) {
             let syscall = if gates.syscall { "SYSCALL, " } else { "" };
+            let sysenter = if gates.sysenter { "SYSENTER, " } else { "" };
             writeln!(
                 out,
-                "  gates     {syscall}{} vectors, {} returns",
+                "  gates     {syscall}{sysenter}{} vectors, {} returns",
                 gates.vectors, gates.returns
             )?;
         }
@@ -133,6 +153,52 @@ impl Render for Status {
             exits.descriptor,
             exits.vmfunc,
         )
+    }
+}
+
+impl Render for Uncovered {
+    fn render(&self, out: &mut impl Write) -> Result<()> {
+        let named = [(self.syscall, "SYSCALL"), (self.sysenter, "SYSENTER")];
+        for (_, name) in named.iter().filter(|(traps, _)| *traps) {
+            writeln!(out, "  no gate   {name}")?;
+        }
+        for run in self.vectors.chunk_by(|a, b| a + 1 == *b) {
+            match run {
+                [first, .., last] => writeln!(out, "  no gate   vectors {first} to {last}")?,
+                _ => writeln!(out, "  no gate   vector {}", run[0])?,
+            }
+        }
+        self.returns.iter().try_for_each(|end| {
+            writeln!(
+                out,
+                "  no gate   {} at {:#018x}",
+                end.instruction, end.address
+            )
+        })
+    }
+}
+
+impl Render for Forecast {
+    fn render(&self, out: &mut impl Write) -> Result<()> {
+        let state = self.would_be.map_or("refused", state_word);
+        writeln!(out, "{}: would be {state}", title(&self.process))?;
+        render_notes(
+            out,
+            self.refusal
+                .as_ref()
+                .or(self.reason.as_ref())
+                .map(String::as_str),
+            &self.warnings,
+        )?;
+        if self.mode.is_some() {
+            writeln!(out, "  mode      {}", mode_word(self.mode))?;
+        }
+        if let Some(tracking) = self.tracking {
+            writeln!(out, "  tracking  {}", tracking_word(tracking))?;
+        }
+        self.uncovered
+            .as_ref()
+            .map_or(Ok(()), |uncovered| uncovered.render(out))
     }
 }
 

@@ -5,11 +5,11 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use louver_control::abi;
-use louver_x86::paging::{ALL_SLOTS, AddressSpace, Mapping, PAGE_SIZE, UPPER_HALF, WalkError};
+use louver_x86::paging::{AddressSpace, Mapping, PAE_LEVELS, PAGE_SIZE, WalkError};
 use serde::{Serialize, Serializer};
 
 use crate::discover::VmProcess;
-use crate::memory::{Ram, UserView};
+use crate::memory::{Ram, UserView, address_space};
 use crate::{Error, Obstacle, Result, Vm, kpti};
 
 /// Enough for a process with 512 GiB in small pages.
@@ -39,7 +39,10 @@ pub struct Region {
 }
 
 /// JSON numbers lose the low bits of a kernel address in most readers.
-fn as_hex<S: Serializer>(address: &u64, serializer: S) -> std::result::Result<S::Ok, S::Error> {
+pub(crate) fn as_hex<S: Serializer>(
+    address: &u64,
+    serializer: S,
+) -> std::result::Result<S::Ok, S::Error> {
     serializer.collect_str(&format_args!("{address:#018x}"))
 }
 
@@ -106,27 +109,39 @@ fn merge(mut regions: Vec<Region>) -> Vec<Region> {
     regions
 }
 
+fn runs_kpti(ram: &Ram, vcpu: &abi::VcpuState) -> Result<bool> {
+    if vcpu.levels != PAE_LEVELS {
+        let user_root = AddressSpace::new(ram, kpti::user_root(vcpu.root.cr3), vcpu.levels)?;
+        return Ok(kpti::switches_root(&user_root, vcpu)?);
+    }
+    if vcpu.has_views == 0 && kpti::switches_root(&AddressSpace::pae(ram, vcpu.root.pdptes), vcpu)?
+    {
+        return Err(Error::Unauditable(Obstacle::PaeKpti));
+    }
+    Ok(false)
+}
+
 /// Returns what the vCPU can reach, and whether it runs KPTI.
 fn audit_vcpu(vm: &Vm, vcpu: &abi::VcpuState) -> Result<(Vec<Region>, bool)> {
     match Obstacle::of(vcpu.vcpu, vcpu.condition) {
-        None | Some(Obstacle::LowKernel(_) | Obstacle::SharedTables(_)) => {}
+        None | Some(Obstacle::LowKernel(_) | Obstacle::Untracked(_)) => {}
         Some(obstacle) => return Err(Error::Unauditable(obstacle)),
     }
 
     let ram = Ram::new(&vm.control);
-    let user_root = AddressSpace::new(&ram, kpti::user_root(vcpu.cr3));
-    let own_kpti = kpti::switches_root(&user_root, vcpu.lstar)?;
+    let own_kpti = runs_kpti(&ram, vcpu)?;
     let view = UserView {
         control: &vm.control,
         vcpu: vcpu.vcpu,
     };
-    let root = if own_kpti {
-        kpti::user_root(vcpu.cr3)
-    } else {
-        vcpu.cr3
-    };
-    let pages = AddressSpace::new(&view, root)
-        .supervisor_pages(ALL_SLOTS, MAX_TABLES)
+    let mut root = vcpu.user_root;
+    // With views, each root is hidden as it is loaded, so only the present one tells.
+    let relies_on_kpti = own_kpti && vcpu.has_views == 0;
+    if relies_on_kpti {
+        root.cr3 = kpti::user_root(root.cr3);
+    }
+    let pages = address_space(&view, &root, vcpu.levels)?
+        .supervisor_pages(MAX_TABLES)
         .map_err(|error| match error {
             WalkError::TooManyTables(_) => Error::TooLarge(MAX_TABLES),
             WalkError::Io(error) => error.into(),
@@ -135,7 +150,7 @@ fn audit_vcpu(vm: &Vm, vcpu: &abi::VcpuState) -> Result<(Vec<Region>, bool)> {
     let mut regions = Vec::new();
     let kpti_keeps = kpti::keeps(&pages);
     for page in &pages {
-        if own_kpti && kpti_keeps(page) {
+        if relies_on_kpti && kpti_keeps(page) {
             regions.push(region(page, Content::Kpti));
         } else if vcpu.has_views == 0 {
             regions.push(region(page, Content::Kernel));
@@ -148,7 +163,11 @@ fn audit_vcpu(vm: &Vm, vcpu: &abi::VcpuState) -> Result<(Vec<Region>, bool)> {
 
 fn audit_held(vm: &Vm) -> Result<Audit> {
     let (mut reachable, mut guest_kpti) = (Vec::new(), false);
-    for vcpu in vm.online_vcpus()? {
+    let vcpus = vm.online_vcpus()?;
+    if vcpus.is_empty() {
+        return Err(Error::Unauditable(Obstacle::Booting));
+    }
+    for vcpu in vcpus {
         let (regions, own_kpti) = audit_vcpu(vm, &vcpu)?;
         reachable = merge([reachable, regions].concat());
         guest_kpti |= own_kpti;
@@ -173,7 +192,7 @@ fn exposures(regions: &[Region]) -> impl Iterator<Item = &Region> {
 pub fn audit(vm: &Vm) -> Result<Audit> {
     let look = || vm.control.while_held(abi::MAX_HOLD_MS, || audit_held(vm))?;
     let first = look()?;
-    if first.isolated || exposures(&first.reachable).any(|region| region.start >= UPPER_HALF) {
+    if first.isolated || exposures(&first.reachable).any(|region| region.start >> 63 != 0) {
         return Ok(first);
     }
     // Linux borrows a root with low kernel pages to patch its text, and runs no process on it.

@@ -74,34 +74,30 @@ impl From<io::Error> for Error {
 /// A state of the guest in which Louver does not isolate it.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Obstacle {
+    #[error("its kernel has not booted yet; try again once it has")]
+    Booting,
     #[error(
-        "vCPU {0} is not in 64-bit mode; wait until the guest has booted (32-bit kernels are not supported yet)"
+        "vCPU {0} runs a 32-bit kernel without PAE, whose page tables cannot reach Louver's; boot a PAE or 64-bit kernel"
     )]
-    NotLongMode(u32),
-    #[error(
-        "vCPU {0} uses five-level paging, which is not supported yet; boot the guest with `no5lvl`, or its CPU with `la57=off`"
-    )]
-    FiveLevel(u32),
+    NoPae(u32),
     #[error("vCPU {0} runs VMs of its own; stop them, or turn on the guest's own KPTI")]
     Nested(u32),
     #[error(
-        "vCPU {0} runs firmware or a kernel outside the upper half of the address space; if the guest is still booting, wait"
+        "vCPU {0} runs a kernel outside the upper half of the address space; use the guest's own Meltdown patch"
     )]
     LowKernel(u32),
     #[error(
-        "the root page table of vCPU {0} maps itself or shares a table between user and kernel, which is not supported yet; use the guest's own Meltdown patch"
+        "vCPU {0} has a kernel page table that the l3 tracker missed; protect it again with the default tracker"
     )]
-    SharedTables(u32),
-    #[error("vCPU {0} is in system-management mode; try again")]
-    Smm(u32),
+    Untracked(u32),
     #[error(
         "its kernel maps supervisor memory at {0:#x}, among user addresses; use the guest's own Meltdown patch"
     )]
     LowSupervisorPage(u64),
     #[error(
-        "it already runs its own KPTI, so Louver would only slow it; `louver vm audit` shows what that leaves"
+        "it runs a 32-bit KPTI of its own, whose tables Louver does not know; see the guest's own report"
     )]
-    OwnKpti,
+    PaeKpti,
     #[error(
         "vCPU {0} is in a state that this louver does not know; install the one that matches the modules"
     )]
@@ -113,12 +109,10 @@ impl Obstacle {
     pub(crate) fn of(vcpu: u32, condition: u32) -> Option<Self> {
         Some(match condition {
             abi::VCPU_SUPPORTED | abi::VCPU_OFFLINE => return None,
-            abi::VCPU_NOT_LONG_MODE => Self::NotLongMode(vcpu),
-            abi::VCPU_FIVE_LEVEL => Self::FiveLevel(vcpu),
+            abi::VCPU_NO_PAE => Self::NoPae(vcpu),
             abi::VCPU_NESTED => Self::Nested(vcpu),
             abi::VCPU_LOW_KERNEL => Self::LowKernel(vcpu),
-            abi::VCPU_SHARED_TABLES => Self::SharedTables(vcpu),
-            abi::VCPU_SMM => Self::Smm(vcpu),
+            abi::VCPU_UNTRACKED => Self::Untracked(vcpu),
             _ => Self::Unknown(vcpu),
         })
     }

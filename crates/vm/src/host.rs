@@ -87,8 +87,14 @@ fn why_no_device() -> Lack {
     })
 }
 
-/// The control device of a machine that can protect VMs, and whether gates work there.
-pub(crate) fn open() -> Result<(Device, bool)> {
+/// What a machine may have beyond what protection needs.
+pub(crate) struct Features {
+    pub gates: bool,
+    pub mbec: bool,
+}
+
+/// The control device of a machine that can protect VMs.
+pub(crate) fn open() -> Result<(Device, Features)> {
     let device = Device::open().map_err(|error| match error.kind() {
         io::ErrorKind::NotFound => Error::Host(why_no_device()),
         _ => error.into(),
@@ -103,7 +109,11 @@ pub(crate) fn open() -> Result<(Device, bool)> {
     {
         return Err(processor_lack(&cpuinfo()).unwrap_or(lack).into());
     }
-    Ok((device, info.host & GATES_NEED == GATES_NEED))
+    let features = Features {
+        gates: info.host & GATES_NEED == GATES_NEED,
+        mbec: info.host & abi::HOST_MBEC != 0,
+    };
+    Ok((device, features))
 }
 
 #[derive(Debug, Serialize)]
@@ -125,7 +135,7 @@ pub struct VmSupport {
 /// Fails only if the answer cannot be had, as without privilege.
 pub fn check() -> Result<Check> {
     let vm = match open() {
-        Ok((_, gates)) => VmSupport {
+        Ok((_, Features { gates, .. })) => VmSupport {
             supported: true,
             gates,
             problem: (!gates).then(|| format!("only trap mode works: {NO_VMFUNC}")),

@@ -4,15 +4,19 @@ use std::collections::HashSet;
 use std::io;
 
 use iced_x86::{FlowControl, Mnemonic, Register};
-use louver_x86::paging::{AddressSpace, Mapping, PAGE_SIZE};
+use louver_control::abi;
+use louver_x86::paging::{AddressSpace, Mapping, PAE_LEVELS, PAGE_SIZE};
 
 use crate::planner::decode;
 
 /// Whether the system-call entry changes CR3 at once, as KPTI's does.
-pub fn switches_root(space: &AddressSpace, lstar: u64) -> io::Result<bool> {
-    let mut address = lstar;
+pub fn switches_root(space: &AddressSpace, vcpu: &abi::VcpuState) -> io::Result<bool> {
+    let (mut address, bits) = match vcpu.levels {
+        PAE_LEVELS => (vcpu.sysenter, 32),
+        _ => (vcpu.lstar, 64),
+    };
     for _ in 0..16 {
-        let Some(instruction) = decode(space, address)? else {
+        let Some(instruction) = decode(space, address, bits)? else {
             break;
         };
         if instruction.mnemonic() == Mnemonic::Mov && instruction.op0_register() == Register::CR3 {
@@ -20,6 +24,8 @@ pub fn switches_root(space: &AddressSpace, lstar: u64) -> io::Result<bool> {
         }
         address = match instruction.flow_control() {
             FlowControl::Next => instruction.next_ip(),
+            // The 32-bit entry skips the change if the kernel's root is loaded already.
+            FlowControl::ConditionalBranch if bits == 32 => instruction.next_ip(),
             FlowControl::UnconditionalBranch => instruction.near_branch_target(),
             _ => break,
         };

@@ -1,9 +1,11 @@
 //! Kernel isolation for running KVM guests. The module enforces it; this crate
 //! finds VMs, plans their gates, and reports.
 
+mod admit;
 pub mod audit;
 pub mod discover;
 mod error;
+pub mod forecast;
 pub mod host;
 mod kpti;
 mod memory;

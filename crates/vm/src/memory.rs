@@ -6,7 +6,19 @@ use std::io;
 use std::rc::Rc;
 
 use louver_control::{Control, abi};
-use louver_x86::paging::{Memory, PAGE_SIZE, Page};
+use louver_x86::paging::{AddressSpace, Memory, PAE_LEVELS, PAGE_SIZE, Page};
+
+pub fn address_space<'a>(
+    memory: &'a dyn Memory,
+    root: &abi::RootRegisters,
+    levels: u32,
+) -> io::Result<AddressSpace<'a>> {
+    if levels == PAE_LEVELS {
+        Ok(AddressSpace::pae(memory, root.pdptes))
+    } else {
+        AddressSpace::new(memory, root.cr3, levels)
+    }
+}
 
 /// Each page is read once, so what was read while the VM was held stays as it was then.
 pub struct Ram<'a> {

@@ -1,65 +1,43 @@
 //! Turns protection on and off. Each ioctl here leaves the VM either
 //! unprotected or isolated, so this process may die between any two.
 
-use louver_control::abi;
-use louver_x86::paging::AddressSpace;
+pub use crate::admit::Options;
+use crate::admit::{LEFT_TO_KPTI, admit};
+use crate::status::{Mode, State, Status, Tracking, status};
+use crate::{Error, Obstacle, Result, Vm};
 
-use crate::memory::Ram;
-use crate::status::{Mode, Status, status};
-use crate::survey::{Survey, survey};
-use crate::{Error, Obstacle, Result, Vm, host, kpti, planner};
-
-/// Returns the first vCPU of a guest that can be isolated and needs to be.
-fn admit(vm: &Vm) -> Result<(abi::VcpuState, Ram<'_>)> {
-    let Survey {
-        vcpus,
-        obstacle,
-        ram,
-    } = survey(vm)?;
-    if let Some(obstacle) = obstacle {
-        return Err(obstacle.into());
-    }
-    let vcpu = *vcpus.first().ok_or(Obstacle::NotLongMode(0))?;
-    if kpti::switches_root(&AddressSpace::new(&ram, vcpu.cr3), vcpu.lstar)? {
-        return Err(Obstacle::OwnKpti.into());
-    }
-    Ok((vcpu, ram))
-}
-
-fn plan(vm: &Vm, vcpu: &abi::VcpuState, ram: &Ram) -> std::result::Result<abi::Plan, String> {
-    if !vm.host_has_gates {
-        return Err(host::NO_VMFUNC.to_owned());
-    }
-    planner::plan(&AddressSpace::new(ram, vcpu.cr3), vcpu.lstar, vcpu.idt)
-        .map_err(|error| error.to_string())
-}
-
-fn isolate(vm: &Vm) -> Result<()> {
-    vm.control.protect()?.map_err(|refusal| {
+fn isolate(vm: &Vm, tracking: Tracking) -> Result<()> {
+    vm.control.protect(tracking.number())?.map_err(|refusal| {
         Obstacle::of(refusal.vcpu, refusal.condition)
             .unwrap_or(Obstacle::Unknown(refusal.vcpu))
             .into()
     })
 }
 
-/// Without a `mode`, a guest that cannot have gates gets trap mode, and the reason.
-pub fn protect(vm: &Vm, mode: Option<Mode>) -> Result<Status> {
-    let (vcpu, ram) = admit(vm)?;
+pub fn protect(vm: &Vm, Options { mode, tracking }: Options) -> Result<Status> {
+    let guest = admit(vm)?;
+    let was_protected = vm.control.status()?.protected != 0;
+    if guest.own_kpti && mode.is_none() && !was_protected {
+        return Ok(Status {
+            state: State::GuestKpti,
+            reason: Some(LEFT_TO_KPTI.to_owned()),
+            ..status(vm)?
+        });
+    }
     if mode == Some(Mode::Trap) {
-        isolate(vm)?;
+        isolate(vm, tracking)?;
         vm.control.remove_gates()?;
         return status(vm);
     }
 
-    let plan = plan(vm, &vcpu, &ram);
-    if let (Some(Mode::Gates), Err(reason)) = (mode, &plan) {
+    let planned = guest.plan(vm);
+    if let (Some(Mode::Gates), Err(reason)) = (mode, &planned) {
         return Err(Error::NoGates(reason.clone()));
     }
-    let was_protected = vm.control.status()?.protected != 0;
-    isolate(vm)?;
-    let placed = plan.and_then(|plan| {
+    isolate(vm, tracking)?;
+    let placed = planned.and_then(|planned| {
         vm.control
-            .set_plan(&plan)
+            .set_plan(&planned.plan)
             .map_err(|error| format!("the module refused the plan: {error}"))
     });
 

@@ -13,6 +13,10 @@ use crate::{Error, Result, Vm};
 pub enum State {
     Protected,
     Unprotected,
+    /// Protection is on, and waits for a kernel to boot.
+    Armed,
+    /// `protect` has left the guest to its own KPTI.
+    GuestKpti,
     /// Protection is on, but the guest is in a state that it does not cover.
     Exposed,
 }
@@ -24,10 +28,37 @@ pub enum Mode {
     Trap,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Tracking {
+    #[default]
+    Reference,
+    Cr3,
+    Cr3Targets,
+    L3,
+}
+
+impl Tracking {
+    pub(crate) fn number(self) -> u32 {
+        match self {
+            Self::Reference => abi::TRACK_REFERENCE,
+            Self::Cr3 => abi::TRACK_CR3,
+            Self::Cr3Targets => abi::TRACK_TARGETS,
+            Self::L3 => abi::TRACK_L3,
+        }
+    }
+
+    fn of(number: u32) -> Option<Self> {
+        let all = [Self::Reference, Self::Cr3, Self::Cr3Targets, Self::L3];
+        all.into_iter().find(|tracking| tracking.number() == number)
+    }
+}
+
 /// The entry gates are those that every running vCPU has.
 #[derive(Debug, Default, Serialize)]
 pub struct Gates {
     pub syscall: bool,
+    pub sysenter: bool,
     pub vectors: u32,
     pub returns: u32,
 }
@@ -54,7 +85,9 @@ pub struct Status {
     pub mode: Option<Mode>,
     /// Why the VM is exposed, or has no gates.
     pub reason: Option<String>,
-    pub tracking: Option<&'static str>,
+    pub warnings: Vec<&'static str>,
+    pub tracking: Option<Tracking>,
+    pub mbec: bool,
     pub gates: Gates,
     pub hidden_tables: u32,
     pub executable_pages: u32,
@@ -75,6 +108,23 @@ fn exits(counts: &[u64; abi::EXIT_CAUSES]) -> Exits {
     }
 }
 
+/// What an operator should know before relying on the protection.
+pub(crate) fn warnings(vcpus: &[abi::VcpuState], tracking: Option<Tracking>) -> Vec<&'static str> {
+    let mut warnings = Vec::new();
+    if vcpus
+        .iter()
+        .any(|vcpu| vcpu.copies_root != 0 && vcpu.levels == 4)
+    {
+        warnings.push(
+            "its root page table is like those of Windows and the BSDs, and these are untested",
+        );
+    }
+    if tracking == Some(Tracking::L3) {
+        warnings.push("the l3 tracker is for comparison only: it can miss a new kernel page table");
+    }
+    warnings
+}
+
 pub fn status(vm: &Vm) -> Result<Status> {
     let raw = vm.control.status()?;
     let (vcpus, obstacle) = if raw.protected == 0 {
@@ -89,11 +139,14 @@ pub fn status(vm: &Vm) -> Result<Status> {
     };
     let state = if raw.protected == 0 {
         State::Unprotected
+    } else if vcpus.is_empty() {
+        State::Armed
     } else if obstacle.is_none() && vcpus.iter().all(|vcpu| vcpu.has_views != 0) {
         State::Protected
     } else {
         State::Exposed
     };
+    let tracking = Tracking::of(raw.tracker);
 
     Ok(Status {
         process: vm.process.clone(),
@@ -104,13 +157,12 @@ pub fn status(vm: &Vm) -> Result<Status> {
             Mode::Trap
         }),
         reason: obstacle.map(|obstacle| obstacle.to_string()),
-        tracking: match raw.tracker {
-            abi::TRACK_REFERENCE => Some("reference"),
-            abi::TRACK_CR3 => Some("cr3"),
-            _ => None,
-        },
+        warnings: warnings(&vcpus, tracking),
+        tracking,
+        mbec: raw.protected != 0 && vm.host.mbec,
         gates: Gates {
             syscall: vcpus.iter().map(|vcpu| vcpu.syscall_gates).min() == Some(1),
+            sysenter: vcpus.iter().map(|vcpu| vcpu.sysenter_gates).min() == Some(1),
             vectors: vcpus.iter().map(|vcpu| vcpu.event_gates).min().unwrap_or(0),
             returns: raw.exit_gates,
         },

@@ -8,7 +8,7 @@ use crate::{Error, Result, host};
 pub struct Vm {
     pub process: VmProcess,
     pub(crate) control: Control,
-    pub(crate) host_has_gates: bool,
+    pub(crate) host: host::Features,
 }
 
 impl Vm {
@@ -17,7 +17,7 @@ impl Vm {
     }
 
     pub fn open(process: VmProcess) -> Result<Self> {
-        let (device, host_has_gates) = host::open()?;
+        let (device, host) = host::open()?;
         let [vm_fd] = process.vm_fds[..] else {
             return Err(Error::SeveralVms(process.pid));
         };
@@ -25,11 +25,11 @@ impl Vm {
         Ok(Self {
             process,
             control,
-            host_has_gates,
+            host,
         })
     }
 
-    /// The vCPUs that the guest has started.
+    /// The vCPUs that run a kernel.
     pub(crate) fn online_vcpus(&self) -> Result<Vec<abi::VcpuState>> {
         let mut vcpus = Vec::new();
         for index in 0..self.control.status()?.vcpus {

@@ -1,17 +1,13 @@
-//! Four-level paging.
+//! Paging with 64-bit entries: PAE, and four and five levels.
 
 use std::collections::HashSet;
 use std::io;
-use std::ops::Range;
 use std::rc::Rc;
 
 pub const PAGE_SIZE: u64 = 4096;
 pub const ENTRIES: usize = 512;
-pub const ROOT_LEVEL: u32 = 4;
-pub const UPPER_HALF: u64 = 0xffff_8000_0000_0000;
-/// The root's entries for each half of the address space.
-pub const USER_SLOTS: Range<usize> = 0..ENTRIES / 2;
-pub const ALL_SLOTS: Range<usize> = 0..ENTRIES;
+/// PAE counts its four registers as a level.
+pub const PAE_LEVELS: u32 = 3;
 
 pub const PRESENT: u64 = 1;
 pub const WRITABLE: u64 = 1 << 1;
@@ -89,11 +85,23 @@ pub fn entry(table: &Page, index: usize) -> u64 {
 }
 
 fn is_leaf(entry: u64, level: u32) -> bool {
-    level == 1 || (level < ROOT_LEVEL && entry & HUGE != 0)
+    level == 1 || (level <= 3 && entry & HUGE != 0)
 }
 
-fn canonical(address: u64) -> u64 {
-    ((address << 16).cast_signed() >> 16).cast_unsigned()
+fn canonical(address: u64, levels: u32) -> u64 {
+    if levels == PAE_LEVELS {
+        return address & u64::from(u32::MAX);
+    }
+    let unused = 64 - span(levels + 1).trailing_zeros();
+    ((address << unused).cast_signed() >> unused).cast_unsigned()
+}
+
+fn table_of(entries: impl IntoIterator<Item = u64>) -> Rc<Page> {
+    let mut table = [0; PAGE_SIZE as usize];
+    for (bytes, entry) in table.as_chunks_mut().0.iter_mut().zip(entries) {
+        *bytes = entry.to_le_bytes();
+    }
+    Rc::new(table)
 }
 
 fn leaf(address: u64, entry: u64, level: u32, rights: Rights) -> Mapping {
@@ -108,25 +116,44 @@ fn leaf(address: u64, entry: u64, level: u32, rights: Rights) -> Mapping {
 
 pub struct AddressSpace<'a> {
     memory: &'a dyn Memory,
-    root: u64,
+    root: Rc<Page>,
+    levels: u32,
 }
 
 impl<'a> AddressSpace<'a> {
-    pub fn new(memory: &'a dyn Memory, cr3: u64) -> Self {
+    /// With four or five `levels`. A root outside memory maps nothing.
+    pub fn new(memory: &'a dyn Memory, cr3: u64, levels: u32) -> io::Result<Self> {
+        let root = memory.page(cr3 & ADDRESS)?.unwrap_or_else(|| table_of([]));
+        Ok(Self {
+            memory,
+            root,
+            levels,
+        })
+    }
+
+    pub fn pae(memory: &'a dyn Memory, pdptes: [u64; 4]) -> Self {
         Self {
             memory,
-            root: cr3 & ADDRESS,
+            // These entries have no rights to withhold.
+            root: table_of(pdptes.map(|entry| entry & (ADDRESS | PRESENT) | WRITABLE | USER)),
+            levels: PAE_LEVELS,
+        }
+    }
+
+    /// What lies below `end`, under those entries of the root that are `wanted`.
+    pub fn below(&self, end: u64, wanted: impl Fn(u64) -> bool) -> Self {
+        let entries = (0..index(end, self.levels)).map(|slot| entry(&self.root, slot));
+        Self {
+            root: table_of(entries.map(|entry| if wanted(entry) { entry } else { 0 })),
+            ..*self
         }
     }
 
     /// The table at `level` on the way to `address`, and the rights so far.
     pub fn table(&self, address: u64, level: u32) -> io::Result<Option<(Rc<Page>, Rights)>> {
-        if level == ROOT_LEVEL {
-            let root = self
-                .memory
-                .page(self.root)?
-                .filter(|_| canonical(address) == address);
-            return Ok(root.map(|root| (root, Rights::ALL)));
+        if level >= self.levels {
+            let is_canonical = canonical(address, self.levels) == address;
+            return Ok(is_canonical.then(|| (self.root.clone(), Rights::ALL)));
         }
         let Some((parent, rights)) = self.table(address, level + 1)? else {
             return Ok(None);
@@ -142,7 +169,7 @@ impl<'a> AddressSpace<'a> {
     }
 
     pub fn translate(&self, address: u64) -> io::Result<Option<Mapping>> {
-        for level in 1..ROOT_LEVEL {
+        for level in 1..=3 {
             if let Some((table, rights)) = self.table(address, level)? {
                 let entry = entry(&table, index(address, level));
                 let present = entry & PRESENT != 0 && is_leaf(entry, level);
@@ -171,26 +198,22 @@ impl<'a> AddressSpace<'a> {
         Ok(bytes)
     }
 
-    /// The supervisor pages under the root's `slots`, in order. A table that
-    /// is linked many times, as Linux's espfix does, is listed once.
-    pub fn supervisor_pages(
-        &self,
-        slots: Range<usize>,
-        max_tables: usize,
-    ) -> Result<Vec<Mapping>, WalkError> {
+    /// The supervisor pages, in order. A table that is linked many times, as
+    /// Linux's espfix does, is listed once.
+    pub fn supervisor_pages(&self, max_tables: usize) -> Result<Vec<Mapping>, WalkError> {
         let mut walk = Walk {
-            memory: self.memory,
+            space: self,
             max_tables,
             seen: HashSet::new(),
             found: Vec::new(),
         };
-        walk.visit(self.root, ROOT_LEVEL, 0, Rights::ALL, slots)?;
+        walk.list(&self.root, self.levels, 0, Rights::ALL)?;
         Ok(walk.found)
     }
 }
 
 struct Walk<'a> {
-    memory: &'a dyn Memory,
+    space: &'a AddressSpace<'a>,
     max_tables: usize,
     seen: HashSet<(u64, u32, Rights)>,
     found: Vec<Mapping>,
@@ -203,38 +226,46 @@ impl Walk<'_> {
         level: u32,
         base: u64,
         rights: Rights,
-        slots: Range<usize>,
     ) -> Result<(), WalkError> {
         if !self.seen.insert((table, level, rights)) {
             return Ok(());
         }
-        if self.seen.len() > self.max_tables || self.found.len() > self.max_tables * 16 {
+        if self.seen.len() >= self.max_tables || self.found.len() > self.max_tables * 16 {
             return Err(WalkError::TooManyTables(std::mem::take(&mut self.found)));
         }
-        let Some(table) = self.memory.page(table)? else {
-            return Ok(());
-        };
+        match self.space.memory.page(table)? {
+            Some(table) => self.list(&table, level, base, rights),
+            None => Ok(()),
+        }
+    }
+
+    fn list(
+        &mut self,
+        table: &Page,
+        level: u32,
+        base: u64,
+        rights: Rights,
+    ) -> Result<(), WalkError> {
         let present = || {
-            slots
-                .clone()
-                .map(|slot| (slot, entry(&table, slot)))
+            (0..ENTRIES)
+                .map(|slot| (slot, entry(table, slot)))
                 .filter(|(_, e)| e & PRESENT != 0)
         };
         let children: Vec<u64> = present()
             .filter(|(_, e)| !is_leaf(*e, level))
             .map(|(_, e)| e & ADDRESS)
             .collect();
-        let mut empty = self.memory.are_empty(&children)?.into_iter();
+        let mut empty = self.space.memory.are_empty(&children)?.into_iter();
 
         for (slot, entry) in present() {
-            let address = canonical(base + slot as u64 * span(level));
+            let address = canonical(base + slot as u64 * span(level), self.space.levels);
             let rights = rights.through(entry);
             if is_leaf(entry, level) {
                 if !rights.user {
                     self.found.push(leaf(address, entry, level, rights));
                 }
             } else if empty.next() != Some(true) {
-                self.visit(entry & ADDRESS, level - 1, address, rights, ALL_SLOTS)?;
+                self.visit(entry & ADDRESS, level - 1, address, rights)?;
             }
         }
         Ok(())
@@ -242,85 +273,4 @@ impl Walk<'_> {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::testing::{ROOT, TestMemory};
-
-    const TEXT: u64 = 0xffff_ffff_8100_0000;
-
-    #[test]
-    fn reads_across_pages_and_stops_at_a_hole() {
-        let mut memory = TestMemory::default();
-        memory.map(TEXT, 1, 0x9000, 0);
-        memory.map(TEXT + PAGE_SIZE, 1, 0x5000, 0);
-        memory.write(0x9ffe, b"ab");
-        memory.write(0x5000, b"cd");
-        let space = AddressSpace::new(&memory, ROOT);
-        assert_eq!(space.read(TEXT + 0xffe, 4).unwrap(), b"abcd");
-        assert_eq!(space.read(TEXT + 0x1ffe, 4).unwrap().len(), 2);
-    }
-
-    #[test]
-    fn ignores_the_pat_bit_of_a_huge_page() {
-        let mut memory = TestMemory::default();
-        memory.map(TEXT, 2, 0x20_1000, NO_EXECUTE);
-        let mapping = AddressSpace::new(&memory, ROOT)
-            .translate(TEXT + 5)
-            .unwrap()
-            .unwrap();
-        assert_eq!((mapping.start, mapping.physical), (TEXT, 0x20_0000));
-        assert!(!mapping.rights.executable);
-    }
-
-    #[test]
-    fn refuses_an_address_that_is_not_canonical() {
-        let mut memory = TestMemory::default();
-        memory.map(TEXT, 1, 0x9000, 0);
-        let space = AddressSpace::new(&memory, ROOT);
-        assert_eq!(space.translate(TEXT & !(1 << 60)).unwrap(), None);
-    }
-
-    #[test]
-    fn lists_supervisor_pages_of_both_halves_and_no_user_page() {
-        let mut memory = TestMemory::default();
-        memory.map(0x1000, 1, 0x1000, USER);
-        memory.map(0x2000, 1, 0x2000, 0);
-        memory.map(TEXT, 2, 0x20_0000, 0);
-        let space = AddressSpace::new(&memory, ROOT);
-        let starts = |slots| -> Vec<u64> {
-            space
-                .supervisor_pages(slots, 100)
-                .unwrap()
-                .iter()
-                .map(|m| m.start)
-                .collect()
-        };
-        assert_eq!(starts(ALL_SLOTS), [0x2000, TEXT]);
-        assert_eq!(starts(USER_SLOTS), [0x2000]);
-    }
-
-    #[test]
-    fn a_walk_that_gives_up_keeps_what_it_found() {
-        let mut memory = TestMemory::default();
-        for directory in 0..10 {
-            memory.map(directory * span(3), 2, 0, 0);
-        }
-        let result = AddressSpace::new(&memory, ROOT).supervisor_pages(USER_SLOTS, 5);
-        assert!(matches!(result, Err(WalkError::TooManyTables(found)) if found.len() == 3));
-    }
-
-    #[test]
-    fn a_root_that_links_only_itself_ends_quickly() {
-        let mut memory = TestMemory::default();
-        memory.write(ROOT, &(ROOT | PRESENT).to_le_bytes().repeat(ENTRIES));
-        let space = AddressSpace::new(&memory, ROOT);
-        assert_eq!(
-            space.supervisor_pages(ALL_SLOTS, 100).unwrap().len(),
-            ENTRIES
-        );
-        assert!(matches!(
-            space.supervisor_pages(ALL_SLOTS, 2),
-            Err(WalkError::TooManyTables(_))
-        ));
-    }
-}
+mod tests;

@@ -5,11 +5,12 @@ use std::io;
 use std::rc::Rc;
 
 use crate::paging::{
-    ADDRESS, HUGE, Memory, PAGE_SIZE, PRESENT, Page, ROOT_LEVEL, USER, WRITABLE, entry, index,
+    ADDRESS, AddressSpace, HUGE, Memory, PAGE_SIZE, PRESENT, Page, USER, WRITABLE, entry, index,
 };
 
 /// Further tables follow the root.
 pub const ROOT: u64 = 0x1_0000_0000;
+const ROOT_LEVEL: u32 = 4;
 
 #[derive(Default)]
 pub struct TestMemory {
@@ -22,6 +23,10 @@ impl TestMemory {
         self.pages
             .entry(address & ADDRESS)
             .or_insert([0; PAGE_SIZE as usize])
+    }
+
+    pub fn space(&self) -> AddressSpace<'_> {
+        AddressSpace::new(self, ROOT, ROOT_LEVEL).expect("this memory never fails")
     }
 
     pub fn write(&mut self, address: u64, bytes: &[u8]) {

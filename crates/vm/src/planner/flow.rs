@@ -19,10 +19,21 @@ pub struct Code {
     pub returns: Vec<u64>,
 }
 
-pub fn decode(space: &AddressSpace, address: u64) -> io::Result<Option<Instruction>> {
+pub fn decode(space: &AddressSpace, address: u64, bits: u32) -> io::Result<Option<Instruction>> {
     let bytes = space.read(address, MAX_LENGTH)?;
-    let instruction = Decoder::with_ip(64, &bytes, address, DecoderOptions::NONE).decode();
+    let instruction = Decoder::with_ip(bits, &bytes, address, DecoderOptions::NONE).decode();
     Ok((!instruction.is_invalid()).then_some(instruction))
+}
+
+/// The instruction's name, if it can return to user mode.
+pub fn return_name(instruction: &Instruction) -> Option<&'static str> {
+    match instruction.mnemonic() {
+        Mnemonic::Sysretq => Some("sysretq"),
+        Mnemonic::Sysret => Some("sysretl"),
+        Mnemonic::Sysexit => Some("sysexit"),
+        Mnemonic::Iretq => Some("iretq"),
+        _ => None,
+    }
 }
 
 /// Calls are stepped over: a kernel leaves from the code that it entered by, not from a callee.
@@ -55,14 +66,11 @@ pub fn explore(
             if !wanted(address) || code.instructions.contains_key(&address) {
                 continue;
             }
-            let Some(instruction) = decode(space, address)? else {
+            let Some(instruction) = decode(space, address, 64)? else {
                 continue;
             };
             code.instructions.insert(address, instruction);
-            if matches!(
-                instruction.mnemonic(),
-                Mnemonic::Sysretq | Mnemonic::Sysret | Mnemonic::Iretq
-            ) {
+            if return_name(&instruction).is_some() {
                 code.returns.push(address);
             }
             for next in successors(&instruction) {

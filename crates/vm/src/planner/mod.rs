@@ -10,12 +10,13 @@ mod tests;
 
 use std::io;
 
+use iced_x86::Instruction;
 use louver_control::abi;
 use louver_x86::idt;
 use louver_x86::paging::{AddressSpace, ENTRIES, entry, index, span};
 use zerocopy::FromZeros;
 
-pub use flow::decode;
+pub use flow::{decode, return_name};
 
 const DIRECTORY_LEVEL: u32 = 2;
 /// A gate jumps at most 2 GiB. This leaves room for the gates' own size.
@@ -33,7 +34,13 @@ pub enum PlanError {
     Io(#[from] io::Error),
 }
 
-fn read_handlers(space: &AddressSpace, table: abi::Range) -> io::Result<[u64; idt::VECTORS]> {
+pub struct Planned {
+    pub plan: abi::Plan,
+    /// Those that go back to the kernel are among them: the code does not tell.
+    pub uncovered_returns: Vec<Instruction>,
+}
+
+pub fn read_handlers(space: &AddressSpace, table: abi::Range) -> io::Result<[u64; idt::VECTORS]> {
     let size = table.size.min((idt::VECTORS * idt::ENTRY_SIZE) as u64);
     let bytes = space.read(table.base, size as usize)?;
     let mut handlers = [0; idt::VECTORS];
@@ -57,10 +64,10 @@ fn find_room(space: &AddressSpace, code: u64) -> Result<u64, PlanError> {
     Ok(code - code % span(DIRECTORY_LEVEL + 1) + free as u64 * span(DIRECTORY_LEVEL))
 }
 
-pub fn plan(space: &AddressSpace, lstar: u64, idt: abi::Range) -> Result<abi::Plan, PlanError> {
-    let handlers = read_handlers(space, idt)?;
+pub fn plan(space: &AddressSpace, vcpu: &abi::VcpuState) -> Result<Planned, PlanError> {
+    let handlers = read_handlers(space, vcpu.idt)?;
     let entries = || {
-        [lstar]
+        [vcpu.lstar, vcpu.sysenter]
             .into_iter()
             .chain(handlers)
             .filter(|entry| *entry != 0)
@@ -76,12 +83,18 @@ pub fn plan(space: &AddressSpace, lstar: u64, idt: abi::Range) -> Result<abi::Pl
 
     let mut plan = abi::Plan::new_zeroed();
     plan.base = base;
-    plan.syscall = if near(lstar) { lstar } else { 0 };
-    plan.handlers = handlers.map(|handler| if near(handler) { handler } else { 0 });
+    plan.vcpu = vcpu.vcpu;
+    let if_near = |entry| if near(entry) { entry } else { 0 };
+    plan.syscall = if_near(vcpu.lstar);
+    plan.sysenter = if_near(vcpu.sysenter);
+    plan.handlers = handlers.map(if_near);
     for (exit, path) in plan.exits.iter_mut().zip(&paths) {
         exit.count = path.len() as u32;
         exit.steps[..path.len()].copy_from_slice(path);
         plan.exit_count += 1;
     }
-    Ok(plan)
+    Ok(Planned {
+        plan,
+        uncovered_returns: returns::uncovered(&code, &paths),
+    })
 }

@@ -33,6 +33,8 @@ fn can_displace(instruction: &Instruction) -> bool {
         Opcode::Nopw | Opcode::Nopd | Opcode::Nop_rm16 | Opcode::Nop_rm32 => true,
         Opcode::Mov_rm64_r64 | Opcode::Add_rm64_imm8 | Opcode::Sub_rm64_imm8 => on_register,
         Opcode::Add_rm64_imm32 | Opcode::Sub_rm64_imm32 => on_register,
+        Opcode::Xor_rm64_r64 | Opcode::Xor_rm32_r32 => on_register,
+        Opcode::Popfq => true,
         Opcode::Verw_r32m16 => instruction.is_ip_rel_memory_operand() && segment == Register::None,
         _ => {
             segment == Register::None
@@ -46,6 +48,12 @@ fn can_replace(instruction: &Instruction) -> bool {
     length >= JUMP_SIZE && instruction.ip() % PAGE_SIZE + length as u64 <= PAGE_SIZE
 }
 
+/// A gate keeps STI only as the instruction before SYSEXIT.
+fn can_precede(instruction: &Instruction, next: &Instruction) -> bool {
+    can_displace(instruction)
+        || (instruction.code() == Opcode::Sti && next.mnemonic() == Mnemonic::Sysexit)
+}
+
 /// Walks back from a return. Each way to it is diverted at the last place
 /// that fits, and at VERW too, whose operand may lie in a patched page.
 fn paths_to(code: &Code, end: u64) -> Vec<Vec<u64>> {
@@ -53,9 +61,12 @@ fn paths_to(code: &Code, end: u64) -> Vec<Vec<u64>> {
     let mut seen = BTreeSet::from([end]);
     let mut queue = VecDeque::from([(vec![end], false)]);
     while let Some((path, diverted)) = queue.pop_front() {
+        let next = &code.instructions[&path[0]];
         for address in code.predecessors.get(&path[0]).into_iter().flatten() {
             let instruction = &code.instructions[address];
-            if path.len() == abi::MAX_STEPS || !can_displace(instruction) || !seen.insert(*address)
+            if path.len() == abi::MAX_STEPS
+                || !can_precede(instruction, next)
+                || !seen.insert(*address)
             {
                 continue;
             }
@@ -78,5 +89,33 @@ pub fn find(code: &Code) -> Vec<Vec<u64>> {
     paths
         .filter(|path| sites.insert(path[0]))
         .take(abi::MAX_EXITS)
+        .collect()
+}
+
+/// Whether every way to `address` has been diverted by then.
+fn is_covered(code: &Code, paths: &[Vec<u64>], address: u64, end: u64) -> bool {
+    let leading = paths.iter().filter(|path| path.ends_with(&[end]));
+    if leading.clone().any(|path| path[0] == address) {
+        return true;
+    }
+    // Paths form a tree, so this ends.
+    let follows = |before: u64| {
+        leading
+            .clone()
+            .any(|path| path.windows(2).any(|pair| pair == [before, address]))
+    };
+    let ways = code
+        .predecessors
+        .get(&address)
+        .map_or(&[][..], Vec::as_slice);
+    let covered = |before: &u64| follows(*before) && is_covered(code, paths, *before, end);
+    !ways.is_empty() && ways.iter().all(covered)
+}
+
+/// The returns that the kernel can reach without passing a gate.
+pub fn uncovered(code: &Code, paths: &[Vec<u64>]) -> Vec<Instruction> {
+    let ends = code.returns.iter();
+    ends.filter(|end| !is_covered(code, paths, **end, **end))
+        .map(|end| code.instructions[end])
         .collect()
 }

@@ -1,10 +1,8 @@
-use louver_x86::paging::AddressSpace;
-use louver_x86::testing::{ROOT, TestMemory};
+use louver_x86::testing::TestMemory;
 
 use super::*;
 
 const TEXT: u64 = 0xffff_ffff_8100_0000;
-const NO_IDT: abi::Range = abi::Range { base: 0, size: 0 };
 
 const SWAPGS: &[u8] = &[0x0f, 0x01, 0xf8];
 const SYSRETQ: &[u8] = &[0x48, 0x0f, 0x07];
@@ -21,9 +19,17 @@ fn kernel(code: &[&[u8]]) -> TestMemory {
     memory
 }
 
+fn vcpu() -> abi::VcpuState {
+    abi::VcpuState {
+        lstar: TEXT,
+        levels: 4,
+        ..FromZeros::new_zeroed()
+    }
+}
+
 /// Each exit's path, as offsets into the text.
 fn paths(code: &[&[u8]]) -> Result<Vec<Vec<u64>>, PlanError> {
-    let plan = plan(&AddressSpace::new(&kernel(code), ROOT), TEXT, NO_IDT)?;
+    let plan = plan(&kernel(code).space(), &vcpu())?.plan;
     let exits = plan.exits[..plan.exit_count as usize].iter();
     Ok(exits
         .map(|exit| {
@@ -90,7 +96,9 @@ fn puts_the_gates_below_the_text_and_leaves_out_a_far_handler() {
         base: TEXT + 0x1000,
         size: 32,
     };
-    let plan = plan(&AddressSpace::new(&memory, ROOT), TEXT, idt).unwrap();
+    let plan = plan(&memory.space(), &abi::VcpuState { idt, ..vcpu() })
+        .unwrap()
+        .plan;
     assert_eq!(plan.base, TEXT - 0x20_0000);
     assert_eq!(plan.handlers[..3], [TEXT, 0, 0]);
 }
@@ -100,7 +108,38 @@ fn tells_kpti_from_a_kernel_that_jumps_over_it() {
     let write_cr3: &[u8] = &[0x0f, 0x22, 0xdc];
     for (jump, expected) in [([0x66, 0x90], true), ([0xeb, 0x03], false)] {
         let memory = kernel(&[SWAPGS, &jump, write_cr3]);
-        let space = AddressSpace::new(&memory, ROOT);
-        assert_eq!(crate::kpti::switches_root(&space, TEXT).unwrap(), expected);
+        let space = memory.space();
+        assert_eq!(
+            crate::kpti::switches_root(&space, &vcpu()).unwrap(),
+            expected
+        );
     }
+}
+
+#[test]
+fn takes_sti_only_before_sysexit() {
+    let (sti, sysexit): (&[u8], &[u8]) = (&[0xfb], &[0x0f, 0x35]);
+    assert_eq!(
+        paths(&[LOAD_USER_RSP, SWAPGS, sti, sysexit]).unwrap(),
+        [[0, 9, 12, 13]]
+    );
+    assert!(paths(&[LOAD_USER_RSP, sti, SWAPGS, sysexit]).is_err());
+}
+
+#[test]
+fn names_a_return_that_one_way_reaches_without_a_gate() {
+    let uncovered = |code: &[&[u8]]| -> Vec<u64> {
+        let planned = plan(&kernel(code).space(), &vcpu()).unwrap();
+        planned
+            .uncovered_returns
+            .iter()
+            .map(|end| end.ip() - TEXT)
+            .collect()
+    };
+    let (wrmsr, skip_load): (&[u8], &[u8]) = (&[0x0f, 0x30], &[0x74, 9]);
+    assert_eq!(uncovered(&[wrmsr, LOAD_USER_RSP, SWAPGS, SYSRETQ]), [0; 0]);
+    assert_eq!(
+        uncovered(&[wrmsr, skip_load, LOAD_USER_RSP, SWAPGS, SYSRETQ]),
+        [16]
+    );
 }

@@ -1,0 +1,138 @@
+//! Says what `protect` would do, and changes nothing.
+
+use louver_control::abi;
+use serde::Serialize;
+use zerocopy::FromZeros;
+
+use crate::admit::{Admitted, LEFT_TO_KPTI, Options, admit};
+use crate::audit::as_hex;
+use crate::discover::VmProcess;
+use crate::memory::address_space;
+use crate::planner::{Planned, read_handlers, return_name};
+use crate::status::{Mode, State, Tracking, warnings};
+use crate::{Error, Result, Vm};
+
+#[derive(Debug, Serialize)]
+pub struct Return {
+    #[serde(serialize_with = "as_hex")]
+    pub address: u64,
+    pub instruction: &'static str,
+}
+
+/// The crossings that would take the trap path in spite of the gates.
+#[derive(Debug, Serialize)]
+pub struct Uncovered {
+    pub syscall: bool,
+    pub sysenter: bool,
+    pub vectors: Vec<usize>,
+    pub returns: Vec<Return>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Forecast {
+    #[serde(flatten)]
+    pub process: VmProcess,
+    pub refusal: Option<String>,
+    pub would_be: Option<State>,
+    pub mode: Option<Mode>,
+    pub reason: Option<String>,
+    pub warnings: Vec<&'static str>,
+    pub tracking: Option<Tracking>,
+    /// Only with gates. In trap mode every crossing traps.
+    pub uncovered: Option<Uncovered>,
+}
+
+fn uncovered(
+    vm: &Vm,
+    guest: &Admitted,
+    vcpu: &abi::VcpuState,
+) -> Result<std::result::Result<Uncovered, String>> {
+    let Planned {
+        plan,
+        uncovered_returns,
+    } = match guest.plan(vm) {
+        Ok(planned) => planned,
+        Err(reason) => return Ok(Err(reason)),
+    };
+    let trial = match vm.control.try_plan(&plan) {
+        Ok(trial) => trial,
+        Err(error) => return Ok(Err(format!("the module refused the plan: {error}"))),
+    };
+    let handlers = read_handlers(
+        &address_space(&guest.ram, &vcpu.root, vcpu.levels)?,
+        vcpu.idt,
+    )?;
+    let returns = uncovered_returns.iter().map(|instruction| Return {
+        address: instruction.ip(),
+        instruction: return_name(instruction).unwrap_or_default(),
+    });
+    Ok(Ok(Uncovered {
+        syscall: vcpu.lstar != 0 && trial.syscall_gate == 0,
+        sysenter: vcpu.sysenter != 0 && trial.sysenter_gate == 0,
+        vectors: (0..abi::VECTORS)
+            .filter(|vector| handlers[*vector] != 0 && trial.event_gates[*vector] == 0)
+            .collect(),
+        returns: returns.collect(),
+    }))
+}
+
+fn tracking(vm: &Vm, vcpu: &abi::VcpuState, wanted: Tracking) -> Result<Tracking> {
+    let no_gates = abi::Plan {
+        vcpu: vcpu.vcpu,
+        ..FromZeros::new_zeroed()
+    };
+    let falls_back =
+        wanted == Tracking::Reference && vm.control.try_plan(&no_gates)?.has_reference == 0;
+    Ok(if falls_back { Tracking::Cr3 } else { wanted })
+}
+
+fn fill(vm: &Vm, options: Options, forecast: &mut Forecast) -> Result<()> {
+    let guest = admit(vm)?;
+    if guest.own_kpti && options.mode.is_none() && vm.control.status()?.protected == 0 {
+        forecast.would_be = Some(State::GuestKpti);
+        forecast.reason = Some(LEFT_TO_KPTI.to_owned());
+        return Ok(());
+    }
+    if options.mode != Some(Mode::Trap) {
+        let gates = match &guest.vcpu {
+            Some(vcpu) => uncovered(vm, &guest, vcpu)?.map(Some),
+            None => guest.plan(vm).map(|_| None),
+        };
+        match gates {
+            Ok(uncovered) => forecast.uncovered = uncovered,
+            Err(reason) if options.mode.is_some() => return Err(Error::NoGates(reason)),
+            Err(reason) => forecast.reason = Some(reason),
+        }
+    }
+
+    forecast.would_be = Some(guest.vcpu.map_or(State::Armed, |_| State::Protected));
+    forecast.mode = Some(if forecast.uncovered.is_some() {
+        Mode::Gates
+    } else {
+        Mode::Trap
+    });
+    if let Some(vcpu) = &guest.vcpu {
+        forecast.tracking = Some(tracking(vm, vcpu, options.tracking)?);
+    }
+    forecast.warnings = warnings(guest.vcpu.as_slice(), Some(options.tracking));
+    Ok(())
+}
+
+/// A refusal is part of the report, not an error.
+pub fn forecast(vm: &Vm, options: Options) -> Result<Forecast> {
+    let mut forecast = Forecast {
+        process: vm.process.clone(),
+        refusal: None,
+        would_be: None,
+        mode: None,
+        reason: None,
+        warnings: Vec::new(),
+        tracking: None,
+        uncovered: None,
+    };
+    match fill(vm, options, &mut forecast) {
+        Err(error) if error.is_unsupported() => forecast.refusal = Some(error.to_string()),
+        result => result?,
+    }
+    Ok(forecast)
+}

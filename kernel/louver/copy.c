@@ -1,0 +1,68 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/*
+ * Runs user mode on a root of ours: the guest's user half beside the skeleton.
+ * This serves PAE, five levels, and roots that map themselves. User mode cannot
+ * read CR3, and every way out of it exits, since such a vCPU has no gates.
+ */
+#include "louver.h"
+
+static const u32 pdpte_fields[LOUVER_PDPTES] = {
+	GUEST_PDPTR0, GUEST_PDPTR1, GUEST_PDPTR2, GUEST_PDPTR3,
+};
+
+/* The root is watched, so the copy stays true until the vCPU is next stopped. */
+void louver_copy_user_half(struct louver_vcpu *lv)
+{
+	gfn_t root = louver_current_root(lv->vcpu);
+	u64 *copy = lv->root_copy;
+
+	if (lv->layout.levels == PT32E_ROOT_LEVEL)
+		return;
+	if (kvm_read_guest_page(lv->vm->kvm, root, copy, 0, PAGE_SIZE / 2))
+		memset(copy, 0, PAGE_SIZE / 2);
+
+	for (int i = 0; i < LOUVER_KERNEL_SLOTS; i++) {
+		gfn_t table = louver_linked_table(copy[i]);
+		bool for_user = table != LOUVER_NO_GFN && table != root && (copy[i] & _PAGE_USER);
+
+		/* The copy is read-only, so no flag may be left to set. */
+		copy[i] = for_user ? copy[i] | _PAGE_ACCESSED : 0;
+	}
+}
+
+/* Turns the guest's own registers into those that user mode gets. */
+void louver_user_root(struct louver_vcpu *lv, struct louver_root_registers *root)
+{
+	if (!lv->root_copy)
+		return;
+	if (lv->layout.levels != PT32E_ROOT_LEVEL) {
+		root->cr3 = (root->cr3 & ~LOUVER_ADDRESS_MASK) | (lv->window.base + LOUVER_SKELETON);
+		return;
+	}
+	for (int i = lv->kernel_base / SZ_1G; i < LOUVER_PDPTES; i++)
+		root->pdptes[i] = lv->root_copy[i] & (LOUVER_ADDRESS_MASK | _PAGE_PRESENT);
+}
+
+static void write_root(struct louver_vcpu *lv, const struct louver_root_registers *root)
+{
+	vmcs_writel(GUEST_CR3, root->cr3);
+	for (int i = 0; i < LOUVER_PDPTES && lv->layout.levels == PT32E_ROOT_LEVEL; i++)
+		__vmcs_writel(pdpte_fields[i], root->pdptes[i]);
+}
+
+/* These two bracket the run itself, so the rest of KVM sees only the guest's root. */
+void louver_load_copy(struct louver_vcpu *lv)
+{
+	struct louver_root_registers root = { .cr3 = vmcs_readl(GUEST_CR3) };
+
+	for (int i = 0; i < LOUVER_PDPTES && lv->layout.levels == PT32E_ROOT_LEVEL; i++)
+		root.pdptes[i] = __vmcs_readl(pdpte_fields[i]);
+	lv->own_root = root;
+	louver_user_root(lv, &root);
+	write_root(lv, &root);
+}
+
+void louver_unload_copy(struct louver_vcpu *lv)
+{
+	write_root(lv, &lv->own_root);
+}

@@ -1,0 +1,199 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/*
+ * The way into the guest and out again:
+ *
+ *	louver_prepare()	before each entry: follow the guest's root and layout
+ *	__louver_enter()	with interrupts off: choose the view
+ *	__louver_leave()	with interrupts still off: put the guest's registers back
+ */
+#include "gates.h"
+
+/* A supervisor fetch from a page that is not present. */
+#define FETCH_FAULT_MASK	(PFERR_PRESENT_MASK | PFERR_USER_MASK | PFERR_FETCH_MASK)
+#define FETCH_FAULT		PFERR_FETCH_MASK
+
+/* KVM rewrites some of these as it goes, so they are set before each entry. */
+static void set_controls(struct louver_vcpu *lv, bool ours)
+{
+	struct vcpu_vmx *vmx = to_vmx(lv->vcpu);
+	u32 secondary = secondary_exec_controls_get(vmx) &
+			~(SECONDARY_EXEC_DESC | SECONDARY_EXEC_ENABLE_VMFUNC |
+			  SECONDARY_EXEC_MODE_BASED_EPT_EXEC);
+
+	if (ours || (vmx_umip_emulated() && kvm_is_cr4_bit_set(lv->vcpu, X86_CR4_UMIP)))
+		secondary |= SECONDARY_EXEC_DESC;
+	if (ours && louver_mbec)
+		secondary |= SECONDARY_EXEC_MODE_BASED_EPT_EXEC;
+	if (lv->gates) {
+		secondary |= SECONDARY_EXEC_ENABLE_VMFUNC;
+		/* A root that lacks the gates must not show the guest a fault in one. */
+		vmcs_set_bits(EXCEPTION_BITMAP, BIT(PF_VECTOR));
+		vmcs_write32(PAGE_FAULT_ERROR_CODE_MASK, FETCH_FAULT_MASK);
+		vmcs_write32(PAGE_FAULT_ERROR_CODE_MATCH, FETCH_FAULT);
+	}
+	secondary_exec_controls_set(vmx, secondary);
+	louver_set_cr3_controls(lv, ours);
+
+	if (lv->active != ours)
+		vmx_set_intercept_for_msr(lv->vcpu, MSR_IA32_SYSENTER_EIP, MSR_TYPE_RW, ours);
+	lv->active = ours;
+}
+
+static void set_gates(struct louver_vcpu *lv, struct louver_gates *gates)
+{
+	if (gates) {
+		kref_get(&gates->references);
+		vmcs_write64(VM_FUNCTION_CONTROL, VMX_VMFUNC_EPTP_SWITCHING);
+		vmcs_write64(EPTP_LIST_ADDRESS, __pa(lv->window.eptp_list));
+	} else if (lv->gates) {
+		vmx_update_exception_bitmap(lv->vcpu);
+	}
+	if (gates != lv->gates)
+		lv->gate_rip = 0;
+	louver_gates_put(lv->gates);
+	lv->gates = gates;
+	/* Has KVM put the guest's own LSTAR back. */
+	to_vmx(lv->vcpu)->guest_uret_msrs_loaded = false;
+}
+
+void louver_clear_controls(struct louver_vcpu *lv)
+{
+	set_gates(lv, NULL);
+	set_controls(lv, false);
+}
+
+static void update(struct louver_vcpu *lv, const struct louver_layout *layout, bool rebuild)
+{
+	struct louver_vm *vm = lv->vm;
+
+	if (rebuild) {
+		lv->reloaded_ldt = false;
+		lv->layout = *layout;
+		lv->kernel_base = louver_kernel_base(lv->vcpu, layout);
+	}
+	louver_follow(lv, rebuild);
+	if (lv->roots[0]->copied && vm->placement)
+		louver_gates_remove(vm);
+	else if (!lv->roots[0]->copied && louver_revival_is_due(lv))
+		louver_gates_revive(lv);
+
+	if (rebuild || lv->generation != vm->generation || lv->roots[0]->copied != !!lv->root_copy) {
+		lv->generation = vm->generation;
+		set_gates(lv, louver_gates_of(vm));
+		louver_skeleton_build(lv);
+	}
+	if (lv->root_copy)
+		louver_copy_user_half(lv);
+}
+
+/*
+ * The first tests need no lock. Whoever changes their answer stops the vCPUs,
+ * and that sends this one through louver_sync() and back here.
+ */
+void louver_prepare(struct kvm_vcpu *vcpu)
+{
+	struct louver_vcpu *lv = to_louver_vcpu(vcpu);
+	/* Only by now has a booting kernel set up all that the skeleton copies. */
+	bool first_process = !lv->ran_user && vmx_get_cpl(vcpu) == 3;
+	struct louver_vm *vm = lv->vm;
+	struct louver_layout layout;
+	bool rebuild;
+
+	louver_read_layout(vcpu, &layout);
+	rebuild = !lv->active || first_process || lv->reloaded_ldt ||
+		  lv->generation != READ_ONCE(vm->generation) ||
+		  memcmp(&layout, &lv->layout, sizeof(layout));
+
+	if (rebuild || louver_must_follow(lv) || (louver_revival_is_due(lv) && !lv->root_copy)) {
+		guard(mutex)(&vm->lock);
+
+		/* Then a request is pending, and this entry will be called off. */
+		if (!vm->protected)
+			return;
+		lv->ran_user |= first_process;
+		/* Linux changes root thousands of times as it boots, so its reference is sought early. */
+		if (first_process || (!lv->ran_user && vm->tracker == LOUVER_TRACK_REFERENCE &&
+				      is_power_of_2(++lv->boot_updates)))
+			louver_tracker_start(lv);
+		update(lv, &layout, rebuild);
+	}
+	set_controls(lv, true);
+}
+
+void __louver_flush_tlb(struct louver_vcpu *lv)
+{
+	lv->window.stale = true;
+}
+
+static void redirect_syscall(struct louver_vcpu *lv)
+{
+	/* The guest reads its MSR from KVM, and KVM restores the host's. */
+	kvm_set_user_return_msr(kvm_find_user_return_msr(MSR_LSTAR),
+				louver_entry_gate(lv->gates, LOUVER_SYSCALL), -1ULL);
+}
+
+/*
+ * The view follows from the state alone, so a trap needs no handling: user
+ * code runs in the user view, and all else, events too, in the kernel view.
+ */
+static void choose_view(struct louver_vcpu *lv)
+{
+	struct kvm_vcpu *vcpu = lv->vcpu;
+	enum louver_view view;
+	bool injecting;
+
+	if (lv->window.stale) {
+		lv->window.stale = false;
+		louver_window_mirror(lv);
+		for (view = 0; view < LOUVER_VIEWS; view++)
+			ept_sync_context(lv->window.eptp_list[view]);
+	}
+
+	injecting = vmcs_read32(VM_ENTRY_INTR_INFO_FIELD) & INTR_INFO_VALID_MASK;
+	view = vmx_get_cpl(vcpu) == 3 && !injecting ? LOUVER_USER_VIEW : LOUVER_KERNEL_VIEW;
+	vmcs_write64(EPT_POINTER, lv->window.eptp_list[view]);
+	lv->on_copy = view == LOUVER_USER_VIEW && lv->root_copy;
+
+	if (lv->syscall_gated)
+		redirect_syscall(lv);
+	/* Otherwise each host interrupt in an exit gate would cost a trap. */
+	if (lv->gate_rip && !injecting && !vmx_get_cpl(vcpu) &&
+	    kvm_rip_read(vcpu) == lv->origin_rip)
+		kvm_rip_write(vcpu, lv->gate_rip);
+	lv->gate_rip = 0;
+}
+
+void __louver_enter(struct louver_vcpu *lv)
+{
+	if (!lv->active) {
+		/* The load of a kernel's IDT is the last moment to give the vCPU its views. */
+		if (louver_levels(lv->vcpu))
+			secondary_exec_controls_setbit(to_vmx(lv->vcpu), SECONDARY_EXEC_DESC);
+		return;
+	}
+
+	/* After an exit that KVM's fast path took, the vCPU goes on where it was. */
+	if (!lv->in_guest)
+		choose_view(lv);
+	lv->in_guest = true;
+
+	if (lv->on_copy)
+		louver_load_copy(lv);
+	if (lv->sysenter_gated)
+		vmcs_writel(GUEST_SYSENTER_EIP, louver_entry_gate(lv->gates, LOUVER_SYSENTER));
+}
+
+void __louver_leave(struct louver_vcpu *lv)
+{
+	if (!lv->active)
+		return;
+	if (lv->on_copy)
+		louver_unload_copy(lv);
+	if (lv->sysenter_gated)
+		vmcs_writel(GUEST_SYSENTER_EIP, lv->layout.sysenter_eip);
+	/* KVM takes it that CR3 has not changed while its loads exit. */
+	if (lv->targets) {
+		lv->vcpu->arch.cr3 = vmcs_readl(GUEST_CR3);
+		WRITE_ONCE(lv->running_root, louver_current_root(lv->vcpu));
+	}
+}

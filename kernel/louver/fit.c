@@ -1,0 +1,59 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/* Decides which of a plan's entry gates one vCPU can use. The other entries trap. */
+#include "gates.h"
+
+bool louver_fits_syscall_gate(const struct louver_plan *plan, const struct louver_layout *layout)
+{
+	const u64 masked = X86_EFLAGS_IF | X86_EFLAGS_TF;
+
+	return plan->syscall && plan->syscall == layout->lstar &&
+	       (layout->syscall_mask & masked) == masked;
+}
+
+/* SYSENTER leaves the trap flag alone, but KVM sees each #DB first. */
+bool louver_fits_sysenter_gate(const struct louver_plan *plan, const struct louver_layout *layout)
+{
+	return plan->sysenter && plan->sysenter == layout->sysenter_eip;
+}
+
+bool louver_share_page(struct louver_range a, struct louver_range b)
+{
+	u64 first_a = a.base >> PAGE_SHIFT, first_b = b.base >> PAGE_SHIFT;
+
+	return first_a < first_b + louver_pages_in(b) && first_b < first_a + louver_pages_in(a);
+}
+
+/* The skeleton's copies of the IDT and TSS need whole pages to themselves. */
+bool louver_fits_event_gates(const struct louver_layout *layout)
+{
+	struct louver_range idt = louver_used_idt(layout), tss = louver_tss_header(layout);
+
+	return idt.base >= LOUVER_UPPER_HALF && tss.base >= LOUVER_UPPER_HALF &&
+	       layout->tss.size >= tss.size && layout->tss.size <= U16_MAX &&
+	       !louver_share_page(idt, tss) && !louver_share_page(idt, layout->gdt) &&
+	       !louver_share_page(tss, layout->gdt);
+}
+
+/* A gate runs on the ring-0 stack with interrupts off, and knows what was pushed. */
+bool louver_fits_event_gate(const struct louver_plan *plan, unsigned int vector,
+			    const gate_desc *real)
+{
+	return louver_may_gate(vector) && plan->handlers[vector] &&
+	       plan->handlers[vector] == gate_offset(real) &&
+	       real->bits.p && real->bits.type == GATE_INTERRUPT && !real->bits.ist &&
+	       !(real->bits.dpl && louver_pushes_error_code(vector));
+}
+
+void louver_report_fit(struct kvm_vcpu *vcpu, struct louver_trial *trial)
+{
+	gate_desc *idt __free(kfree) = kmalloc(PAGE_SIZE, LOUVER_GFP);
+	struct louver_layout layout;
+
+	louver_read_layout(vcpu, &layout);
+	trial->syscall_gate = louver_fits_syscall_gate(&trial->plan, &layout);
+	trial->sysenter_gate = louver_fits_sysenter_gate(&trial->plan, &layout);
+	if (louver_fits_event_gates(&layout))
+		louver_read_virtual(vcpu, layout.idt.base, idt, louver_used_idt(&layout).size);
+	for (unsigned int vector = 0; vector < LOUVER_VECTORS; vector++)
+		trial->event_gates[vector] = louver_fits_event_gate(&trial->plan, vector, &idt[vector]);
+}

@@ -1,0 +1,226 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/*
+ * Chooses the roots to track.
+ *
+ * reference	Linux's reference table stands for every root. This costs no exit.
+ * cr3		Each load of CR3 exits, and each vCPU tracks the root that it is on.
+ * cr3-targets	Each vCPU tracks its last four roots, and loads those without an exit.
+ * l3		The tables seen at the start stand for every root, until the last
+ *		entry of one is used. That misses a table which is added earlier.
+ *
+ * While vm->reference is not trusted, the first and the last work as cr3 does.
+ */
+#include "louver.h"
+
+/* The address in CR3, if the vCPU must track its own root. PAE's is not a whole page. */
+static u64 cr3_to_follow(struct louver_vcpu *lv)
+{
+	if (READ_ONCE(lv->vm->trusted) && !READ_ONCE(lv->own_grants) &&
+	    lv->layout.levels == PT64_ROOT_4LEVEL)
+		return INVALID_GPA;
+	return kvm_read_cr3(lv->vcpu) &
+	       (lv->layout.levels == PT32E_ROOT_LEVEL ? GENMASK(31, 5) : LOUVER_ADDRESS_MASK);
+}
+
+/* Whenever user mode is seen on a new root, the trust in the reference is put to the test. */
+static bool must_check_root(struct louver_vcpu *lv)
+{
+	return READ_ONCE(lv->vm->trusted) && READ_ONCE(lv->vm->tracker) == LOUVER_TRACK_REFERENCE &&
+	       louver_current_root(lv->vcpu) != lv->checked_root && vmx_get_cpl(lv->vcpu) == 3;
+}
+
+bool louver_must_follow(struct louver_vcpu *lv)
+{
+	return READ_ONCE(lv->must_follow) || lv->followed_cr3 != cr3_to_follow(lv) ||
+	       must_check_root(lv);
+}
+
+bool louver_has_missed_tables(struct louver_vcpu *lv)
+{
+	guard(mutex)(&lv->vm->lock);
+	return lv->vm->tracker == LOUVER_TRACK_L3 && lv->vm->trusted &&
+	       !louver_root_covers(lv->vm->kvm, &lv->vm->reference, louver_current_root(lv->vcpu));
+}
+
+static void distrust(struct louver_vm *vm)
+{
+	louver_stop_vcpus(vm);
+	WRITE_ONCE(vm->trusted, false);
+}
+
+static void drop_root(struct louver_vm *vm, struct louver_root *root)
+{
+	if (root->gfn != LOUVER_NO_GFN || root->copied)
+		louver_root_track(vm, root, LOUVER_NO_GFN);
+}
+
+void louver_unfollow(struct louver_vcpu *lv)
+{
+	for (int i = 0; i < LOUVER_TARGETS; i++)
+		drop_root(lv->vm, lv->roots[i]);
+	WRITE_ONCE(lv->must_follow, true);
+}
+
+/* Brings the root to the front. If it is new, it takes the place of the last. */
+static void follow_table(struct louver_vcpu *lv, gfn_t gfn, bool afresh)
+{
+	int last = lv->vm->tracker == LOUVER_TRACK_TARGETS ? LOUVER_TARGETS - 1 : 0;
+	struct louver_root *root;
+	int i = 0;
+
+	while (i < last && lv->roots[i]->gfn != gfn)
+		i++;
+	for (; i; i--)
+		swap(lv->roots[i], lv->roots[i - 1]);
+
+	root = lv->roots[0];
+	root->levels = lv->layout.levels;
+	if (afresh || root->gfn != gfn)
+		louver_root_track(lv->vm, root, gfn);
+	if (gpa_to_gfn(lv->cr3_operand & LOUVER_ADDRESS_MASK) == gfn)
+		root->operand = lv->cr3_operand;
+}
+
+/* Tracks what the vCPU's present root needs. */
+void louver_follow(struct louver_vcpu *lv, bool afresh)
+{
+	gfn_t gfn = louver_current_root(lv->vcpu);
+	struct louver_vm *vm = lv->vm;
+
+	if (afresh)
+		lv->checked_root = LOUVER_NO_GFN;
+	if (must_check_root(lv)) {
+		vm->disproved = !louver_root_covers(vm->kvm, &vm->reference, gfn);
+		if (vm->disproved)
+			distrust(vm);
+		lv->checked_root = gfn;
+	}
+	if (lv->followed_cr3 != INVALID_GPA && lv->followed_cr3 != cr3_to_follow(lv))
+		louver_revoke_own(lv);
+
+	lv->followed_cr3 = cr3_to_follow(lv);
+	WRITE_ONCE(lv->running_root, gfn);
+	if (lv->followed_cr3 == INVALID_GPA)
+		louver_unfollow(lv);
+	else if (lv->layout.levels == PT32E_ROOT_LEVEL)
+		louver_root_track_pae(lv);
+	else
+		follow_table(lv, gfn, afresh);
+	WRITE_ONCE(lv->must_follow, false);
+
+	/* The table that the l3 tracker was waiting for. */
+	if (vm->reference.watches_tables && !vm->trusted && !lv->roots[0]->copied &&
+	    louver_root_absorb(vm, &vm->reference, gfn))
+		WRITE_ONCE(vm->trusted, true);
+}
+
+/* Whoever changes what this reads stops the vCPU first, and so it runs again. */
+void louver_set_cr3_controls(struct louver_vcpu *lv, bool ours)
+{
+	struct vcpu_vmx *vmx = to_vmx(lv->vcpu);
+	unsigned int targets = 0, room = 0;
+
+	if (ours && lv->followed_cr3 != INVALID_GPA)
+		exec_controls_setbit(vmx, CPU_BASED_CR3_LOAD_EXITING);
+	else
+		exec_controls_clearbit(vmx, CPU_BASED_CR3_LOAD_EXITING);
+
+	/* A grant of the vCPU's own, or a copy, is good for one root only. */
+	if (ours && READ_ONCE(lv->vm->tracker) == LOUVER_TRACK_TARGETS &&
+	    !READ_ONCE(lv->own_grants) && !lv->root_copy)
+		room = min(LOUVER_TARGETS, vmx_misc_cr3_count(vmcs_config.misc));
+	for (unsigned int i = 0; i < room; i++) {
+		u64 operand = READ_ONCE(lv->roots[i]->operand);
+
+		if (operand && !READ_ONCE(lv->roots[i]->copied))
+			__vmcs_writel(CR3_TARGET_VALUE0 + 2 * targets++, operand);
+	}
+	if (targets != lv->targets)
+		vmcs_write32(CR3_TARGET_COUNT, targets);
+	lv->targets = targets;
+}
+
+/* Looks, in the kernel that the vCPU runs, for tables that can stand for every root. */
+void louver_tracker_start(struct louver_vcpu *lv)
+{
+	gfn_t root = louver_current_root(lv->vcpu), reference;
+	struct louver_vm *vm = lv->vm;
+
+	if (vm->trusted)
+		return;
+	if (vm->tracker == LOUVER_TRACK_REFERENCE && !vm->disproved) {
+		reference = louver_find_reference(lv->vcpu);
+		if (reference == LOUVER_NO_GFN)
+			return;
+		louver_root_track(vm, &vm->reference, reference);
+		WRITE_ONCE(vm->trusted, !vm->reference.copied);
+	} else if (vm->tracker == LOUVER_TRACK_L3 &&
+		   !louver_root_needs_copy(vm->kvm, root, louver_levels(lv->vcpu))) {
+		louver_root_absorb(vm, &vm->reference, root);
+		WRITE_ONCE(vm->trusted, true);
+	}
+}
+
+void louver_tracker_stop(struct louver_vm *vm)
+{
+	distrust(vm);
+	louver_root_track(vm, &vm->reference, LOUVER_NO_GFN);
+}
+
+static bool is_full_table(struct louver_vm *vm, gfn_t gfn)
+{
+	u64 last;
+
+	for (int slot = 0; slot < LOUVER_KERNEL_SLOTS; slot++)
+		if (vm->reference.tables[slot] == gfn &&
+		    !kvm_read_guest_page(vm->kvm, gfn, &last, PAGE_SIZE - sizeof(last), sizeof(last)))
+			return last & _PAGE_PRESENT;
+	return false;
+}
+
+static void refresh_reference(struct louver_vm *vm, gfn_t written)
+{
+	struct louver_root *reference = &vm->reference;
+
+	if (reference->watches_tables) {
+		if (is_full_table(vm, written))
+			distrust(vm);
+		return;
+	}
+	if (reference->gfn == LOUVER_NO_GFN || (written != LOUVER_ANY_GFN && written != reference->gfn))
+		return;
+
+	/* Another kernel may have overwritten it. */
+	if (louver_is_reference(vm->kvm, reference->gfn, reference->tables[LOUVER_KERNEL_SLOTS - 1])) {
+		louver_root_track(vm, reference, reference->gfn);
+		if (!reference->copied)
+			return;
+	}
+	louver_tracker_stop(vm);
+}
+
+/* A root that is written while the vCPU is on another may have been freed, so it is let go. */
+static void refresh_vcpu(struct louver_vcpu *lv, gfn_t written)
+{
+	for (int i = 0; i < LOUVER_TARGETS; i++) {
+		struct louver_root *root = lv->roots[i];
+
+		if (root->gfn == LOUVER_NO_GFN || (written != LOUVER_ANY_GFN && written != root->gfn))
+			continue;
+		louver_root_track(lv->vm, root,
+				  root->gfn == READ_ONCE(lv->running_root) ? root->gfn : LOUVER_NO_GFN);
+		WRITE_ONCE(lv->must_follow, true);
+	}
+}
+
+/* The vCPUs are stopped. */
+void louver_tracker_refresh(struct louver_vm *vm, gfn_t gfn)
+{
+	struct kvm_vcpu *vcpu;
+	unsigned long i;
+
+	refresh_reference(vm, gfn);
+	kvm_for_each_vcpu(i, vcpu, vm->kvm)
+		if (to_louver_vcpu(vcpu))
+			refresh_vcpu(to_louver_vcpu(vcpu), gfn);
+}

@@ -1,0 +1,47 @@
+# shellcheck shell=dash disable=SC2154,SC2034
+# The four trackers: what each costs, and whether it sees a top-level entry far from the others.
+
+# Sets $loads to the exits for CR3 while the workers take turns.
+count_loads() {
+	local before
+	expect_workers g
+	before=$(status_field g cr3)
+	sleep 0.2
+	loads=$(($(status_field g cr3) - before))
+}
+
+guest_patience=20
+boot_old g "$vcpus"
+for tracker in cr3 cr3-targets reference l3; do
+	echo "$tracker:"
+	must louver vm protect g --mode gates --tracking $tracker
+	expect "tracking" $tracker "$(status_field g tracking)"
+	expect_isolated g exposure
+	count_loads
+	if [ $tracker = cr3 ]; then
+		expect_range "loads of CR3 that exited" 10 10000 $loads
+	else
+		expect "loads of CR3 that exited" 0 $loads
+	fi
+	[ $tracker = l3 ] || expect "a top-level entry added later" 0x4 "$(in_guest g hotplug)"
+done
+
+expect "the paper's rule misses that entry" 0x5 "$(in_guest g hotplug)"
+expect "state after that" exposed "$(status_field g state)"
+expect "audit's status" 1 "$(status_of louver vm audit g)"
+must louver vm protect g
+expect_isolated g exposure
+must louver vm protect g --tracking l3
+expect "an entry added once a table is full" 0x4 "$(in_guest g fill-and-hotplug)"
+stop_guest g
+
+# Processes come and go, so roots are freed and their frames used again.
+guest_patience=120
+boot_linux g 6.1 "$vcpus"
+mark_log g
+for tracker in cr3 cr3-targets l3; do
+	must louver vm protect g --mode gates --tracking $tracker
+	expect_isolated g "probe exposure"
+	pass "$tracker: exits of ours in 20 processes: $(exits_when_warm g "probe processes 20")"
+done
+expect_clean_log g
