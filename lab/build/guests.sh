@@ -4,7 +4,6 @@
 # A suite, an architecture and a meta-package.
 declare -A guest_kernels=(
 	[5.10]="bullseye amd64 linux-image-amd64"
-	[6.1]="bookworm amd64 linux-image-amd64"
 	[newest]="sid amd64 linux-image-amd64"
 	[pae]="bookworm i386 linux-image-686-pae"
 	[no-pae]="bookworm i386 linux-image-686"
@@ -14,10 +13,20 @@ declare -A guest_kernels=(
 need_guest_kernel() {
 	local suite package
 	kernel=$host_kernel architecture=amd64
-	[[ $1 != 6.12 ]] || return 0
-	read -r suite architecture package <<<"${guest_kernels[$1]}"
-	kernel=$cache/linux-$1
-	cached "$kernel" "fetching Debian's Linux ($1)" from_suite deb "$suite" "$architecture" unpack_kernel "$package"
+	case $1 in
+	6.12) ;;
+	6.1)
+		# This machine's own sources include the security updates.
+		kernel=$cache/linux-6.1
+		cached "$kernel" "fetching Debian's Linux 6.1" unpack_kernel linux-image-amd64
+		;;
+	*)
+		read -r suite architecture package <<<"${guest_kernels[$1]}"
+		kernel=$cache/linux-$1
+		cached "$kernel" "fetching Debian's Linux ($1)" \
+			from_suite deb "$suite" "$architecture" unpack_kernel "$package"
+		;;
+	esac
 }
 
 # An uncompressed kernel saves the emulated guest from unpacking itself.
