@@ -30,7 +30,7 @@ traced() {
 	local counter mode sum=0
 	counter=$(position_of "$1" instructions exits vmfuncs cr3-writes string-bytes tlb-refills tlb-walks \
 		entries entries-without-fence entries-without-bhb returns returns-without-verw \
-		instructions-until-guest bare-instructions wrpkrus cache-misses) || return
+		instructions-until-guest bare-instructions wrpkrus cache-misses entries-with-pebs) || return
 	shift
 	for mode; do
 		mode=$(position_of "$mode" host-kernel host-user guest-kernel guest-user) || return

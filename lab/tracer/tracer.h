@@ -107,6 +107,8 @@ enum Counter {
     WRPKRUS,
     // While the cache is modelled.
     CACHE_MISSES,
+    // Always: VM entries that turn PEBS on for the guest.
+    ENTRIES_WITH_PEBS,
     COUNTERS
 };
 extern bool awaits_guest;

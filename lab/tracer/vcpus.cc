@@ -19,6 +19,8 @@ struct Vcpu {
 struct Processor {
     Mode mode;
     bool is_bare;
+    // The instruction that led into this mode has not been counted yet.
+    bool has_just_crossed;
     u64 counted;
     Vcpu *vcpu;
 };
@@ -36,10 +38,25 @@ bool can_switch(BX_CPU_C &cpu)
     return cpu.vmcs.vmexec_ctrls2.VMFUNC_ENABLE();
 }
 
-// Stock KVM never runs a guest with these two settings together.
+// Stock KVM has the EPT's flags on whenever it has either of these exits.
 bool is_in_trap_mode(BX_CPU_C &cpu)
 {
-    return !can_switch(cpu) && !has_ept_flags(cpu) && cpu.vmcs.vmexec_ctrls2.DESCRIPTOR_TABLE_VMEXIT();
+    return !can_switch(cpu) && !has_ept_flags(cpu) &&
+           (cpu.vmcs.vmexec_ctrls2.DESCRIPTOR_TABLE_VMEXIT() || cpu.vmcs.vmexec_ctrls1.MONITOR_TRAP_FLAG());
+}
+
+// Whether the VM entry has loaded IA32_PEBS_ENABLE with a counter's bit set.
+bool enables_pebs(BX_CPU_C &cpu)
+{
+    constexpr u64 PEBS_ENABLE = 0x3f1, ENTRY_SIZE = 16;
+
+    for (u64 i = 0; i < cpu.vmcs.vmentry_msr_load_cnt; i++) {
+        const u64 entry = cpu.vmcs.vmentry_msr_load_addr + i * ENTRY_SIZE;
+
+        if (read_host(entry) == PEBS_ENABLE && read_host(entry + 8) != 0)
+            return true;
+    }
+    return false;
 }
 
 bool maps_kernel_page(BX_CPU_C &cpu, u64 address)
@@ -66,24 +83,26 @@ u64 guest_instructions(BX_CPU_C &cpu)
     return vcpu != nullptr ? vcpu->instructions : 0;
 }
 
-// The instruction that changes the mode counts for the new one.
+// The instruction that changes the mode counts for the new one, but it is no bare user instruction.
 void mode_changed(BX_CPU_C &cpu)
 {
     Processor &processor = processor_of(cpu);
     const u64 run = cpu.icount - processor.counted;
+    const Mode mode = Mode((cpu.in_vmx_guest ? GUEST_KERNEL : HOST_KERNEL) + (cpu.user_pl ? 1 : 0));
 
     counts[INSTRUCTIONS][processor.mode] += run;
     if (processor.mode >= GUEST_KERNEL && processor.vcpu != nullptr)
         processor.vcpu->instructions += run;
-    if (processor.is_bare)
-        counts[BARE_INSTRUCTIONS][processor.mode] += run;
+    if (processor.is_bare && run != 0)
+        counts[BARE_INSTRUCTIONS][processor.mode] += run - (processor.has_just_crossed ? 1 : 0);
     // An entry that faults at once counts as one instruction.
     if (processor.mode >= GUEST_KERNEL && run > 1)
         awaits_guest = false;
     if (awaits_guest)
         counts[INSTRUCTIONS_UNTIL_GUEST][processor.mode] += run;
     processor.counted = cpu.icount;
-    processor.mode = Mode((cpu.in_vmx_guest ? GUEST_KERNEL : HOST_KERNEL) + (cpu.user_pl ? 1 : 0));
+    processor.has_just_crossed = mode != processor.mode || (processor.has_just_crossed && run == 0);
+    processor.mode = mode;
     processor.is_bare = processor.mode == GUEST_USER && !can_switch(cpu) && !is_in_trap_mode(cpu);
 }
 
@@ -94,6 +113,8 @@ void entered(BX_CPU_C &cpu)
     mode_changed(cpu);
     drop_untagged(cpu);
     processor_of(cpu).vcpu = &vcpu;
+    if (enables_pebs(cpu))
+        count(cpu, ENTRIES_WITH_PEBS);
     if (vcpu.suspicion && vcpu.instructions > vcpu.deadline) {
         report(*vcpu.suspicion);
         vcpu.suspicion.reset();
