@@ -58,7 +58,7 @@ install: $(BUILT)
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/include" include/louver.h
 	sed s/@VERSION@/$(VERSION)/ include/louver.pc.in | \
 		install -D -m 644 /dev/stdin "$(DESTDIR)$(PREFIX)/share/pkgconfig/louver.pc"
-	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/doc/louver" README.md
+	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/doc/louver" README.md CHANGELOG.md
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/doc/louver/docs" docs/*.md
 
 uninstall:

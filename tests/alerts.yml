@@ -34,6 +34,18 @@ tests:
         exp_alerts:
           - exp_labels: {name: web, severity: warning}
             exp_annotations: {summary: "web has spent its budget of exits; see louver vm report"}
+  - name: a held guest is reported as held, and not as unprotected
+    interval: 1m
+    input_series:
+      - {series: 'louver_vm_isolated{name="web", policy="required"}', values: 0x5}
+      - {series: 'louver_vm_held{name="web", policy="required"}', values: 1x5}
+    alert_rule_test:
+      - {alertname: LouverRequiredVmUnprotected, eval_time: 2m}
+      - alertname: LouverVmHeld
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {name: web, policy: required, severity: critical}
+            exp_annotations: {summary: "web is held, since it requires protection and cannot have it"}
   - name: a preferred guest has five minutes, and one that is off has for ever
     interval: 1m
     input_series:

@@ -40,6 +40,11 @@ debian() {
 		--cpu "$2" "${packages[@]}"
 }
 
+# session CPU SETTINGS
+session() {
+	start "session-$1" in_lab session "$2" 6.1 --cpu "$1" --add "$root/packaging/policy.toml"
+}
+
 # same_results NAME SETTINGS
 same_results() {
 	start "$1" in_lab same-results "kernel=6.12 $2" "6.12 tools-disk"

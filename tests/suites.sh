@@ -9,13 +9,18 @@ quick() {
 	start ghosts "$here/ghosts/run"
 	start linux-brief in_lab linux "kernel=6.1 vcpus=1 cycles=10 brief=yes" 6.1
 	start daemon daemon
+	start policy in_lab policy "" old
+	start operator in_lab operator "" old
+	start rare-paths in_lab rare-paths "" "old hostile"
+	start emulation in_lab emulation "cpus='host,-umip host'" 6.1
+	session haswell "guest_options=pti=on cpu=host state=guest_kpti"
 	# Otherwise the row `libraries` runs them, with all the others.
 	[[ $(as_root "$root/target/release/louver" check || true) == *"pku is ready"* ]] ||
 		start pku library_tests pku pku_guards
 	start pagetable library_tests pagetable "cell_process cell_guards" "" --stock
 	start controls with_controls controls "" "old windows-shaped 6.1"
 	start bystander with_controls bystander "" old
-	start trackers in_lab trackers vcpus=1 "old 6.1"
+	start trackers with_controls trackers vcpus=1 "old 6.1"
 	start hostile in_lab hostile "rounds=10 lives=8" hostile
 	start tracer with_controls tracer "" "old hostile"
 	start vmfunc library_tests vmfunc "cell_guards.Guards.test_gates test_isolation.Isolation.test_another_library"
@@ -24,6 +29,7 @@ quick() {
 	start no-vmx in_lab unsupported "cause='no Intel VT-x with EPT'" old --cpu tcg
 	start demo-lib make -C "$root" demo-lib
 	start install "$here/install.sh"
+	start kernel-names as_root "$here/kernel-names.sh"
 }
 
 # Of a few minutes each.
@@ -31,6 +37,12 @@ medium() {
 	local selftests='^(mov_ss|sigreturn|single_step|syscall_nt|syscall_arg|sysret|ioperm|test_syscall)'
 	start linux-6.12-cut in_lab linux "kernel=6.12 vcpus=2 cycles=10 brief=yes" 6.12 --cpus 2
 	same_results selftests-cut "vcpus=1 suite=selftests passes='gates+nmi trap' only='$selftests'"
+	session icelake "guest_options=pti=off cpu=host,-fsrm state=not_affected"
+	start no-pae with_controls no-pae "" no-pae
+	start window-36 in_lab window bits=36 6.1 --address-bits 36
+	start window-39 in_lab window bits=39 6.1 --address-bits 39 --cpu skylake
+	start rare-paths-2cpu in_lab rare-paths "only='dirty_ring returns_with_interrupts_on' vcpus=2 interrupts=2000" \
+		"old hostile" --cpu skylake --cpus 2
 	start bad-input in_lab bad-input "" old
 	start mitigations in_lab mitigations "" old --cpu icelake
 	start hostile-controls with_fuzzer with_controls hostile-controls "" "old hostile"
@@ -71,11 +83,12 @@ long() {
 		debian "$kernel" haswell N bare
 	done
 	debian 6.1 skylake N seabios ovmf
+	session sapphire "guest_options=pti=off guest_image=vmlinuz cpu=Nehalem,+la57 state=not_affected"
 	start five-level in_lab trap-only "kernel=6.1 vcpus=1 feature=la57" 6.1 --cpu sapphire
 	start life-6.1 in_lab life "kernel=6.1 vcpus=2" "6.1 tools-disk"
 	start daemon-linux in_lab daemon-linux "" "6.1 tools-disk" --cpu skylake
 	start nested in_lab nested "" 6.1
-	start no-pae in_lab no-pae "" no-pae
+	start hibernation in_lab hibernation resumes=4 6.1
 	start patching-6.1 in_lab patching "kernel=6.1 vcpus=1" "6.1 tools-disk" --cpu skylake
 	start patching-6.12 in_lab patching "kernel=6.12 vcpus=2" "6.12 tools-disk"
 

@@ -1,6 +1,7 @@
 # shellcheck shell=dash disable=SC2154,SC2034
 # Runs $workloads on each of $systems in turn, each in a guest of its own that goes through the
-# same steps. Also takes $part, $kernel, $pcid, $vms, $memory, $rounds and $scale.
+# same steps. Also takes $part, $kernel, $pcid, $vms, $memory, $rounds and $scale,
+# and in the lab $modules, a directory of others to load.
 
 guests=$(seq "$vms" | sed s/^/g/)
 
@@ -90,6 +91,7 @@ measure() {
 	done
 }
 
+[ -z "${modules-}" ] || use_modules "$modules"
 # A vCPU that polls while it waits would be counted as working.
 ! $in_lab || echo 0 >/sys/module/kvm/parameters/halt_poll_ns
 

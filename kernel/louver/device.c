@@ -4,6 +4,7 @@
 #include <linux/kthread.h>
 #include <linux/memcontrol.h>
 #include <linux/miscdevice.h>
+#include <linux/poll.h>
 #include <linux/sched/mm.h>
 
 #include "louver.h"
@@ -13,7 +14,7 @@ struct binding {
 	struct file *vm_file;
 	struct louver_vm *vm;
 	/* Under vm->control, until the last close. */
-	bool holding;
+	bool holding, attending;
 	unsigned long held_until;
 };
 
@@ -66,9 +67,20 @@ static int hold(struct binding *binding, const struct louver_hold *request)
 static int protect(struct louver_vm *vm, struct louver_protect *request)
 {
 	if ((request->mitigations & ~LOUVER_MITIGATE_ALL) ||
-	    request->tracker < LOUVER_TRACK_REFERENCE || request->tracker > LOUVER_TRACK_L3)
+	    request->tracker < LOUVER_TRACK_REFERENCE || request->tracker > LOUVER_TRACK_TARGETS)
 		return -EINVAL;
 	return louver_host_can_protect() ? louver_protect(vm, request) : -ENODEV;
+}
+
+static int attend(struct binding *binding, const struct louver_attend *request)
+{
+	int r = louver_host_can_protect() ? louver_attend(binding->vm, request) : -ENODEV;
+
+	if (!r && !binding->attending) {
+		binding->attending = true;
+		atomic_inc(&binding->vm->attendants);
+	}
+	return r;
 }
 
 static int dispatch(struct binding *binding, unsigned int command, void *argument)
@@ -105,6 +117,12 @@ static int dispatch(struct binding *binding, unsigned int command, void *argumen
 		return louver_read(vm, argument);
 	case LOUVER_HOLD:
 		return hold(binding, argument);
+	case LOUVER_ATTEND:
+		return attend(binding, argument);
+	case LOUVER_GET_CODE:
+		return louver_get_code(vm, argument);
+	case LOUVER_FIND_ROOTS:
+		return louver_find_roots(vm, argument);
 	default:
 		return -ENOTTY;
 	}
@@ -116,7 +134,8 @@ static bool needs_worker(const struct call *call)
 	if (call->command == LOUVER_READ)
 		return ((struct louver_read *)call->argument)->source != LOUVER_READ_RAM;
 	return call->command != LOUVER_GET_STATUS && call->command != LOUVER_GET_EVENTS &&
-	       call->command != LOUVER_GET_PLAN && call->command != LOUVER_HOLD;
+	       call->command != LOUVER_GET_PLAN && call->command != LOUVER_HOLD &&
+	       call->command != LOUVER_GET_CODE;
 }
 
 /* What a worker allocates is charged to the VM, as it would be on a vCPU's thread. */
@@ -234,6 +253,16 @@ static long louver_ioctl(struct file *file, unsigned int command, unsigned long 
 	return r;
 }
 
+static __poll_t louver_poll(struct file *file, poll_table *wait)
+{
+	struct binding *binding = READ_ONCE(file->private_data);
+
+	if (!binding)
+		return EPOLLERR;
+	poll_wait(file, &binding->vm->wakeup, wait);
+	return louver_has_called(binding->vm) ? EPOLLIN : 0;
+}
+
 static int louver_open(struct inode *inode, struct file *file)
 {
 	file->private_data = NULL;
@@ -247,6 +276,8 @@ static int louver_close(struct inode *inode, struct file *file)
 	if (!binding)
 		return 0;
 	release_hold(binding);
+	if (binding->attending && atomic_dec_and_test(&binding->vm->attendants))
+		wake_up_all(&binding->vm->wakeup);
 	fput(binding->vm_file);
 	kfree(binding);
 	return 0;
@@ -256,6 +287,7 @@ static const struct file_operations louver_fops = {
 	.owner = THIS_MODULE,
 	.open = louver_open,
 	.release = louver_close,
+	.poll = louver_poll,
 	.unlocked_ioctl = louver_ioctl,
 	.compat_ioctl = compat_ptr_ioctl,
 };

@@ -26,9 +26,13 @@
 #define JMP		"\xe9"
 #define CALL		"\xe8"
 
-/* These two are whole. */
+/* These are whole. */
 #define LFENCE		"\x0f\xae\xe8"
 #define RET		"\xc3"
+#define ICEBP		"\xf1"
+
+#define CLI		0xfa
+#define NULL_PREFIX	0x2e
 
 #define CONDITION_ZERO		4
 #define CONDITION_NOT_ZERO	5
@@ -221,13 +225,29 @@ int louver_emit_entries(struct louver_gates *gates)
 /* VERW's operand may lie in a patched page, where a read would exit. So it gets a copy. */
 static void emit_verw(struct emitter *e, u16 selector)
 {
-	if (e->offset + sizeof(selector) > e->end) {
-		e->error = -E2BIG;
-		return;
-	}
-	e->end -= sizeof(selector);
-	put_unaligned_le16(selector, e->gates->code + e->end);
-	emit_access(e, VERW, e->end);
+	unsigned int operand = LOUVER_OPERANDS + e->gates->operands++ * sizeof(selector);
+
+	BUILD_BUG_ON(LOUVER_MAX_EXITS * (LOUVER_MAX_STEPS + 1) * sizeof(selector) > PAGE_SIZE);
+
+	put_unaligned_le16(selector, e->gates->code + operand);
+	emit_access(e, VERW, operand);
+}
+
+/*
+ * With APICv an interrupt comes with no exit, and the rest of the gate could not survive
+ * one. So the gate's first use exits here. If interrupts are on, the return loses its gate.
+ * Otherwise the probe becomes CLI, which does no harm, since the return sets the flag anew.
+ *
+ * Before SYSRET it becomes a prefix that means nothing, and costs no instruction. That gate
+ * needs no CLI: by then RSP is the process's, so no kernel could take an interrupt there.
+ */
+static void emit_probe(struct emitter *e, const struct louver_insn *last)
+{
+	struct louver_exit_gate *exit = e->exit;
+
+	exit->probe_offset = e->offset;
+	exit->after_probe = last->kind == LOUVER_INSN_SYSRET ? NULL_PREFIX : CLI;
+	emit(e, exit->probe == LOUVER_UNPROBED ? ICEBP : (const char *)&exit->after_probe, 1);
 }
 
 /* Whatever leaves the path goes back to the guest's own code, and so to the trap path. */
@@ -261,14 +281,19 @@ static void emit_displaced(struct emitter *e, struct louver_insn insn, u64 next)
 	}
 }
 
-/* The kernel's stack is not in the user view, so the frame moves to the scratch page. */
-static void move_iret_frame(struct emitter *e, u64 iret)
+/* The guest's own IRETQ does those that a gate cannot. */
+static void leave_other_irets(struct emitter *e, u64 iret)
 {
 	emit_literal(e, "\xf6\x44\x24\x08\x03");	/* testb $3, 8(%rsp) */
 	emit_branch(e, CONDITION_ZERO, iret);		/* a return to the kernel */
 	/* IRETQ to a 16-bit stack keeps the top of RSP, and the guest has chosen that. */
 	emit_literal(e, "\xf6\x44\x24\x20\x04");	/* testb $4, 32(%rsp) */
 	emit_branch(e, CONDITION_NOT_ZERO, iret);	/* a stack from the LDT */
+}
+
+/* The kernel's stack is not in the user view, so the frame moves to the scratch page. */
+static void move_iret_frame(struct emitter *e)
+{
 	emit_access(e, STORE_RSP, PRIVATE(rsp));
 	e->state.stack_saved = true;
 	for (int word = 0; word < 5; word++)
@@ -316,6 +341,9 @@ int louver_emit_exit(struct louver_gates *gates, int index, const struct louver_
 	/* One whole instruction is replaced, so every address that the guest knows stays good. */
 	if (path->length < LOUVER_JUMP_SIZE || !is_return(last))
 		return -EINVAL;
+	/* SYSEXIT keeps the interrupt flag, so without STI it would run with interrupts on. */
+	if (last->kind == LOUVER_INSN_SYSEXIT && !ends_with_sti)
+		return -EINVAL;
 	jump[0] = JMP[0];
 	put_displacement(&e, jump + 1, path->address + LOUVER_JUMP_SIZE, here(&e));
 
@@ -327,7 +355,10 @@ int louver_emit_exit(struct louver_gates *gates, int index, const struct louver_
 	}
 
 	if (last->kind == LOUVER_INSN_IRET)
-		move_iret_frame(&e, last->address);
+		leave_other_irets(&e, last->address);
+	emit_probe(&e, last);
+	if (last->kind == LOUVER_INSN_IRET)
+		move_iret_frame(&e);
 	save_registers(&e);
 	change_view(&e, LOUVER_USER_VIEW);
 	if (gates->mitigations & LOUVER_MITIGATE_VERW)

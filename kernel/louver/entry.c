@@ -26,6 +26,21 @@ static void match_missing_code(struct kvm_vcpu *vcpu)
 	vmcs_write32(PAGE_FAULT_ERROR_CODE_MATCH, fetch);
 }
 
+/* Loads of the descriptor tables' registers exit if @wanted, but for one that is being stepped. */
+static u32 descriptor_exits(struct louver_vcpu *lv, bool wanted)
+{
+	return (wanted || louver_kvm_emulates_umip(lv->vcpu)) && !lv->step.reaches_descriptors ?
+	       SECONDARY_EXEC_DESC : 0;
+}
+
+static void set_step_control(struct louver_vcpu *lv)
+{
+	if (lv->step.left)
+		exec_controls_setbit(to_vmx(lv->vcpu), CPU_BASED_MONITOR_TRAP_FLAG);
+	else
+		exec_controls_clearbit(to_vmx(lv->vcpu), CPU_BASED_MONITOR_TRAP_FLAG);
+}
+
 /* KVM rewrites some of these as it goes, so they are set before each entry. */
 static void set_controls(struct louver_vcpu *lv, bool ours)
 {
@@ -34,9 +49,8 @@ static void set_controls(struct louver_vcpu *lv, bool ours)
 			~(SECONDARY_EXEC_DESC | SECONDARY_EXEC_ENABLE_VMFUNC |
 			  SECONDARY_EXEC_MODE_BASED_EPT_EXEC);
 
-	if (ours || (vmx_umip_emulated() && kvm_is_cr4_bit_set(lv->vcpu, X86_CR4_UMIP)))
-		secondary |= SECONDARY_EXEC_DESC;
-	if (ours && louver_mbec)
+	secondary |= descriptor_exits(lv, ours);
+	if (ours && louver_mbec && !lv->step.runs_user_pages)
 		secondary |= SECONDARY_EXEC_MODE_BASED_EPT_EXEC;
 	if (lv->gates) {
 		secondary |= SECONDARY_EXEC_ENABLE_VMFUNC;
@@ -45,6 +59,7 @@ static void set_controls(struct louver_vcpu *lv, bool ours)
 		match_missing_code(lv->vcpu);
 	}
 	secondary_exec_controls_set(vmx, secondary);
+	set_step_control(lv);
 	louver_set_cr3_controls(lv, ours);
 
 	if (lv->active != ours)
@@ -75,12 +90,21 @@ void louver_clear_controls(struct louver_vcpu *lv)
 	set_controls(lv, false);
 }
 
+/*
+ * The pages that the guest opens to user mode in its kernel half differ from one root to
+ * another. Without gates every return exits, so the kernel's own roots need not count.
+ */
+static bool has_other_user_pages(struct louver_vcpu *lv)
+{
+	return lv->last_entry != louver_last_entry(lv) && (lv->gates || louver_in_user_mode());
+}
+
 static void update(struct louver_vcpu *lv, bool rebuild)
 {
 	struct louver_vm *vm = lv->vm;
 
 	if (rebuild) {
-		lv->reloaded_ldt = false;
+		lv->must_rebuild = false;
 		louver_read_layout(lv->vcpu, &lv->layout);
 		lv->kernel_base = louver_kernel_base(lv->vcpu, &lv->layout);
 	}
@@ -90,7 +114,8 @@ static void update(struct louver_vcpu *lv, bool rebuild)
 	else if (!lv->roots[0]->copied && louver_revival_is_due(lv))
 		louver_gates_revive(lv);
 
-	if (rebuild || lv->generation != vm->generation || lv->roots[0]->copied != !!lv->root_copy) {
+	if (rebuild || lv->generation != vm->generation || lv->roots[0]->copied != !!lv->root_copy ||
+	    has_other_user_pages(lv)) {
 		lv->generation = vm->generation;
 		set_gates(lv, louver_gates_of(vm));
 		louver_skeleton_build(lv);
@@ -117,29 +142,41 @@ static bool can_read_memory(struct louver_vcpu *lv)
 int louver_prepare(struct kvm_vcpu *vcpu)
 {
 	struct louver_vcpu *lv = to_louver_vcpu(vcpu);
-	/* Only by now has a booting kernel set up all that the skeleton copies. */
-	bool first_process = !lv->ran_user && vmx_get_cpl(vcpu) == 3;
 	struct louver_vm *vm = lv->vm;
-	bool rebuild;
+	bool first_process, rebuild;
 
 	/* In case KVM has left for user space without handling the last exit. */
 	lv->in_guest = false;
 	if (!can_read_memory(lv))
 		return -EFAULT;
 
-	rebuild = !lv->active || first_process || lv->reloaded_ldt ||
+	if (lv->step.left)
+		louver_check_step(lv);
+	if (lv->kernel != READ_ONCE(vm->kernel_changes)) {
+		lv->kernel = READ_ONCE(vm->kernel_changes);
+		lv->ran_user = false;
+		lv->boot_updates = 0;
+	}
+
+	/* Only by then has a booting kernel set up all that the skeleton copies. */
+	first_process = !lv->ran_user && vmx_get_cpl(vcpu) == 3;
+	rebuild = !lv->active || first_process || lv->must_rebuild ||
 		  lv->generation != READ_ONCE(vm->generation) || !louver_has_layout(vcpu, &lv->layout);
 
-	if (rebuild || louver_must_follow(lv) || (louver_revival_is_due(lv) && !lv->root_copy)) {
+	if (rebuild || louver_must_follow(lv) || has_other_user_pages(lv) || louver_search_is_due(lv) ||
+	    (louver_revival_is_due(lv) && !lv->root_copy)) {
 		guard(mutex)(&vm->lock);
 
 		/* Then a request is pending, and this entry will be called off. */
-		if (!vm->protected)
+		if (!vm->protected || !vm->window)
 			return 0;
+		louver_request_l1_flush(vcpu);
 		lv->ran_user |= first_process;
+		if (first_process)
+			louver_note_first_process(vm);
 		/* Linux changes root thousands of times as it boots, so its reference is sought early. */
-		if (first_process || (!lv->ran_user && vm->tracker == LOUVER_TRACK_REFERENCE &&
-				      is_power_of_2(++lv->boot_updates)))
+		if (first_process || louver_search_is_due(lv) ||
+		    (!lv->ran_user && is_power_of_2(++lv->boot_updates)))
 			louver_tracker_start(lv);
 		update(lv, rebuild);
 	}
@@ -175,7 +212,7 @@ static void choose_view(struct louver_vcpu *lv)
 			ept_sync_context(lv->window.eptp_list[view]);
 	}
 
-	injecting = vmcs_read32(VM_ENTRY_INTR_INFO_FIELD) & INTR_INFO_VALID_MASK;
+	injecting = louver_is_injecting();
 	view = louver_in_user_mode() && !injecting ? LOUVER_USER_VIEW : LOUVER_KERNEL_VIEW;
 	vmcs_write64(EPT_POINTER, lv->window.eptp_list[view]);
 	lv->on_copy = view == LOUVER_USER_VIEW && lv->root_copy;
@@ -192,14 +229,43 @@ static void choose_view(struct louver_vcpu *lv)
 		louver_mitigate(vcpu, READ_ONCE(lv->vm->mitigations), view);
 }
 
+/* The load of a kernel's IDT is the last moment to give the vCPU its views. */
+static void enter_without_views(struct louver_vcpu *lv)
+{
+	bool is_watched = louver_is_watched_for_processes(lv);
+	/* No kernel runs a process without a TSS to come back by, and few loaders have one. */
+	bool needs_sentry = is_watched && vmcs_readl(GUEST_TR_BASE);
+	struct vcpu_vmx *vmx = to_vmx(lv->vcpu);
+
+	/* An event's delivery reads the GDT. */
+	if (needs_sentry && louver_is_injecting())
+		louver_step(lv, LOUVER_EXIT_DESCRIPTOR);
+	secondary_exec_controls_set(vmx, (secondary_exec_controls_get(vmx) & ~SECONDARY_EXEC_DESC) |
+					 descriptor_exits(lv, is_watched || louver_levels(lv->vcpu)));
+	set_step_control(lv);
+
+	lv->sentry.is_posted = false;
+	if (needs_sentry && !lv->step.left)
+		louver_post_sentry(lv);
+}
+
+/*
+ * The processor writes PEBS records through the guest's page tables, into a buffer that the
+ * user view lacks, and the fault would end the guest. KVM gives no guest BTS, which does the same.
+ */
+void __louver_filter_perf_msrs(struct kvm_vcpu *vcpu, struct perf_guest_switch_msr *msrs, int count)
+{
+	for (int i = 0; i < count && louver_has_views(vcpu); i++)
+		if (msrs[i].msr == MSR_IA32_PEBS_ENABLE)
+			msrs[i].guest = 0;
+}
+
 void __louver_enter(struct kvm_vcpu *vcpu)
 {
 	struct louver_vcpu *lv = to_louver_vcpu(vcpu);
 
 	if (!lv->active) {
-		/* The load of a kernel's IDT is the last moment to give the vCPU its views. */
-		if (louver_levels(lv->vcpu))
-			secondary_exec_controls_setbit(to_vmx(lv->vcpu), SECONDARY_EXEC_DESC);
+		enter_without_views(lv);
 		return;
 	}
 
@@ -219,8 +285,11 @@ void __louver_leave(struct kvm_vcpu *vcpu)
 {
 	struct louver_vcpu *lv = to_louver_vcpu(vcpu);
 
-	if (!lv->active)
+	if (!lv->active) {
+		if (lv->sentry.is_posted)
+			louver_lift_sentry(lv);
 		return;
+	}
 	if (lv->on_copy)
 		louver_unload_copy(lv);
 	if (lv->sysenter_gated)

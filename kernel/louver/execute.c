@@ -6,8 +6,9 @@
  * tell it from the kernel. So a frame is granted only when the kernel fetches
  * through a supervisor mapping, and only for as long as that mapping stands.
  *
- * Old kernels free code and leave it mapped, writable and executable. So a
- * grant through a writable mapping also ends when the frame is written.
+ * Old kernels free code and leave it mapped, and a process may then get the
+ * frame. So granted frames are read-only, and a write takes the frame back.
+ * Only DMA goes unseen, which is why an audit looks for such frames.
  *
  * With MBEC the EPT itself keeps user pages from running, and nothing is granted.
  */
@@ -17,6 +18,7 @@
 #define MAX_GRANTS	8192
 #define MAX_FRAMES	65536
 #define MAX_RUN		8192
+#define MAX_SUSPECTS	4096
 
 /* Consecutive pages, within one huge page of addresses and one of frames. */
 struct louver_grant {
@@ -65,8 +67,6 @@ static void free_grant(struct louver_vm *vm, struct louver_grant *grant)
 {
 	for (int level = PG_LEVEL_4K; level <= grant->top; level++)
 		louver_unwatch(vm, grant->tables[level]);
-	if (!grant->read_only)
-		louver_unwatch(vm, grant->gfn);
 	kfree(grant);
 }
 
@@ -120,8 +120,6 @@ static bool add_grant(struct louver_vm *vm, const struct cursor *at, unsigned in
 	memcpy(grant->tables, at->walk.tables, sizeof(grant->tables));
 	for (int level = PG_LEVEL_4K; level <= grant->top; level++)
 		louver_watch(vm, grant->tables[level]);
-	if (!grant->read_only)
-		louver_watch(vm, grant->gfn);
 
 	/* Another vCPU may have changed a table before it was watched. */
 	if (!still_mapped(vm->kvm, grant)) {
@@ -167,11 +165,19 @@ static unsigned int cross_gap(struct louver_vm *vm, struct cursor *at, int direc
 	return 0;
 }
 
+/* How many of the @pages from @gfn on come before the first suspect. */
+static unsigned int before_suspect(struct louver_vm *vm, gfn_t gfn, unsigned int pages)
+{
+	unsigned long suspect = gfn;
+
+	return xa_find(&vm->suspects, &suspect, gfn + pages - 1, XA_PRESENT) ? suspect - gfn : pages;
+}
+
 /*
- * What lies between two fetches in one unbroken run of read-only text is text
- * too. Granting it spares the guest an exit for each page that it seldom runs.
- * Beyond the last fetch nothing is known: old kernels free the padding after
- * their text, and leave it mapped.
+ * What lies between two fetches in one unbroken run of the kernel's image is text
+ * too, but for the suspects. Granting it spares the guest an exit for each page
+ * that it seldom runs. Beyond the last fetch nothing is known: old kernels free
+ * the padding after their text, and leave it mapped.
  */
 static void grant_gap(struct louver_vm *vm, struct cursor at, int direction)
 {
@@ -180,17 +186,33 @@ static void grant_gap(struct louver_vm *vm, struct cursor at, int direction)
 
 	if (direction < 0)
 		at = end;
-	while (gap && vm->granted_frames < MAX_FRAMES && advance(vm->kvm, &at, 1)) {
+	while (gap && vm->granted_frames < MAX_FRAMES && vm->grant_count < MAX_GRANTS &&
+	       advance(vm->kvm, &at, 1)) {
 		unsigned int before = max_t(unsigned int, louver_index(at.address, PG_LEVEL_4K),
 					    at.walk.gfn % PTRS_PER_PTE);
-		unsigned int pages = min(gap, PTRS_PER_PTE - before);
+		unsigned int pages = before_suspect(vm, at.walk.gfn, min(gap, PTRS_PER_PTE - before));
 
-		if (!add_grant(vm, &at, pages, NULL))
+		if (!pages)
+			pages = 1;
+		else if (!add_grant(vm, &at, pages, NULL))
 			return;
 		at.address += (pages - 1) * PAGE_SIZE;
 		at.walk.gfn += pages - 1;
 		gap -= pages;
 	}
+}
+
+/*
+ * Whether @at lies in the kernel's image, which is mapped in one piece and holds its
+ * page-fault handler. A kernel frees no page among that text, as it may among modules'.
+ */
+static bool is_in_image(struct louver_vcpu *lv, const struct cursor *at)
+{
+	u64 handler = louver_fault_handler(lv->vcpu, &lv->layout) & PAGE_MASK;
+	struct louver_walk walk;
+
+	return louver_walk_current(lv->vcpu, handler, &walk) &&
+	       handler - gfn_to_gpa(walk.gfn) == at->address - gfn_to_gpa(at->walk.gfn);
 }
 
 /* The kernel has fetched from @address, which the processor translated to @gfn. */
@@ -206,9 +228,9 @@ enum louver_fetch louver_grant(struct louver_vcpu *lv, u64 address, gfn_t gfn)
 	if (!louver_walk_current(lv->vcpu, address, &at.walk) || at.walk.gfn != gfn ||
 	    !at.walk.executable)
 		return LOUVER_FETCH_STALE;
-	/* A process could run what it can map. */
+	/* A process could run what it can map, so such a page is never granted. */
 	if (!maps_kernel_code(vm->kvm, &at, gfn))
-		return LOUVER_FETCH_EMULATE;
+		return LOUVER_FETCH_STEP;
 	if (louver_mbec)
 		return LOUVER_FETCH_RETRY;
 
@@ -217,30 +239,52 @@ enum louver_fetch louver_grant(struct louver_vcpu *lv, u64 address, gfn_t gfn)
 
 	top = xa_load(&vm->frames, at.walk.tables[at.top]);
 	shared = address >= lv->kernel_base && top && top->links;
-	if (add_grant(vm, &at, 1, shared ? NULL : lv) && shared && !at.walk.writable) {
+	if (add_grant(vm, &at, 1, shared ? NULL : lv) && shared && !at.walk.writable &&
+	    vm->suspect_count < MAX_SUSPECTS && is_in_image(lv, &at)) {
 		grant_gap(vm, at, 1);
 		grant_gap(vm, at, -1);
 	}
 	return LOUVER_FETCH_RETRY;
 }
 
-void louver_revoke_frame(struct louver_vm *vm, gfn_t gfn)
+static void suspect(struct louver_vm *vm, gfn_t gfn)
 {
-	struct louver_grant *grant = grant_of(vm, gfn);
-
-	if (grant)
-		revoke(vm, grant);
+	if (vm->suspect_count < MAX_SUSPECTS &&
+	    !xa_store(&vm->suspects, gfn, xa_mk_value(0), GFP_KERNEL | __GFP_NOFAIL))
+		vm->suspect_count++;
 }
 
-/* Ends a grant that a write to the frame would end. Returns whether there was one. */
-bool louver_revoke_writable(struct louver_vm *vm, gfn_t gfn)
+/*
+ * Takes back a frame that may no longer be the kernel's code, since it is being written
+ * or a process runs it. From then on only the kernel's own fetch grants it. Returns
+ * whether it was granted.
+ */
+bool louver_revoke_frame(struct louver_vm *vm, gfn_t gfn)
 {
 	struct louver_grant *grant = grant_of(vm, gfn);
 
-	if (!grant || grant->read_only)
+	if (!grant)
 		return false;
-	revoke(vm, grant);
+	if (grant->read_only)
+		suspect(vm, gfn);
+	if (grant->pages == 1)
+		revoke(vm, grant);
+	else
+		louver_unmark_granted(vm, gfn, 1, NULL);
 	return true;
+}
+
+/* Any frame may have been written. */
+void louver_suspect_all(struct louver_vm *vm)
+{
+	louver_revoke_all(vm);
+	vm->suspect_count = MAX_SUSPECTS;
+}
+
+void louver_forget_suspects(struct louver_vm *vm)
+{
+	xa_destroy(&vm->suspects);
+	vm->suspect_count = 0;
 }
 
 /* @table is no longer linked from any tracked root. */
@@ -276,12 +320,14 @@ static bool depends_on(const struct louver_grant *grant, gfn_t gfn)
 
 static bool outlives_write(struct kvm *kvm, const struct louver_grant *grant, gfn_t gfn)
 {
-	if (!grant->read_only && (gfn == grant->gfn || gfn == LOUVER_ANY_GFN))
+	if (!grant->read_only && gfn == LOUVER_ANY_GFN)
 		return false;
 	return !depends_on(grant, gfn) || still_mapped(kvm, grant);
 }
 
 void louver_grants_refresh(struct louver_vm *vm, gfn_t gfn)
 {
+	if (gfn != LOUVER_ANY_GFN)
+		louver_revoke_frame(vm, gfn);
 	revoke_where(vm, grant, !outlives_write(vm->kvm, grant, gfn));
 }

@@ -17,6 +17,9 @@ struct violation {
 
 static void count(struct louver_vcpu *lv, int cause)
 {
+	/* A crossing touches only what the guest may know. Any other cause does far more. */
+	if (cause != LOUVER_EXIT_ENTRY && cause != LOUVER_EXIT_RETURN)
+		louver_request_l1_flush(lv->vcpu);
 	atomic64_inc(&lv->vm->exits[cause]);
 	lv->traps[lv->trap_count++ % LOUVER_MAX_TRAPS] =
 		(struct louver_trap){ kvm_rip_read(lv->vcpu), cause };
@@ -28,28 +31,10 @@ static int resume(struct louver_vcpu *lv, int cause)
 	return RESUME;
 }
 
-/* The emulator works on RAM and the guest's own tables, as if there were no views. */
 static int emulate(struct louver_vcpu *lv, int cause)
 {
 	count(lv, cause);
-	return kvm_emulate_instruction(lv->vcpu, 0);
-}
-
-static bool at_port_instruction(struct kvm_vcpu *vcpu)
-{
-	static const u8 prefixes[] = { 0x26, 0x2e, 0x36, 0x3e, 0x64, 0x65, 0x66, 0x67, 0xf2, 0xf3 };
-	unsigned long rip = kvm_get_linear_rip(vcpu);
-	struct x86_exception fault;
-	u8 byte;
-
-	for (int i = 0; i < LOUVER_MAX_INSN; i++) {
-		if (kvm_read_guest_virt(vcpu, rip + i, &byte, 1, &fault))
-			return false;
-		if (!memchr(prefixes, byte, sizeof(prefixes)) &&
-		    !(is_64_bit_mode(vcpu) && (byte & 0xf0) == 0x40))
-			return (byte & 0xfc) == 0x6c || (byte & 0xf4) == 0xe4;
-	}
-	return false;
+	return louver_emulate(lv->vcpu);
 }
 
 static int shut_down(struct louver_vcpu *lv)
@@ -58,26 +43,73 @@ static int shut_down(struct louver_vcpu *lv)
 	return RESUME;
 }
 
+/* Whether the guest's own tables led the access into the window, where it has put a device. */
+static bool is_claimed_by_guest(struct louver_vcpu *lv, const struct violation *v)
+{
+	u64 address = vmcs_readl(GUEST_LINEAR_ADDRESS);
+	struct louver_walk walk;
+
+	if (!(v->qualification & EPT_VIOLATION_GVA_IS_VALID))
+		return true;
+	/* There the skeleton has taken the place of the guest's tables. */
+	if (v->view == LOUVER_USER_VIEW && address >= lv->kernel_base)
+		return false;
+	if (louver_walk_current(lv->vcpu, address, &walk) && walk.gfn == v->gfn)
+		return true;
+	for (int level = PG_LEVEL_4K; level <= PT64_ROOT_MAX_LEVEL; level++)
+		if (walk.tables[level] == v->gfn)
+			return true;
+	return false;
+}
+
+static int make_way(struct louver_vcpu *lv)
+{
+	guard(mutex)(&lv->vm->lock);
+	/* Another vCPU may have moved it already. */
+	if (lv->vm->protected && lv->vm->window == lv->window.base)
+		louver_move_window(lv->vm);
+	return resume(lv, LOUVER_EXIT_READ);
+}
+
+/* The kernel has used the entry that maps the gates, for more than to run them. */
+static int handle_gates_region(struct louver_vcpu *lv, const struct violation *v)
+{
+	bool reads_code = v->gpa - lv->window.base - LOUVER_GATES < LOUVER_OPERANDS &&
+			  !(v->qualification & (EPT_VIOLATION_ACC_WRITE | EPT_VIOLATION_ACC_INSTR));
+
+	if (reads_code && !lv->window.shows_code) {
+		lv->window.shows_code = true;
+		lv->must_rebuild = true;
+		return resume(lv, LOUVER_EXIT_READ);
+	}
+	/* The rest is as empty as it would be without us. */
+	return v->in_event ? shut_down(lv) : emulate(lv, LOUVER_EXIT_READ);
+}
+
 static int handle_window(struct louver_vcpu *lv, const struct violation *v)
 {
 	struct kvm_vcpu *vcpu = lv->vcpu;
 	struct kvm_queued_exception *exception = &vcpu->arch.exception;
-
-	/* To the kernel, the window is as empty as it would be without us. */
-	if (v->view == LOUVER_KERNEL_VIEW)
-		return v->in_event ? shut_down(lv) : emulate(lv, LOUVER_EXIT_READ);
-
-	/* An instruction has made the processor read the TSS. */
-	if (v->user && !v->in_event)
-		return emulate(lv, LOUVER_EXIT_DESCRIPTOR);
-
 	/* Our copy of the TSS permits no port, but the guest's may. */
-	if (v->user && exception->injected && exception->vector == GP_VECTOR &&
-	    !exception->error_code && at_port_instruction(vcpu)) {
+	bool is_refused_port = exception->injected && exception->vector == GP_VECTOR &&
+			       !exception->error_code;
+
+	if (is_claimed_by_guest(lv, v))
+		return make_way(lv);
+	if (v->view == LOUVER_KERNEL_VIEW)
+		return handle_gates_region(lv, v);
+	if (louver_window_link_directory(&lv->window, v->gpa))
+		return resume(lv, LOUVER_EXIT_READ);
+
+	if (!v->user || (v->in_event && !is_refused_port))
+		return resume(lv, LOUVER_EXIT_ENTRY);
+	if (louver_decode_port_access(vcpu)) {
 		kvm_clear_exception_queue(vcpu);
-		return emulate(lv, LOUVER_EXIT_DESCRIPTOR);
+		count(lv, LOUVER_EXIT_DESCRIPTOR);
+		return louver_emulate_port_access(vcpu);
 	}
-	return resume(lv, LOUVER_EXIT_ENTRY);
+	/* Any other instruction has read a GDT that shares its page with both the IDT and the TSS. */
+	return v->in_event ? resume(lv, LOUVER_EXIT_ENTRY) : emulate(lv, LOUVER_EXIT_DESCRIPTOR);
 }
 
 static int handle_kernel_fetch(struct louver_vcpu *lv, const struct violation *v)
@@ -87,12 +119,12 @@ static int handle_kernel_fetch(struct louver_vcpu *lv, const struct violation *v
 	if (!kvm_is_visible_gfn(lv->vm->kvm, v->gfn))
 		return LOUVER_NOT_OURS;
 
-	scoped_guard(mutex, &lv->vm->lock)
-		if (lv->vm->protected)
-			result = louver_grant(lv, vmcs_readl(GUEST_LINEAR_ADDRESS), v->gfn);
+	guard(mutex)(&lv->vm->lock);
+	if (lv->vm->protected)
+		result = louver_grant(lv, vmcs_readl(GUEST_LINEAR_ADDRESS), v->gfn);
 
-	if (result == LOUVER_FETCH_EMULATE)
-		return emulate(lv, LOUVER_EXIT_EXECUTE);
+	if (result == LOUVER_FETCH_STEP)
+		louver_step_user_page(lv, v->gfn);
 	if (result == LOUVER_FETCH_STALE)
 		kvm_make_request(KVM_REQ_TLB_FLUSH_GUEST, lv->vcpu);
 	return resume(lv, LOUVER_EXIT_EXECUTE);
@@ -110,52 +142,6 @@ static int handle_fetch(struct louver_vcpu *lv, const struct violation *v, bool 
 	scoped_guard(mutex, &lv->vm->lock)
 		louver_revoke_frame(lv->vm, v->gfn);
 	return resume(lv, LOUVER_EXIT_EXECUTE);
-}
-
-static bool runs_from(struct kvm_vcpu *vcpu, gfn_t gfn)
-{
-	unsigned long rip = kvm_get_linear_rip(vcpu);
-	struct louver_walk walk;
-
-	return (louver_walk_current(vcpu, rip, &walk) && walk.gfn == gfn) ||
-	       (louver_walk_current(vcpu, rip + LOUVER_MAX_INSN - 1, &walk) && walk.gfn == gfn);
-}
-
-/* No other vCPU runs between the write and what follows from it. */
-static int handle_write(struct louver_vcpu *lv, const struct violation *v)
-{
-	const unsigned long translated = EPT_VIOLATION_GVA_IS_VALID | EPT_VIOLATION_GVA_TRANSLATED;
-	struct louver_vm *vm = lv->vm;
-	int r = RESUME;
-
-	count(lv, LOUVER_EXIT_WRITE);
-	guard(mutex)(&vm->lock);
-	/* The emulator may not know the instruction, so it gets only code that writes to itself. */
-	if ((v->user || v->in_event || !runs_from(lv->vcpu, v->gfn)) &&
-	    louver_revoke_writable(vm, v->gfn))
-		return RESUME;
-	louver_stop_vcpus(vm);
-	/* The frame may be a root that was freed, and is ordinary memory now. */
-	if (vm->tracker == LOUVER_TRACK_TARGETS)
-		louver_tracker_refresh(vm, v->gfn);
-	if (!xa_load(&vm->frames, v->gfn))
-		return RESUME;
-
-	if ((v->qualification & translated) == EPT_VIOLATION_GVA_IS_VALID) {
-		louver_set_accessed(lv->vcpu, vmcs_readl(GUEST_LINEAR_ADDRESS), v->gfn);
-		louver_written(lv->vcpu, v->gfn);
-	} else if (!v->in_event) {
-		r = kvm_emulate_instruction(lv->vcpu, 0);
-		/* KVM does not track what FXSAVE writes. */
-		louver_written(lv->vcpu, v->gfn);
-	} else if (vm->placement) {
-		/* A stack shares a page with the IDT. Trap mode does not watch that. */
-		louver_gates_remove(vm);
-	} else {
-		r = shut_down(lv);
-	}
-	louver_take_writes(lv);
-	return r;
 }
 
 /* Lets the instruction at RIP see, and be, the guest's own text. */
@@ -209,7 +195,8 @@ static int handle_violation(struct louver_vcpu *lv, bool in_gate)
 	scoped_guard(read_lock, &vcpu->kvm->mmu_lock)
 		mapping = louver_mapping(vcpu->kvm, v.view, v.gfn);
 	/* MBEC keeps a page that the kernel view lets run from running as a user page. */
-	if (louver_mbec && !in_user_view && (v.user || (v.qualification & VIOLATION_EXECUTABLE)))
+	if (louver_mbec && !in_user_view && !lv->step.runs_user_pages &&
+	    (v.user || (v.qualification & VIOLATION_EXECUTABLE)))
 		mapping.no_execute = true;
 	louver_window_note_fault(lv, v.view, v.gpa);
 
@@ -221,8 +208,10 @@ static int handle_violation(struct louver_vcpu *lv, bool in_gate)
 		return LOUVER_NOT_OURS;
 	if (v.qualification & EPT_VIOLATION_ACC_INSTR)
 		return handle_fetch(lv, &v, mapping.overlay);
-	if (v.qualification & EPT_VIOLATION_ACC_WRITE)
-		return handle_write(lv, &v);
+	if (v.qualification & EPT_VIOLATION_ACC_WRITE) {
+		count(lv, LOUVER_EXIT_WRITE);
+		return louver_handle_store(lv, v.gfn, in_user_view && mapping.overlay);
+	}
 	bypass_patches(lv);
 	return resume(lv, LOUVER_EXIT_READ);
 }
@@ -244,22 +233,45 @@ static int handle_cr_access(struct louver_vcpu *lv)
 
 static int handle_descriptor_access(struct louver_vcpu *lv)
 {
-	int r = emulate(lv, LOUVER_EXIT_DESCRIPTOR);
-
-	/* One process's LDT may have the address and size of another's. */
-	if (to_vmx(lv->vcpu)->exit_reason.basic == EXIT_REASON_LDTR_TR && lv->layout.ldt.size &&
-	    !vmx_get_cpl(lv->vcpu))
-		lv->reloaded_ldt = true;
-	if (lv->in_kernel != louver_runs_high_kernel(lv->vcpu))
-		kvm_make_request(KVM_REQ_LOUVER, lv->vcpu);
-	return r;
+	/* KVM must refuse the process, as the processor would if it had UMIP. */
+	if (louver_kvm_emulates_umip(lv->vcpu) && vmx_get_cpl(lv->vcpu)) {
+		count(lv, LOUVER_EXIT_DESCRIPTOR);
+		return LOUVER_NOT_OURS;
+	}
+	louver_step_descriptor_access(lv);
+	return resume(lv, LOUVER_EXIT_DESCRIPTOR);
 }
 
-static bool is_descriptor_exit(struct vcpu_vmx *vmx)
+static int handle_step(struct louver_vcpu *lv)
 {
-	return !vmx->fail && !vmx->exit_reason.failed_vmentry &&
-	       (vmx->exit_reason.basic == EXIT_REASON_GDTR_IDTR ||
-		vmx->exit_reason.basic == EXIT_REASON_LDTR_TR);
+	count(lv, lv->step.cause);
+	louver_stepped(lv);
+	return RESUME;
+}
+
+/* A process's bad index gets #UD, as on stock KVM. In a gate, RIP is no longer at the VMFUNC. */
+static int handle_vmfunc(struct louver_vcpu *lv, bool in_gate)
+{
+	if (!in_gate)
+		kvm_queue_exception(lv->vcpu, UD_VECTOR);
+	else if (lv->gate_rip)
+		bypass_patches(lv);
+	return resume(lv, LOUVER_EXIT_VMFUNC);
+}
+
+/* Returns whether the exit was the probe's own, and so needs nothing more. */
+static bool take_probe(struct louver_vcpu *lv)
+{
+	bool interrupts_on = vmx_get_rflags(lv->vcpu) & X86_EFLAGS_IF;
+	bool is_probe = to_vmx(lv->vcpu)->exit_reason.basic == EXIT_REASON_EXCEPTION_NMI &&
+			is_icebp(vmx_get_intr_info(lv->vcpu));
+
+	if (is_probe || interrupts_on) {
+		guard(mutex)(&lv->vm->lock);
+		louver_gates_probed(lv, lv->probed_gate, interrupts_on);
+	}
+	lv->probed_gate = -1;
+	return is_probe;
 }
 
 /* The faults of match_missing_code(). One in a gate ends the gates: trap mode is always safe. */
@@ -294,12 +306,37 @@ static int dispatch(struct louver_vcpu *lv, bool in_gate)
 		return handle_descriptor_access(lv);
 	case EXIT_REASON_EXCEPTION_NMI:
 		return handle_exception(lv, in_gate);
+	case EXIT_REASON_MONITOR_TRAP_FLAG:
+		return handle_step(lv);
 	case EXIT_REASON_VMFUNC:
-		kvm_queue_exception(lv->vcpu, UD_VECTOR);
-		return resume(lv, LOUVER_EXIT_VMFUNC);
+		return handle_vmfunc(lv, in_gate);
 	default:
 		return LOUVER_NOT_OURS;
 	}
+}
+
+static int dispatch_without_views(struct louver_vcpu *lv)
+{
+	switch (to_vmx(lv->vcpu)->exit_reason.basic) {
+	case EXIT_REASON_GDTR_IDTR:
+	case EXIT_REASON_LDTR_TR:
+		return handle_descriptor_access(lv);
+	case EXIT_REASON_MONITOR_TRAP_FLAG:
+		return handle_step(lv);
+	case EXIT_REASON_EXCEPTION_NMI:
+		if (!louver_met_sentry(lv))
+			return LOUVER_NOT_OURS;
+		louver_step(lv, LOUVER_EXIT_DESCRIPTOR);
+		return resume(lv, LOUVER_EXIT_DESCRIPTOR);
+	default:
+		return LOUVER_NOT_OURS;
+	}
+}
+
+/* Whether KVM has dealt with the exit already, or the entry has failed. */
+static bool needs_no_handler(struct vcpu_vmx *vmx, fastpath_t fastpath)
+{
+	return vmx->fail || vmx->exit_reason.failed_vmentry || fastpath != EXIT_FASTPATH_NONE;
 }
 
 int __louver_handle_exit(struct kvm_vcpu *vcpu, fastpath_t fastpath)
@@ -308,8 +345,12 @@ int __louver_handle_exit(struct kvm_vcpu *vcpu, fastpath_t fastpath)
 	struct vcpu_vmx *vmx = to_vmx(vcpu);
 	bool in_gate;
 
-	if (!lv->in_guest)
-		return is_descriptor_exit(vmx) ? handle_descriptor_access(lv) : LOUVER_NOT_OURS;
+	if (!lv->in_guest) {
+		/* Any exit may end in user mode, as a task switch does once KVM has emulated it. */
+		if (louver_is_watched_for_processes(lv))
+			kvm_make_request(KVM_REQ_LOUVER, vcpu);
+		return needs_no_handler(vmx, fastpath) ? LOUVER_NOT_OURS : dispatch_without_views(lv);
+	}
 	lv->in_guest = false;
 
 	in_gate = louver_unwind(lv);
@@ -321,7 +362,7 @@ int __louver_handle_exit(struct kvm_vcpu *vcpu, fastpath_t fastpath)
 	if (lv->gate_rip && (vmx_get_rflags(vcpu) & X86_EFLAGS_TF))
 		bypass_patches(lv);
 
-	if (vmx->fail || vmx->exit_reason.failed_vmentry || fastpath != EXIT_FASTPATH_NONE)
-		return LOUVER_NOT_OURS;
-	return dispatch(lv, in_gate);
+	if (lv->probed_gate >= 0 && take_probe(lv))
+		return resume(lv, LOUVER_EXIT_EXECUTE);
+	return needs_no_handler(vmx, fastpath) ? LOUVER_NOT_OURS : dispatch(lv, in_gate);
 }

@@ -7,8 +7,13 @@
 
 static struct louver_mapping kernel_mapping(const struct louver_treatment *treatment, bool granted)
 {
-	struct louver_mapping mapping = { .no_execute = !granted && !louver_mbec };
+	struct louver_mapping mapping = {
+		.no_execute = !granted && !louver_mbec && !(treatment->lent & LOUVER_LEND_FETCH),
+	};
 
+	/* A write must reach the guest's own memory, not a copy. */
+	if (treatment->lent & LOUVER_LEND_WRITE)
+		return mapping;
 	if (treatment->table_overlay) {
 		mapping.overlay = treatment->table_overlay;
 	} else if (treatment->text_overlay && !mapping.no_execute) {
@@ -42,7 +47,8 @@ struct louver_mapping louver_mapping(struct kvm *kvm, enum louver_view view, gfn
 	lockdep_assert_held(&kvm->mmu_lock);
 	mapping = view == LOUVER_KERNEL_VIEW ? kernel_mapping(treatment, granted) :
 					       user_mapping(treatment, granted);
-	mapping.no_write = treatment->watched || mapping.overlay;
+	mapping.no_write = mapping.overlay ||
+			   ((treatment->watched || granted) && !(treatment->lent & LOUVER_LEND_WRITE));
 	mapping.no_huge_page = louver_is_partly_granted(vm, gfn) ||
 			       xa_find(&vm->frames, &neighbour, gfn | huge_mask,
 				       view == LOUVER_KERNEL_VIEW ? SPLITS_KERNEL_VIEW : XA_PRESENT);
@@ -66,17 +72,18 @@ struct louver_frame *louver_frame_get(struct louver_vm *vm, gfn_t gfn)
 
 static bool same_treatment(const struct louver_treatment *a, const struct louver_treatment *b)
 {
-	return a->watched == b->watched && a->stand_in == b->stand_in &&
+	return a->watched == b->watched && a->lent == b->lent && a->stand_in == b->stand_in &&
 	       a->table_overlay == b->table_overlay && a->text_overlay == b->text_overlay;
 }
 
 /* On return no EPT or TLB holds the old mapping. A frame with no reason left is freed. */
 void louver_frame_update(struct louver_vm *vm, struct louver_frame *frame)
 {
-	bool unused = !frame->watches && !frame->links && !frame->table_overlay &&
+	bool unused = !frame->watches && !frame->links && !frame->lent && !frame->table_overlay &&
 		      !frame->text_overlay;
 	struct louver_treatment treatment = {
 		.watched = frame->watches,
+		.lent = frame->lent,
 		.stand_in = frame->hides ? frame->stand_in : NULL,
 		.table_overlay = frame->table_overlay,
 		.text_overlay = vm->text_readers ? NULL : frame->text_overlay,
@@ -91,7 +98,7 @@ void louver_frame_update(struct louver_vm *vm, struct louver_frame *frame)
 	frame->treatment = treatment;
 	if (unused)
 		xa_erase(&vm->frames, frame->gfn);
-	else if (treatment.watched || treatment.table_overlay || treatment.text_overlay)
+	else if (treatment.watched || treatment.lent || treatment.table_overlay || treatment.text_overlay)
 		xa_set_mark(&vm->frames, frame->gfn, SPLITS_KERNEL_VIEW);
 	else
 		xa_clear_mark(&vm->frames, frame->gfn, SPLITS_KERNEL_VIEW);
@@ -103,10 +110,7 @@ void louver_frame_update(struct louver_vm *vm, struct louver_frame *frame)
 		kfree(frame);
 }
 
-/*
- * Every write to a watched frame ends in louver_refresh(), but for DMA and
- * what KVM stores for an SGDT or SIDT. Watch first, and then read.
- */
+/* Every write to a watched frame, but for DMA, ends in louver_refresh(). Watch first, and then read. */
 void louver_watch(struct louver_vm *vm, gfn_t gfn)
 {
 	struct louver_frame *frame;

@@ -54,12 +54,12 @@ static struct louver_gates *new_gates(const struct louver_plan *plan, u32 mitiga
 	kref_init(&gates->references);
 	gates->plan = *plan;
 	gates->mitigations = mitigations;
-	gates->code = __vmalloc(LOUVER_CODE_PAGES * PAGE_SIZE, GATES_GFP);
+	gates->code = __vmalloc(LOUVER_OPERANDS + PAGE_SIZE, GATES_GFP);
 	if (!gates->code) {
 		louver_gates_put(gates);
 		return NULL;
 	}
-	memset(gates->code, INT3_INSN_OPCODE, LOUVER_CODE_PAGES * PAGE_SIZE);
+	memset(gates->code, INT3_INSN_OPCODE, LOUVER_OPERANDS + PAGE_SIZE);
 	return gates;
 }
 
@@ -162,7 +162,7 @@ static int map_gates(struct louver_vm *vm, struct louver_placement *p)
 	entry = (u64 *)page_address(p->directory.page) + louver_index(base, PG_LEVEL_2M);
 	if (*entry)
 		return -EINVAL;
-	*entry = vm->window | LOUVER_GATE_FLAGS;
+	*entry = (vm->window + LOUVER_GATES) | LOUVER_GATE_FLAGS;
 	return 0;
 }
 
@@ -207,9 +207,19 @@ static int build_exit(struct kvm *kvm, struct louver_placement *p, int index)
 	       patch_text(kvm, p, p->path, jump);
 }
 
+/* What the probe of the same return showed in the @earlier gates, if there are any. */
+static enum louver_probe earlier_probe(const struct louver_gates *earlier,
+				       const struct louver_exit_path *exit)
+{
+	for (int i = 0; earlier && i < earlier->plan.exit_count; i++)
+		if (!memcmp(&earlier->plan.exits[i], exit, sizeof(*exit)))
+			return earlier->exits[i].probe;
+	return LOUVER_UNPROBED;
+}
+
 /* If @lenient, a return that no longer fits is left to trap. Its text stays watched. */
 static int build(struct louver_vm *vm, struct louver_placement *p, const struct louver_plan *plan,
-		 bool lenient)
+		 const struct louver_gates *earlier, bool lenient)
 {
 	int r;
 
@@ -222,6 +232,9 @@ static int build(struct louver_vm *vm, struct louver_placement *p, const struct 
 
 	r = map_gates(vm, p) ?: louver_emit_entries(p->gates);
 	for (int i = 0; i < plan->exit_count && !r; i++) {
+		p->gates->exits[i].probe = earlier_probe(earlier, &plan->exits[i]);
+		if (p->gates->exits[i].probe == LOUVER_INTERRUPTS_ON)
+			continue;
 		r = build_exit(vm->kvm, p, i);
 		p->gates->exits[i].placed = !r;
 		if (!r)
@@ -312,7 +325,7 @@ static int place(struct louver_vm *vm, gfn_t top, const struct louver_plan *plan
 	if (!p)
 		return -ENOMEM;
 	p->top = top;
-	r = build(vm, p, plan, lenient);
+	r = build(vm, p, plan, louver_gates_of(vm) ?: vm->dormant, lenient);
 	if (r) {
 		free_placement(p);
 		return r;
@@ -347,7 +360,7 @@ int louver_gates_try(struct kvm_vcpu *vcpu, const struct louver_plan *plan)
 	if (!p)
 		return -ENOMEM;
 	p->top = top_table(vcpu, plan);
-	r = build(to_louver_vm(vcpu->kvm), p, plan, false);
+	r = build(to_louver_vm(vcpu->kvm), p, plan, NULL, false);
 	free_placement(p);
 	return r;
 }
@@ -381,6 +394,27 @@ void louver_gates_refresh(struct louver_vm *vm, gfn_t gfn, bool same_kernel)
 	if (p && (gfn == LOUVER_ANY_GFN || depends_on(p, gfn)) &&
 	    place(vm, p->top, &p->gates->plan, same_kernel))
 		louver_gates_suspend(vm);
+}
+
+/* The vCPU has exited in its exit gate @index: at the probe, or with interrupts on. */
+void louver_gates_probed(struct louver_vcpu *lv, int index, bool interrupts_on)
+{
+	struct louver_exit_gate *exit = &lv->gates->exits[index];
+	struct louver_vm *vm = lv->vm;
+
+	if (lv->gates != louver_gates_of(vm))
+		return;
+	if (interrupts_on) {
+		exit->probe = LOUVER_INTERRUPTS_ON;
+		louver_note(vm, LOUVER_EVENT_RETURN_UNFIT);
+		louver_stop_vcpus(vm);
+		louver_gates_refresh(vm, LOUVER_ANY_GFN, true);
+	} else if (exit->probe == LOUVER_UNPROBED) {
+		/* The next entry serializes each vCPU, so none runs a mix of old and new code. */
+		louver_stop_vcpus(vm);
+		exit->probe = LOUVER_INTERRUPTS_OFF;
+		lv->gates->code[exit->probe_offset] = exit->after_probe;
+	}
 }
 
 /*

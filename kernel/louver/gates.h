@@ -61,21 +61,28 @@ struct louver_unwind {
 	bool flags_in_ah;
 };
 
-#define LOUVER_MAX_UNWINDS (LOUVER_MAX_STEPS + 22)
+#define LOUVER_MAX_UNWINDS (LOUVER_MAX_STEPS + 23)
+
+/* What an exit gate's first use has shown of the guest's interrupt flag; see emit_probe(). */
+enum louver_probe { LOUVER_UNPROBED, LOUVER_INTERRUPTS_OFF, LOUVER_INTERRUPTS_ON };
 
 struct louver_exit_gate {
 	bool placed;
+	enum louver_probe probe;
+	/* Where the probe lies in the code, and the byte that takes its place. */
+	u16 probe_offset;
+	u8 after_probe;
 	unsigned int count;
 	struct louver_unwind unwinds[LOUVER_MAX_UNWINDS];
 };
 
-/* Immutable. A vCPU holds a reference for as long as it could be inside one. */
+/* Immutable but for the probes. A vCPU holds a reference for as long as it could be inside one. */
 struct louver_gates {
 	struct kref references;
 	u8 *code;
 	struct louver_plan plan;
 	u32 mitigations;
-	unsigned int placed_exits;
+	unsigned int placed_exits, operands;
 	struct louver_exit_gate exits[LOUVER_MAX_EXITS];
 };
 
@@ -184,6 +191,7 @@ void louver_gates_suspend(struct louver_vm *vm);
 void louver_gates_revive(struct louver_vcpu *lv);
 void louver_gates_remove(struct louver_vm *vm);
 void louver_gates_refresh(struct louver_vm *vm, gfn_t gfn, bool same_kernel);
+void louver_gates_probed(struct louver_vcpu *lv, int index, bool interrupts_on);
 void louver_set_text_reader(struct louver_vcpu *lv, unsigned long rip);
 
 /* unwind.c */

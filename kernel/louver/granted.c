@@ -15,6 +15,14 @@ static struct region *region_of(struct louver_vm *vm, gfn_t gfn)
 	return xa_load(&vm->granted, gfn / FRAMES);
 }
 
+/* Grants can overlap, once a frame has been taken out of one and granted anew. */
+static void recount(struct louver_vm *vm, struct region *region)
+{
+	vm->granted_frames -= region->count;
+	region->count = bitmap_weight(region->granted, FRAMES);
+	vm->granted_frames += region->count;
+}
+
 /* The grants within the huge page of @gfn, or NULL. */
 struct list_head *louver_grants_near(struct louver_vm *vm, gfn_t gfn)
 {
@@ -38,7 +46,21 @@ bool louver_is_partly_granted(struct louver_vm *vm, gfn_t gfn)
 	return region && region->count < FRAMES;
 }
 
-/* The frames lie within one huge page, and none is granted yet. */
+int louver_get_code(struct louver_vm *vm, struct louver_code *code)
+{
+	unsigned long index = gpa_to_gfn(code->gpa) / FRAMES;
+	struct region *region;
+
+	guard(read_lock)(&vm->kvm->mmu_lock);
+	region = xa_find(&vm->granted, &index, ULONG_MAX, XA_PRESENT);
+	if (!region)
+		return -ENXIO;
+	code->gpa = gfn_to_gpa(index * FRAMES);
+	bitmap_to_arr64(code->frames, region->granted, FRAMES);
+	return 0;
+}
+
+/* The frames lie within one huge page. */
 void louver_mark_granted(struct louver_vm *vm, gfn_t gfn, unsigned int count,
 			 struct list_head *link)
 {
@@ -50,27 +72,27 @@ void louver_mark_granted(struct louver_vm *vm, gfn_t gfn, unsigned int count,
 		xa_store(&vm->granted, gfn / FRAMES, region, GFP_KERNEL | __GFP_NOFAIL);
 	}
 	list_add(link, &region->grants);
-	vm->granted_frames += count;
 
 	write_lock(&vm->kvm->mmu_lock);
 	bitmap_set(region->granted, gfn % FRAMES, count);
-	region->count += count;
+	recount(vm, region);
 	louver_unmap_frames(vm->kvm, gfn, count);
 	write_unlock(&vm->kvm->mmu_lock);
 }
 
+/* @link is that of a grant which ends, or NULL if the grant only loses these frames. */
 void louver_unmark_granted(struct louver_vm *vm, gfn_t gfn, unsigned int count,
 			   struct list_head *link)
 {
 	struct region *region = region_of(vm, gfn);
 
-	list_del(link);
-	vm->granted_frames -= count;
+	if (link)
+		list_del(link);
 
 	write_lock(&vm->kvm->mmu_lock);
 	bitmap_clear(region->granted, gfn % FRAMES, count);
-	region->count -= count;
-	if (!region->count)
+	recount(vm, region);
+	if (list_empty(&region->grants))
 		kfree(xa_erase(&vm->granted, gfn / FRAMES));
 	louver_unmap_frames(vm->kvm, gfn, count);
 	write_unlock(&vm->kvm->mmu_lock);

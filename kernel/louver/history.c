@@ -4,17 +4,43 @@
 
 #include "gates.h"
 
+static const char *change_of_state(u32 kind)
+{
+	switch (kind) {
+	case LOUVER_EVENT_CREATED:
+	case LOUVER_EVENT_PROTECTED:
+		return "protection is on";
+	case LOUVER_EVENT_UNPROTECTED:
+	case LOUVER_EVENT_STANDING_BY:
+		return "protection is off";
+	case LOUVER_EVENT_HELD:
+		return "held, since it requires protection and cannot have it; see `louver vm status`";
+	case LOUVER_EVENT_RELEASED:
+		return "no longer held";
+	default:
+		return NULL;
+	}
+}
+
 void louver_note(struct louver_vm *vm, u32 kind)
 {
+	const char *change = change_of_state(kind);
+	u64 now = ktime_get_real_ns();
+
 	lockdep_assert_held(&vm->lock);
 	vm->events[vm->event_count % LOUVER_MAX_EVENTS] =
-		(struct louver_event){ ktime_get_real_ns(), kind, vm->event_count };
+		(struct louver_event){ now, kind, vm->event_count };
 	vm->event_count++;
+	if (!change)
+		return;
 
-	/* The log has these even if no daemon runs. Each follows from a privileged ioctl. */
-	if (kind == LOUVER_EVENT_PROTECTED || kind == LOUVER_EVENT_UNPROTECTED ||
-	    kind == LOUVER_EVENT_STANDING_BY)
-		pr_info("%s: protection is %s\n", vm->kvm->stats_id, str_on_off(vm->protected));
+	vm->since = now;
+	/*
+	 * The log has these even if no daemon runs. A guest cannot flood it: for each that
+	 * it causes, a privileged ioctl or a reset must have undone the last.
+	 */
+	if (kind != LOUVER_EVENT_CREATED)
+		pr_info("%s: %s\n", vm->kvm->stats_id, change);
 }
 
 /* Unrolls a ring that has had @count entries, oldest first. Returns how many it holds. */

@@ -45,6 +45,8 @@ struct louver_ops {
 	int (*prepare)(struct kvm_vcpu *vcpu);
 	/* Guest memory changed without passing through the EPT. */
 	void (*written)(struct kvm_vcpu *vcpu, gfn_t gfn);
+	/* User space is about to set the registers. The vCPU is not loaded. */
+	void (*setting_rip)(struct kvm_vcpu *vcpu, unsigned long rip);
 	int (*created)(struct kvm *kvm);
 	void (*destroy)(struct kvm *kvm);
 	int (*cell_views)(void);
@@ -103,11 +105,10 @@ static inline void louver_track_write(struct kvm_vcpu *vcpu, gfn_t gfn)
 		louver_ops->written(vcpu, gfn);
 }
 
-/* A snapshot or a reset replaces memory along with the registers. */
-static inline void louver_state_loaded(struct kvm_vcpu *vcpu)
+static inline void louver_set_regs(struct kvm_vcpu *vcpu, const struct kvm_regs *regs)
 {
 	if (louver_ops)
-		louver_ops->written(vcpu, LOUVER_ANY_GFN);
+		louver_ops->setting_rip(vcpu, regs->rip);
 }
 
 static inline int louver_post_create_vm(struct kvm *kvm)

@@ -17,7 +17,8 @@ u32 louver_host_features(void)
 {
 	bool vmfunc = cpu_has_vmx_vmfunc() &&
 		      (__rdmsr(MSR_IA32_VMX_VMFUNC) & VMX_VMFUNC_EPTP_SWITCHING);
-	bool plain = cpu_has_virtual_nmis() && !kvm_is_using_evmcs() &&
+	bool plain = cpu_has_virtual_nmis() && cpu_has_load_ia32_efer() && !kvm_is_using_evmcs() &&
+		     (vmcs_config.cpu_based_exec_ctrl & CPU_BASED_MONITOR_TRAP_FLAG) &&
 		     louver_views_flush_by_request() && !allow_smaller_maxphyaddr &&
 		     !IS_ENABLED(CONFIG_KVM_INTEL_PROVE_VE);
 
@@ -58,6 +59,7 @@ static const struct louver_ops ops = {
 	.sync = louver_sync,
 	.prepare = louver_prepare,
 	.written = louver_written,
+	.setting_rip = louver_setting_rip,
 	.created = louver_vm_created,
 	.destroy = louver_vm_destroy,
 	.cell_views = louver_cell_views,

@@ -3,6 +3,7 @@
 #include <linux/highmem.h>
 
 #include "gates.h"
+#include "pmu.h"
 
 #define MAX_FAULT_TRIES 100
 
@@ -22,6 +23,12 @@ int louver_get_status(struct louver_vm *vm, struct louver_status *status)
 		.mitigations = vm->mitigations,
 		.standing_by = vm->standing_by,
 		.kernel_changes = vm->kernel_changes,
+		.required = vm->required,
+		.held = vm->held,
+		.ran_process = vm->ran_process,
+		.calls = vm->calls,
+		.since = vm->since,
+		.window = vm->protected ? vm->window : 0,
 	};
 	if (vm->protected)
 		status->tracker = vm->tracker == LOUVER_TRACK_REFERENCE && !vm->trusted ?
@@ -41,12 +48,19 @@ static void describe_protection(struct louver_vcpu *lv, struct louver_vcpu_state
 	state->sysenter_gates = lv->sysenter_gated;
 	state->event_gates = lv->event_gates;
 	louver_user_root(lv, &state->user_root);
-	if (louver_has_missed_tables(lv))
-		state->condition = LOUVER_VCPU_UNTRACKED;
+}
+
+/* In VMX operation the processor itself keeps SYSENTER's entry the kernel's own. */
+static u64 own_entry(struct kvm_vcpu *vcpu, const struct louver_own_kernel *kernel)
+{
+	if (kernel->levels == PT32E_ROOT_LEVEL || (to_vmx(vcpu)->nested.vmxon && kernel->sysenter_eip))
+		return kernel->sysenter_eip;
+	return kernel->lstar;
 }
 
 static int describe_vcpu(struct kvm_vcpu *vcpu, void *data)
 {
+	struct louver_own_kernel kernel = louver_own_kernel(vcpu);
 	struct louver_vcpu_state *state = data;
 	struct louver_layout layout;
 	int r;
@@ -55,22 +69,29 @@ static int describe_vcpu(struct kvm_vcpu *vcpu, void *data)
 	*state = (struct louver_vcpu_state){
 		.vcpu = state->vcpu,
 		.condition = louver_condition(vcpu, &layout),
-		.levels = layout.levels,
-		.root.cr3 = kvm_read_cr3(vcpu),
-		.lstar = layout.lstar,
-		.sysenter = layout.sysenter_eip,
+		.levels = kernel.levels,
+		.uses_pebs = !!vcpu_to_pmu(vcpu)->pebs_enable,
+		.own_entry = own_entry(vcpu, &kernel),
+		.root.cr3 = kernel.cr3,
+		.lstar = kernel.lstar,
+		.sysenter = kernel.sysenter_eip,
 		.spec_ctrl = to_vmx(vcpu)->spec_ctrl,
 		.idt = layout.idt,
 		.gdt = layout.gdt,
 		.ldt = layout.ldt,
 		.tss = layout.tss,
 	};
-	for (int i = 0; i < LOUVER_PDPTES && layout.levels == PT32E_ROOT_LEVEL; i++)
+	for (int i = 0; i < LOUVER_PDPTES && kernel.levels == PT32E_ROOT_LEVEL; i++)
 		state->root.pdptes[i] = kvm_pdptr_read(vcpu, i);
 	state->user_root = state->root;
 	/* The root of a parked vCPU may be long gone, and must not be tracked. */
-	if (state->condition == LOUVER_VCPU_OFFLINE || !layout.levels)
+	if (state->condition == LOUVER_VCPU_OFFLINE || state->condition == LOUVER_VCPU_IN_SMM ||
+	    !kernel.levels)
 		return 0;
+	if (is_guest_mode(vcpu)) {
+		state->kernel_base = louver_upper_half(kernel.levels);
+		return 0;
+	}
 
 	r = louver_settle(vcpu);
 	if (r)
@@ -78,6 +99,8 @@ static int describe_vcpu(struct kvm_vcpu *vcpu, void *data)
 	if (louver_has_views(vcpu)) {
 		describe_protection(to_louver_vcpu(vcpu), state);
 	} else {
+		if (to_louver_vcpu(vcpu) && !READ_ONCE(to_louver_vm(vcpu->kvm)->window))
+			state->condition = LOUVER_VCPU_NO_ROOM;
 		state->kernel_base = louver_kernel_base(vcpu, &layout);
 		state->copies_root = louver_root_needs_copy(vcpu->kvm, louver_current_root(vcpu),
 							    layout.levels);

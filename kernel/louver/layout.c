@@ -2,6 +2,7 @@
 /* Reads from a vCPU's registers where its kernel lies, and whether that can be isolated. */
 #include "louver.h"
 #include "smm.h"
+#include "vmx/nested.h"
 
 #define PAE_USUAL_BASE	(3UL * SZ_1G)
 #define MAX_SEGMENTS	64
@@ -69,22 +70,54 @@ bool louver_runs_high_kernel(struct kvm_vcpu *vcpu)
 	       vmcs_read32(GUEST_IDTR_LIMIT);
 }
 
-static u64 lowest_entry(const struct louver_layout *layout)
+/*
+ * A kernel that runs VMs loads their LSTAR into the processor, and a process can choose
+ * that value. So then the one that it set outside VMX counts.
+ */
+struct louver_own_kernel louver_own_kernel(struct kvm_vcpu *vcpu)
 {
-	u64 entry = layout->levels == PT32E_ROOT_LEVEL ? layout->sysenter_eip : layout->lstar;
+	struct louver_own_kernel kernel = { .lstar = to_vmx(vcpu)->louver_own_lstar };
+	const struct vmcs12 *vmcs12;
+
+	if (!is_guest_mode(vcpu)) {
+		kernel.levels = louver_levels(vcpu);
+		kernel.cr3 = kvm_read_cr3(vcpu);
+		kernel.sysenter_eip = vmcs_readl(GUEST_SYSENTER_EIP);
+		return kernel;
+	}
+	vmcs12 = get_vmcs12(vcpu);
+	if (vmcs12->vm_exit_controls & VM_EXIT_HOST_ADDR_SPACE_SIZE)
+		kernel.levels = vmcs12->host_cr4 & X86_CR4_LA57 ? PT64_ROOT_5LEVEL : PT64_ROOT_4LEVEL;
+	kernel.cr3 = vmcs12->host_cr3;
+	kernel.sysenter_eip = vmcs12->host_ia32_sysenter_eip;
+	return kernel;
+}
+
+static u64 lowest_entry(struct kvm_vcpu *vcpu, const struct louver_layout *layout)
+{
+	u64 entry = layout->levels == PT32E_ROOT_LEVEL ? layout->sysenter_eip :
+							 to_vmx(vcpu)->louver_own_lstar;
 
 	return min3(layout->idt.base, layout->gdt.base, min(layout->tss.base ?: U64_MAX, entry ?: U64_MAX));
+}
+
+/* Zero if the IDT cannot be read. */
+u64 louver_fault_handler(struct kvm_vcpu *vcpu, const struct louver_layout *layout)
+{
+	/* A 32-bit gate is the first half of a 64-bit one. */
+	size_t size = layout->levels == PT32E_ROOT_LEVEL ? sizeof(gate_desc) / 2 : sizeof(gate_desc);
+	gate_desc gate = {};
+
+	louver_read_virtual(vcpu, layout->idt.base + PF_VECTOR * size, &gate, size);
+	return gate_offset(&gate);
 }
 
 /* A 32-bit kernel takes one GiB or two. */
 u64 louver_kernel_base(struct kvm_vcpu *vcpu, const struct louver_layout *layout)
 {
-	u16 gate[4] = {};
-
 	if (layout->levels != PT32E_ROOT_LEVEL)
 		return louver_upper_half(layout->levels);
-	louver_read_virtual(vcpu, layout->idt.base + PF_VECTOR * sizeof(gate), gate, sizeof(gate));
-	return min_t(u64, lowest_entry(layout), (u32)gate[3] << 16) >= PAE_USUAL_BASE ?
+	return min(lowest_entry(vcpu, layout), louver_fault_handler(vcpu, layout)) >= PAE_USUAL_BASE ?
 	       PAE_USUAL_BASE : SZ_2G;
 }
 
@@ -96,7 +129,7 @@ static bool is_parked(struct kvm_vcpu *vcpu)
 	return vcpu->arch.mp_state != KVM_MP_STATE_RUNNABLE;
 }
 
-/* User mode needs a code segment, and a TSS to leave by. */
+/* User mode needs a code segment, and a TSS to leave by. Without paging nothing is kept from it. */
 static bool has_user_mode(struct kvm_vcpu *vcpu, const struct louver_layout *layout)
 {
 	unsigned int segments = min_t(u64, layout->gdt.size / 8, MAX_SEGMENTS);
@@ -104,10 +137,12 @@ static bool has_user_mode(struct kvm_vcpu *vcpu, const struct louver_layout *lay
 	struct desc_struct segment;
 	gpa_t gpa;
 
-	if (!is_protmode(vcpu) || !layout->tss.base)
+	if (!is_paging(vcpu))
 		return false;
 	if (vmx_get_cpl(vcpu) == 3)
 		return true;
+	if (!layout->tss.base)
+		return false;
 	for (unsigned int i = 0; i < segments; i++) {
 		gpa = kvm_mmu_gva_to_gpa_read(vcpu, layout->gdt.base + i * 8, &fault);
 		if (gpa != INVALID_GPA && !kvm_read_guest(vcpu->kvm, gpa, &segment, sizeof(segment)) &&
@@ -124,10 +159,12 @@ u32 louver_condition(struct kvm_vcpu *vcpu, const struct louver_layout *layout)
 		return LOUVER_VCPU_NESTED;
 	if (to_vmx(vcpu)->louver_cell)
 		return LOUVER_VCPU_CELL;
-	if (is_smm(vcpu) || is_parked(vcpu))
+	if (is_smm(vcpu))
+		return LOUVER_VCPU_IN_SMM;
+	if (is_parked(vcpu))
 		return LOUVER_VCPU_OFFLINE;
 	if (louver_runs_high_kernel(vcpu) && layout->tss.base &&
-	    lowest_entry(layout) >= louver_upper_half(layout->levels))
+	    lowest_entry(vcpu, layout) >= louver_upper_half(layout->levels))
 		return LOUVER_VCPU_SUPPORTED;
 	if (!has_user_mode(vcpu, layout))
 		return LOUVER_VCPU_OFFLINE;

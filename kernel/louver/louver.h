@@ -34,6 +34,8 @@
 #define LOUVER_ADDRESS_MASK	GENMASK_ULL(51, PAGE_SHIFT)
 #define LOUVER_PDPTES		4
 #define LOUVER_TARGETS		4
+/* More frames than one instruction, or one batch of the emulator's repeats, can write. */
+#define LOUVER_MAX_WRITTEN	8
 
 extern bool louver_mbec;
 
@@ -45,8 +47,13 @@ struct louver_walk {
 	bool writable, user, executable;
 };
 
+/* The rights that a frame can be lent with; see loan.c. */
+#define LOUVER_LEND_FETCH	BIT(0)
+#define LOUVER_LEND_WRITE	BIT(1)
+
 struct louver_treatment {
 	bool watched;
+	u8 lent;
 	struct page *stand_in, *table_overlay, *text_overlay;
 };
 
@@ -58,6 +65,7 @@ struct louver_frame {
 	unsigned int watches;
 	unsigned int links;		/* from the kernel halves of tracked roots */
 	unsigned int hides;		/* those of them that user mode runs on */
+	u8 lent;
 	struct page *stand_in;		/* while hidden */
 	struct page *table_overlay;
 	struct page *text_overlay;
@@ -73,10 +81,27 @@ struct louver_root {
 	unsigned int levels;
 	/* User mode gets a copy of the root, so its tables need no hiding. */
 	bool copied;
-	bool watches_tables;
+	/* Its last entry, under which lie any kernel pages that user mode may use. */
+	u64 last_entry;
 	/* What the guest last loaded into CR3 for it, or zero. */
 	u64 operand;
 	gfn_t tables[LOUVER_KERNEL_SLOTS];
+};
+
+/* The first bytes of a kernel's system-call entries, which show whether it has KPTI. */
+struct louver_entry_code {
+	bool is_known;
+	u8 bytes[96];
+};
+
+struct louver_fingerprint {
+	struct louver_entry_code syscall, sysenter;
+};
+
+/* The guest's own kernel, even while the vCPU runs one of that kernel's VMs. */
+struct louver_own_kernel {
+	unsigned int levels;
+	u64 cr3, lstar, sysenter_eip;
 };
 
 struct louver_job;
@@ -91,17 +116,37 @@ struct louver_vm {
 	/* Written under wakeup.lock; vCPUs wait for these and for jobs. */
 	unsigned int holds;
 	unsigned long held_until;
+	/* Attendants poll on this too. */
 	wait_queue_head_t wakeup;
+	atomic_t attendants;
 
 	/* Guards everything below, the vCPUs' shared fields, and their vmx->louver. */
 	struct mutex lock;
 	bool protected;
 	bool standing_by;
+	struct louver_fingerprint fingerprint;	/* of the kernel that standby is for */
 	u32 kernel_changes;
 	u32 mitigations;
+
+	/* See attend.c. Waiting vCPUs and polling attendants read these without the lock. */
+	bool required, held;
+	bool ran_process;		/* in this kernel, on any vCPU */
+	bool first_process_waits;
+	u32 calls, answered;
+	unsigned long answer_due;
+
+	/* The one vCPU that may run while frames are lent, or NULL. */
+	struct kvm_vcpu *borrower;
+	unsigned long loan_due;
+	unsigned int lent_count;
+	gfn_t lent[LOUVER_MAX_WRITTEN];
+
 	/* Changes whenever the vCPUs must rebuild their windows. */
 	unsigned long generation;
+	/* Zero if the guest has left no room for it. */
 	gpa_t window;
+	/* The generation of the memslots at the last search for one, plus one. */
+	u64 slots_searched;
 	/* The generation of the memslots that all below was read from. Anyone may void it. */
 	u64 slots_read;
 
@@ -115,11 +160,15 @@ struct louver_vm {
 	bool trusted;
 	/* A root of this kernel has had a table that the reference lacked. */
 	bool disproved;
+	unsigned long next_search;
 	struct page *stand_ins[LOUVER_KERNEL_SLOTS];
 	unsigned int hidden_tables;
 
 	struct list_head grants;
 	unsigned int grant_count, granted_frames;
+	/* Frames of read-only text that have been written, or run by a process. */
+	struct xarray suspects;
+	unsigned int suspect_count;
 
 	struct louver_placement *placement;
 	/* Gates that had to go, and when to try their plan again. */
@@ -128,7 +177,7 @@ struct louver_vm {
 	unsigned int text_readers;
 
 	struct louver_event events[LOUVER_MAX_EVENTS];
-	u64 event_count;
+	u64 event_count, since;
 
 	atomic64_t exits[LOUVER_EXIT_CAUSES];
 };
@@ -141,6 +190,23 @@ struct louver_layout {
 };
 
 #define LOUVER_IDT_PAGES 2
+
+/* Instructions that the processor runs one at a time; see step.c. */
+struct louver_step {
+	unsigned int left;		/* zero while there is no step */
+	int cause;			/* a LOUVER_EXIT_* */
+	bool user;
+	bool reaches_descriptors, runs_user_pages;
+	/* The step ends once RIP differs from this in a bit of the mask. */
+	unsigned long rip, rip_mask;
+};
+
+/* The guest's own values of what the sentry replaces for one run; see sentry.c. */
+struct louver_sentry {
+	bool is_posted, hides_sysret;
+	u32 gdt_limit, ldt_limit, ldt_rights, sysenter_cs, exceptions, entry_controls, exit_controls;
+	u64 ldt_base, efer;
+};
 
 struct louver_vcpu {
 	struct kvm_vcpu *vcpu;
@@ -157,16 +223,22 @@ struct louver_vcpu {
 	/* The rest is under vcpu->mutex. */
 	bool in_kernel;			/* runs a kernel that views can isolate */
 	bool active;			/* the VMCS has our controls */
+	u32 kernel;			/* vm->kernel_changes, for the next two */
 	bool ran_user;			/* in this kernel */
 	unsigned int boot_updates;	/* calls for the lock until then */
 	unsigned int misreads;		/* entries that one has called off, since the last */
-	bool reloaded_ldt;
+	bool must_rebuild;
 	bool in_guest;			/* between an entry and its exit's handler */
 	unsigned long generation;
 	struct louver_layout layout;
 	u64 kernel_base;
 	struct louver_window window;
-	gfn_t written;
+	u64 last_entry;			/* of the root that the skeleton's user pages came from */
+	/* Special frames that KVM has written. The count goes on past those that fit. */
+	unsigned int written_count;
+	gfn_t written[LOUVER_MAX_WRITTEN];
+	struct louver_step step;
+	struct louver_sentry sentry;
 
 	u64 followed_cr3;		/* INVALID_GPA while the reference is enough */
 	u64 cr3_operand;
@@ -183,6 +255,8 @@ struct louver_vcpu {
 	unsigned int event_gates;
 	/* The gate instruction that was rolled back, and the address it stands for. */
 	unsigned long gate_rip, origin_rip;
+	/* The exit gate that the last exit found with interrupts on, or at its probe; or -1. */
+	int probed_gate;
 	/* The instruction for which patched text is shown unpatched, or zero. */
 	unsigned long reader_rip;
 
@@ -211,6 +285,23 @@ static inline bool louver_in_user_mode(void)
 	return VMX_AR_DPL(vmcs_read32(GUEST_SS_AR_BYTES)) == 3;
 }
 
+static inline bool louver_is_injecting(void)
+{
+	return vmcs_read32(VM_ENTRY_INTR_INFO_FIELD) & INTR_INFO_VALID_MASK;
+}
+
+/* KVM then has descriptor-table instructions exit for its own ends. */
+static inline bool louver_kvm_emulates_umip(struct kvm_vcpu *vcpu)
+{
+	return vmx_umip_emulated() && kvm_is_cr4_bit_set(vcpu, X86_CR4_UMIP);
+}
+
+/* Against L1TF, KVM flushes the L1 cache after any exit that may have left host data there. */
+static inline void louver_request_l1_flush(struct kvm_vcpu *vcpu)
+{
+	vcpu->arch.l1tf_flush_l1d = true;
+}
+
 static inline gfn_t louver_current_root(struct kvm_vcpu *vcpu)
 {
 	return gpa_to_gfn(kvm_read_cr3(vcpu) & LOUVER_ADDRESS_MASK);
@@ -222,6 +313,13 @@ static inline unsigned int louver_levels(struct kvm_vcpu *vcpu)
 	if (is_long_mode(vcpu))
 		return kvm_is_cr4_bit_set(vcpu, X86_CR4_LA57) ? PT64_ROOT_5LEVEL : PT64_ROOT_4LEVEL;
 	return is_pae_paging(vcpu) ? PT32E_ROOT_LEVEL : 0;
+}
+
+/* That of the root which the skeleton takes its user pages from. */
+static inline u64 louver_last_entry(struct louver_vcpu *lv)
+{
+	return READ_ONCE(lv->vm->trusted) ? READ_ONCE(lv->vm->reference.last_entry) :
+					    READ_ONCE(lv->roots[0]->last_entry);
 }
 
 static inline u64 louver_upper_half(unsigned int levels)
@@ -266,9 +364,9 @@ void louver_unwatch(struct louver_vm *vm, gfn_t gfn);
 void louver_root_init(struct louver_root *root);
 void louver_root_track(struct louver_vm *vm, struct louver_root *root, gfn_t gfn);
 void louver_root_track_pae(struct louver_vcpu *lv);
-bool louver_root_absorb(struct louver_vm *vm, struct louver_root *root, gfn_t gfn);
 bool louver_root_covers(struct kvm *kvm, const struct louver_root *root, gfn_t gfn);
 bool louver_root_needs_copy(struct kvm *kvm, gfn_t gfn, unsigned int levels);
+void louver_stand_ins_refill(struct louver_vm *vm);
 void louver_stand_ins_free(struct louver_vm *vm);
 
 /* reference.c */
@@ -277,7 +375,7 @@ gfn_t louver_find_reference(struct kvm_vcpu *vcpu);
 
 /* trackers.c; all but the first three need vm->lock */
 bool louver_must_follow(struct louver_vcpu *lv);
-bool louver_has_missed_tables(struct louver_vcpu *lv);
+bool louver_search_is_due(struct louver_vcpu *lv);
 void louver_set_cr3_controls(struct louver_vcpu *lv, bool ours);
 void louver_follow(struct louver_vcpu *lv, bool afresh);
 void louver_unfollow(struct louver_vcpu *lv);
@@ -295,16 +393,18 @@ void louver_unload_copy(struct louver_vcpu *lv);
 struct list_head *louver_grants_near(struct louver_vm *vm, gfn_t gfn);
 bool louver_is_granted(struct louver_vm *vm, gfn_t gfn);
 bool louver_is_partly_granted(struct louver_vm *vm, gfn_t gfn);
+int louver_get_code(struct louver_vm *vm, struct louver_code *code);
 void louver_mark_granted(struct louver_vm *vm, gfn_t gfn, unsigned int count,
 			 struct list_head *link);
 void louver_unmark_granted(struct louver_vm *vm, gfn_t gfn, unsigned int count,
 			   struct list_head *link);
 
 /* execute.c; under vm->lock */
-enum louver_fetch { LOUVER_FETCH_RETRY, LOUVER_FETCH_STALE, LOUVER_FETCH_EMULATE };
+enum louver_fetch { LOUVER_FETCH_RETRY, LOUVER_FETCH_STALE, LOUVER_FETCH_STEP };
 enum louver_fetch louver_grant(struct louver_vcpu *lv, u64 address, gfn_t gfn);
-void louver_revoke_frame(struct louver_vm *vm, gfn_t gfn);
-bool louver_revoke_writable(struct louver_vm *vm, gfn_t gfn);
+bool louver_revoke_frame(struct louver_vm *vm, gfn_t gfn);
+void louver_suspect_all(struct louver_vm *vm);
+void louver_forget_suspects(struct louver_vm *vm);
 void louver_revoke_table(struct louver_vm *vm, gfn_t table);
 void louver_revoke_own(struct louver_vcpu *lv);
 void louver_revoke_all(struct louver_vm *vm);
@@ -321,7 +421,9 @@ void louver_read_layout(struct kvm_vcpu *vcpu, struct louver_layout *layout);
 bool louver_has_layout(struct kvm_vcpu *vcpu, const struct louver_layout *known);
 bool louver_runs_high_kernel(struct kvm_vcpu *vcpu);
 u64 louver_kernel_base(struct kvm_vcpu *vcpu, const struct louver_layout *layout);
+u64 louver_fault_handler(struct kvm_vcpu *vcpu, const struct louver_layout *layout);
 u32 louver_condition(struct kvm_vcpu *vcpu, const struct louver_layout *layout);
+struct louver_own_kernel louver_own_kernel(struct kvm_vcpu *vcpu);
 
 /* mitigations.c */
 u32 louver_host_flaws(void);
@@ -332,8 +434,6 @@ bool louver_wants_views(struct kvm_vcpu *vcpu);
 void louver_sync(struct kvm_vcpu *vcpu);
 void louver_catch_up(struct kvm_vcpu *vcpu);
 int louver_settle(struct kvm_vcpu *vcpu);
-void louver_written(struct kvm_vcpu *vcpu, gfn_t gfn);
-void louver_take_writes(struct louver_vcpu *lv);
 void louver_vcpu_release(struct louver_vcpu *lv);
 
 /* entry.c */
@@ -346,10 +446,67 @@ void louver_vm_destroy(struct kvm *kvm);
 void louver_stop_vcpus(struct louver_vm *vm);
 void louver_rebuild_windows(struct louver_vm *vm);
 void louver_forget(struct louver_vm *vm);
-gpa_t louver_find_window(struct kvm *kvm);
 int louver_protect(struct louver_vm *vm, struct louver_protect *result);
 void louver_unprotect(struct louver_vm *vm);
 int louver_stand_by(struct louver_vm *vm, const struct louver_standby *request);
+
+/* room.c; all but the first need vm->lock */
+gpa_t louver_find_window(struct kvm *kvm, gpa_t taken);
+void louver_place_window(struct louver_vm *vm);
+void louver_move_window(struct louver_vm *vm);
+
+/* step.c */
+void louver_step(struct louver_vcpu *lv, int cause);
+void louver_step_descriptor_access(struct louver_vcpu *lv);
+void louver_step_user_page(struct louver_vcpu *lv, gfn_t gfn);
+void louver_step_store(struct louver_vcpu *lv, gfn_t gfn);
+void louver_stepped(struct louver_vcpu *lv);
+void louver_check_step(struct louver_vcpu *lv);
+void louver_end_step(struct louver_vcpu *lv);
+
+/* loan.c; under vm->lock */
+void louver_lend(struct louver_vcpu *lv, gfn_t gfn, u8 rights);
+void louver_end_loan(struct louver_vm *vm);
+void louver_drop_loan(struct louver_vm *vm);
+void louver_respect_loan(struct louver_vm *vm, struct kvm_vcpu *vcpu);
+
+/* emulate.c */
+int louver_emulate(struct kvm_vcpu *vcpu);
+
+/* stores.c */
+int louver_handle_store(struct louver_vcpu *lv, gfn_t gfn, bool is_hidden);
+void louver_written(struct kvm_vcpu *vcpu, gfn_t gfn);
+void louver_take_writes(struct louver_vcpu *lv);
+
+/* ports.c */
+bool louver_decode_port_access(struct kvm_vcpu *vcpu);
+int louver_emulate_port_access(struct kvm_vcpu *vcpu);
+
+/* sentry.c */
+bool louver_is_watched_for_processes(struct louver_vcpu *lv);
+void louver_post_sentry(struct louver_vcpu *lv);
+void louver_lift_sentry(struct louver_vcpu *lv);
+bool louver_met_sentry(struct louver_vcpu *lv);
+
+/* attend.c; the last three need vm->lock */
+int louver_attend(struct louver_vm *vm, const struct louver_attend *request);
+bool louver_has_called(struct louver_vm *vm);
+long louver_answer_remaining(struct louver_vm *vm);
+void louver_note_first_process(struct louver_vm *vm);
+void louver_hold_guest(struct louver_vm *vm);
+void louver_release_guest(struct louver_vm *vm);
+
+/* succession.c */
+void louver_setting_rip(struct kvm_vcpu *vcpu, unsigned long rip);
+void louver_take_signs(struct kvm_vcpu *vcpu);
+void louver_expect_kernel(struct louver_vm *vm, bool is_booting);
+
+/* standby.c */
+int louver_take_fingerprint(struct louver_vm *vm, struct louver_fingerprint *fingerprint);
+bool louver_has_fingerprint(struct kvm_vcpu *vcpu, const struct louver_fingerprint *known);
+
+/* scan.c */
+int louver_find_roots(struct louver_vm *vm, struct louver_roots *search);
 
 /* refresh.c */
 void louver_refresh(struct louver_vm *vm, gfn_t gfn);
@@ -360,6 +517,7 @@ int louver_set_plan(struct louver_vm *vm, struct louver_plan *plan);
 int louver_try_plan(struct louver_vm *vm, struct louver_trial *trial);
 
 /* arming.c */
+void louver_turn_on(struct louver_vm *vm, u32 event);
 int louver_vm_created(struct kvm *kvm);
 
 /* history.c */

@@ -47,9 +47,8 @@ void louver_read_afresh(struct louver_vcpu *lv)
 	louver_stop_vcpus(vm);
 	/* Only once they are stopped, since the vCPUs test it without the lock. */
 	smp_store_mb(vm->slots_read, generation);
-	/* The l3 tracker would never look at a root again. */
-	if (vm->tracker == LOUVER_TRACK_L3)
-		louver_tracker_stop(vm);
+	louver_request_l1_flush(lv->vcpu);
+	louver_place_window(vm);
 	refresh(vm, LOUVER_ANY_GFN, true);
 	if (lv->ran_user)
 		louver_tracker_start(lv);

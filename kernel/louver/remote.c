@@ -67,9 +67,19 @@ int louver_on_vcpu(struct louver_vm *vm, u32 index, louver_job_fn fn, void *data
 	return job.result;
 }
 
-static long hold_remaining(struct louver_vm *vm)
+/* For how many jiffies the vCPU must stay out of the guest, for whichever reason lasts longest. */
+static long hold_remaining(struct louver_vm *vm, struct kvm_vcpu *vcpu)
 {
-	return READ_ONCE(vm->holds) ? (long)(READ_ONCE(vm->held_until) - jiffies) : 0;
+	struct kvm_vcpu *borrower = READ_ONCE(vm->borrower);
+	long remaining = louver_answer_remaining(vm);
+
+	if (READ_ONCE(vm->held))
+		return MAX_SCHEDULE_TIMEOUT;
+	if (READ_ONCE(vm->holds))
+		remaining = max_t(long, remaining, READ_ONCE(vm->held_until) - jiffies);
+	if (borrower && borrower != vcpu)
+		remaining = max_t(long, remaining, READ_ONCE(vm->loan_due) - jiffies);
+	return remaining;
 }
 
 /* Runs the vCPU's jobs, for as long as it is held. */
@@ -80,7 +90,7 @@ void louver_serve(struct louver_vm *vm, struct kvm_vcpu *vcpu)
 		long remaining;
 
 		run_job(vm, vcpu);
-		remaining = hold_remaining(vm);
+		remaining = hold_remaining(vm, vcpu);
 		if (remaining <= 0)
 			return;
 		/* The signal is for user space. The request keeps the vCPU out of the guest. */
@@ -91,7 +101,7 @@ void louver_serve(struct louver_vm *vm, struct kvm_vcpu *vcpu)
 
 		kvm_vcpu_srcu_read_unlock(vcpu);
 		wait_event_interruptible_timeout(vm->wakeup, READ_ONCE(vm->job_vcpu) == vcpu ||
-						 !READ_ONCE(vm->holds), remaining);
+						 hold_remaining(vm, vcpu) <= 0, remaining);
 		kvm_vcpu_srcu_read_lock(vcpu);
 	}
 }

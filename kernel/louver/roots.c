@@ -12,19 +12,30 @@ static gfn_t kernel_table(const u64 *root, int slot)
 }
 
 /* Every entry leads into the window, where each vCPU has a directory of its own. */
-static struct page *stand_in(struct louver_vm *vm, int slot)
+static void fill_stand_in(struct louver_vm *vm, int slot)
 {
 	u64 first = (vm->window + louver_directory_offset(slot, 0)) | LOUVER_TABLE_FLAGS;
-	u64 *entries;
+	u64 *entries = page_address(vm->stand_ins[slot]);
 
-	if (vm->stand_ins[slot])
-		return vm->stand_ins[slot];
-
-	vm->stand_ins[slot] = alloc_page(LOUVER_GFP);
-	entries = page_address(vm->stand_ins[slot]);
 	for (int i = 0; i < PTRS_PER_PTE; i++)
 		entries[i] = first + i * PAGE_SIZE;
+}
+
+static struct page *stand_in(struct louver_vm *vm, int slot)
+{
+	if (!vm->stand_ins[slot]) {
+		vm->stand_ins[slot] = alloc_page(LOUVER_GFP);
+		fill_stand_in(vm, slot);
+	}
 	return vm->stand_ins[slot];
+}
+
+/* The window has moved. The vCPUs are stopped, and will flush their TLBs as they rebuild. */
+void louver_stand_ins_refill(struct louver_vm *vm)
+{
+	for (int slot = 0; slot < LOUVER_KERNEL_SLOTS; slot++)
+		if (vm->stand_ins[slot])
+			fill_stand_in(vm, slot);
 }
 
 void louver_stand_ins_free(struct louver_vm *vm)
@@ -63,7 +74,7 @@ static void unlink_table(struct louver_vm *vm, gfn_t gfn, bool hidden)
 /* Links all before unlinking any: a table may only have moved. */
 static void relink(struct louver_vm *vm, struct louver_root *root, const u64 *entries, bool copied)
 {
-	bool all = copied != root->copied || root->watches_tables;
+	bool all = copied != root->copied;
 
 	for (int slot = 0; slot < LOUVER_KERNEL_SLOTS; slot++) {
 		gfn_t table = kernel_table(entries, slot);
@@ -74,13 +85,11 @@ static void relink(struct louver_vm *vm, struct louver_root *root, const u64 *en
 	for (int slot = 0; slot < LOUVER_KERNEL_SLOTS; slot++) {
 		gfn_t table = kernel_table(entries, slot), old = root->tables[slot];
 
-		if (root->watches_tables)
-			louver_unwatch(vm, old);
 		if (old != LOUVER_NO_GFN && (all || table != old))
 			unlink_table(vm, old, !root->copied);
 		root->tables[slot] = table;
 	}
-	root->watches_tables = false;
+	WRITE_ONCE(root->last_entry, entries[PTRS_PER_PTE - 1] & (LOUVER_ADDRESS_MASK | _PAGE_USER));
 	WRITE_ONCE(root->copied, copied);
 }
 
@@ -171,29 +180,6 @@ void louver_root_track_pae(struct louver_vcpu *lv)
 		entries[LOUVER_KERNEL_SLOTS + i] = kvm_pdptr_read(lv->vcpu, i);
 	relink(lv->vm, lv->roots[0], entries, true);
 	set_gfn(lv->vm, lv->roots[0], LOUVER_NO_GFN);
-}
-
-/*
- * Fills the empty slots of @root, which follows no table, from the one at @gfn.
- * It watches what it links. Returns whether anything was new.
- */
-bool louver_root_absorb(struct louver_vm *vm, struct louver_root *root, gfn_t gfn)
-{
-	u64 *entries __free(kfree) = louver_read_table(vm->kvm, gfn);
-	bool grew = false;
-
-	root->watches_tables = true;
-	for (int slot = 0; slot < LOUVER_KERNEL_SLOTS; slot++) {
-		gfn_t table = kernel_table(entries, slot);
-
-		if (table == LOUVER_NO_GFN || root->tables[slot] != LOUVER_NO_GFN)
-			continue;
-		louver_watch(vm, table);
-		link_table(vm, table, slot, true);
-		root->tables[slot] = table;
-		grew = true;
-	}
-	return grew;
 }
 
 /* Whether @root accounts for the whole kernel half of the table at @gfn. */

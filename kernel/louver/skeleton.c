@@ -85,7 +85,8 @@ static void map_page(struct builder *b, u64 address, u64 leaf)
 static void map_absent(struct builder *b, struct louver_range range)
 {
 	for (unsigned int i = 0; i < louver_pages_in(range); i++)
-		map_page(b, range.base + i * PAGE_SIZE, b->lv->window.base + LOUVER_ABSENT);
+		map_page(b, range.base + i * PAGE_SIZE,
+			 b->lv->window.base + LOUVER_GATES + LOUVER_ABSENT);
 }
 
 /* Fresh pages at the addresses of @range, empty but for @data. */
@@ -125,19 +126,28 @@ static void map_descriptors(struct builder *b, struct louver_range range)
 	}
 }
 
+/* The kernel may be on a root of its own, which keeps those pages from user mode. */
+static bool walk_as_process(struct louver_vcpu *lv, u64 address, struct louver_walk *walk)
+{
+	struct louver_vm *vm = lv->vm;
+
+	if (vm->trusted && lv->layout.levels == PT64_ROOT_4LEVEL)
+		return louver_walk(vm->kvm, vm->reference.gfn, PT64_ROOT_4LEVEL, address, walk);
+	return louver_walk_current(lv->vcpu, address, walk);
+}
+
 static void map_user_pages_in(struct builder *b, u64 start, u64 *entries)
 {
 	struct louver_walk walk;
 
-	louver_walk_current(b->lv->vcpu, start, &walk);
+	walk_as_process(b->lv, start, &walk);
 	if (!louver_read_frame(b->lv->vm->kvm, walk.tables[PG_LEVEL_4K], entries, 0, PAGE_SIZE))
 		return;
 
 	for (int i = 0; i < PTRS_PER_PTE; i++) {
 		u64 address = start + i * PAGE_SIZE;
 
-		if ((entries[i] & _PAGE_USER) &&
-		    louver_walk_current(b->lv->vcpu, address, &walk) && walk.user)
+		if ((entries[i] & _PAGE_USER) && walk_as_process(b->lv, address, &walk) && walk.user)
 			map_guest_page(b, address, &walk);
 	}
 }
@@ -146,6 +156,7 @@ static void map_user_pages(struct builder *b, void *buffer)
 {
 	u64 end = b->lv->layout.levels == PT32E_ROOT_LEVEL ? SZ_4G : 0;
 
+	b->lv->last_entry = louver_last_entry(b->lv);
 	for (u64 start = end - FIXMAP_SIZE; start != end; start += SZ_2M)
 		map_user_pages_in(b, start, buffer);
 }
@@ -232,7 +243,7 @@ void louver_skeleton_build(struct louver_vcpu *lv)
 
 	/* The pool is still full, so there is a directory. */
 	if (plan)
-		*directory_entry(&b, plan->base) = lv->window.base | LOUVER_GATE_FLAGS;
+		*directory_entry(&b, plan->base) = (lv->window.base + LOUVER_GATES) | LOUVER_GATE_FLAGS;
 	if (plan && louver_fits_event_gates(layout))
 		map_event_gates(&b, idt, tss, buffer);
 	else

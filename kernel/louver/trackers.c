@@ -5,12 +5,12 @@
  * reference	Linux's reference table stands for every root. This costs no exit.
  * cr3		Each load of CR3 exits, and each vCPU tracks the root that it is on.
  * cr3-targets	Each vCPU tracks its last four roots, and loads those without an exit.
- * l3		The tables seen at the start stand for every root, until the last
- *		entry of one is used. That misses a table which is added earlier.
  *
- * While vm->reference is not trusted, the first and the last work as cr3 does.
+ * While vm->reference is not trusted, the first works as cr3 does.
  */
 #include "louver.h"
+
+#define SEARCH_INTERVAL	(HZ / 4)
 
 /* The address in CR3, if the vCPU must track its own root. PAE's is not a whole page. */
 static inline u64 cr3_to_follow(struct louver_vcpu *lv)
@@ -25,8 +25,8 @@ static inline u64 cr3_to_follow(struct louver_vcpu *lv)
 /* Whenever user mode is seen on a new root, the trust in the reference is put to the test. */
 static inline bool must_check_root(struct louver_vcpu *lv)
 {
-	return READ_ONCE(lv->vm->trusted) && READ_ONCE(lv->vm->tracker) == LOUVER_TRACK_REFERENCE &&
-	       louver_in_user_mode() && louver_current_root(lv->vcpu) != lv->checked_root;
+	return READ_ONCE(lv->vm->trusted) && louver_in_user_mode() &&
+	       louver_current_root(lv->vcpu) != lv->checked_root;
 }
 
 bool louver_must_follow(struct louver_vcpu *lv)
@@ -35,11 +35,14 @@ bool louver_must_follow(struct louver_vcpu *lv)
 	       must_check_root(lv);
 }
 
-bool louver_has_missed_tables(struct louver_vcpu *lv)
+/* A search for the reference fails while the kernel is on a root of its own, so it is repeated. */
+bool louver_search_is_due(struct louver_vcpu *lv)
 {
-	guard(mutex)(&lv->vm->lock);
-	return lv->vm->tracker == LOUVER_TRACK_L3 && lv->vm->trusted &&
-	       !louver_root_covers(lv->vm->kvm, &lv->vm->reference, louver_current_root(lv->vcpu));
+	struct louver_vm *vm = lv->vm;
+
+	return !READ_ONCE(vm->trusted) && time_after_eq(jiffies, READ_ONCE(vm->next_search)) &&
+	       READ_ONCE(vm->tracker) == LOUVER_TRACK_REFERENCE && !READ_ONCE(vm->disproved) &&
+	       louver_in_user_mode();
 }
 
 static void distrust(struct louver_vm *vm)
@@ -90,7 +93,7 @@ void louver_follow(struct louver_vcpu *lv, bool afresh)
 	if (afresh)
 		lv->checked_root = LOUVER_NO_GFN;
 	if (must_check_root(lv)) {
-		vm->disproved = !louver_root_covers(vm->kvm, &vm->reference, gfn);
+		WRITE_ONCE(vm->disproved, !louver_root_covers(vm->kvm, &vm->reference, gfn));
 		if (vm->disproved) {
 			louver_note(vm, LOUVER_EVENT_REFERENCE_LOST);
 			distrust(vm);
@@ -109,11 +112,6 @@ void louver_follow(struct louver_vcpu *lv, bool afresh)
 	else
 		follow_table(lv, gfn, afresh);
 	WRITE_ONCE(lv->must_follow, false);
-
-	/* The table that the l3 tracker was waiting for. */
-	if (vm->reference.watches_tables && !vm->trusted && !lv->roots[0]->copied &&
-	    louver_root_absorb(vm, &vm->reference, gfn))
-		WRITE_ONCE(vm->trusted, true);
 }
 
 /* Whoever changes what this reads stops the vCPU first, and so it runs again. */
@@ -142,25 +140,20 @@ void louver_set_cr3_controls(struct louver_vcpu *lv, bool ours)
 	lv->targets = targets;
 }
 
-/* Looks, in the kernel that the vCPU runs, for tables that can stand for every root. */
+/* Looks, in the kernel that the vCPU runs, for a table that can stand for every root. */
 void louver_tracker_start(struct louver_vcpu *lv)
 {
-	gfn_t root = louver_current_root(lv->vcpu), reference;
 	struct louver_vm *vm = lv->vm;
+	gfn_t reference;
 
-	if (vm->trusted)
+	if (vm->trusted || vm->tracker != LOUVER_TRACK_REFERENCE || vm->disproved)
 		return;
-	if (vm->tracker == LOUVER_TRACK_REFERENCE && !vm->disproved) {
-		reference = louver_find_reference(lv->vcpu);
-		if (reference == LOUVER_NO_GFN)
-			return;
-		louver_root_track(vm, &vm->reference, reference);
-		WRITE_ONCE(vm->trusted, !vm->reference.copied);
-	} else if (vm->tracker == LOUVER_TRACK_L3 &&
-		   !louver_root_needs_copy(vm->kvm, root, louver_levels(lv->vcpu))) {
-		louver_root_absorb(vm, &vm->reference, root);
-		WRITE_ONCE(vm->trusted, true);
-	}
+	WRITE_ONCE(vm->next_search, jiffies + SEARCH_INTERVAL);
+	reference = louver_find_reference(lv->vcpu);
+	if (reference == LOUVER_NO_GFN)
+		return;
+	louver_root_track(vm, &vm->reference, reference);
+	WRITE_ONCE(vm->trusted, !vm->reference.copied);
 }
 
 void louver_tracker_stop(struct louver_vm *vm)
@@ -169,26 +162,10 @@ void louver_tracker_stop(struct louver_vm *vm)
 	louver_root_track(vm, &vm->reference, LOUVER_NO_GFN);
 }
 
-static bool is_full_table(struct louver_vm *vm, gfn_t gfn)
-{
-	u64 last;
-
-	for (int slot = 0; slot < LOUVER_KERNEL_SLOTS; slot++)
-		if (vm->reference.tables[slot] == gfn &&
-		    louver_read_frame(vm->kvm, gfn, &last, PAGE_SIZE - sizeof(last), sizeof(last)))
-			return last & _PAGE_PRESENT;
-	return false;
-}
-
 static void refresh_reference(struct louver_vm *vm, gfn_t written)
 {
 	struct louver_root *reference = &vm->reference;
 
-	if (reference->watches_tables) {
-		if (is_full_table(vm, written))
-			distrust(vm);
-		return;
-	}
 	if (reference->gfn == LOUVER_NO_GFN || (written != LOUVER_ANY_GFN && written != reference->gfn))
 		return;
 

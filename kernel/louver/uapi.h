@@ -10,7 +10,7 @@
 #include <linux/ioctl.h>
 #include <linux/types.h>
 
-#define LOUVER_API_VERSION 3
+#define LOUVER_API_VERSION 4
 
 /* Protection needs every one of these. */
 #define LOUVER_HOST_EPT			(1 << 0)
@@ -34,6 +34,8 @@
 #define LOUVER_HOST_STOPS_RFDS		(1 << 14)
 #define LOUVER_HOST_STOPS_BHI		(1 << 15)
 #define LOUVER_HOST_SMT			(1 << 16)
+/* Only the benchmark's build of the modules has this tracker. */
+#define LOUVER_HOST_L3_TRACKER		(1 << 17)
 
 struct louver_info {
 	__u32 version;
@@ -53,12 +55,14 @@ struct louver_bind {
 #define LOUVER_VCPU_LOW_KERNEL		4
 #define LOUVER_VCPU_UNTRACKED		5	/* the l3 tracker has missed a table */
 #define LOUVER_VCPU_CELL		6
+#define LOUVER_VCPU_NO_ROOM		7	/* the guest's memory has left none for the window */
+#define LOUVER_VCPU_IN_SMM		8	/* for a moment, which tells nothing of its kernel */
 
 #define LOUVER_TRACK_NONE	0
 #define LOUVER_TRACK_REFERENCE	1	/* becomes cr3 for a guest that has none */
 #define LOUVER_TRACK_CR3	2
 #define LOUVER_TRACK_TARGETS	3
-#define LOUVER_TRACK_L3		4
+#define LOUVER_TRACK_L3		4	/* with LOUVER_HOST_L3_TRACKER */
 
 /* Work that each crossing does besides, in a gate or on the trap path. */
 #define LOUVER_MITIGATE_VERW	(1 << 0)	/* on the way out */
@@ -129,7 +133,13 @@ struct louver_status {
 	__u32 mitigations;
 	__u32 standing_by;
 	__u32 kernel_changes;	/* counts signs that another kernel may be starting */
+	__u32 required;		/* no process may run without views */
+	__u32 held;		/* one would have, so no vCPU runs */
+	__u32 ran_process;	/* this kernel has, under protection */
+	__u32 calls;		/* counts the VM's calls for its attendant */
 	__u32 reserved;
+	__u64 since;		/* when protection, standby or a hold last began or ended; or 0 */
+	__u64 window;		/* the GiB of guest-physical addresses that Louver takes; or 0 */
 	__u64 exits[LOUVER_EXIT_CAUSES];
 };
 
@@ -152,7 +162,12 @@ struct louver_vcpu_state {
 	__u32 syscall_gates;
 	__u32 sysenter_gates;
 	__u32 event_gates;
+	__u32 uses_pebs;
+	__u32 reserved;
+	/* Whichever of lstar and sysenter is surest to be the kernel's own, or zero. */
+	__u64 own_entry;
 	__u64 kernel_base;	/* the lowest address that is hidden */
+	/* While the vCPU runs a VM of the guest's, levels and the next four are still the guest's own. */
 	struct louver_root_registers root, user_root;
 	__u64 lstar, sysenter, spec_ctrl;
 	struct louver_range idt, gdt, ldt, tss;
@@ -200,6 +215,49 @@ struct louver_standby {
 	__u32 reserved;
 };
 
+/* What an attendant does about a required guest that it could not protect. */
+#define LOUVER_ATTEND_NOTHING	0
+#define LOUVER_ATTEND_ENFORCE	1	/* protection comes on, so its next process is held */
+#define LOUVER_ATTEND_HOLD	2	/* it is held at once */
+
+/*
+ * Makes the open file the VM's attendant, until it is closed. The file polls as
+ * readable while the VM has calls that are not answered. A VM calls when it is
+ * held, and at each new kernel's first process. After a boot, that process
+ * waits up to LOUVER_ANSWER_MS for the answer.
+ *
+ * A hold lasts until the guest is no longer required, or its state is loaded
+ * anew. An action is dropped unless kernel_changes is still the status's.
+ */
+struct louver_attend {
+	__u32 required;
+	__u32 answered;		/* the status's calls, from before the guest was examined */
+	__u32 action;
+	__u32 kernel_changes;
+};
+
+#define LOUVER_ANSWER_MS 5000
+
+/* Which frames the kernel view may run, in the first 2 MiB from gpa on that has any. */
+struct louver_code {
+	__u64 gpa;		/* input and output; ENXIO if there is no more */
+	__u64 frames[8];	/* a bit for each */
+};
+
+#define LOUVER_MAX_ROOTS	256
+
+/*
+ * Searches some of the guest's resident memory for what may be root
+ * tables, since their last entry links the same table as last_entry does.
+ */
+struct louver_roots {
+	__u64 gpa;		/* where to start, and on return where to go on; ENXIO at the end */
+	__u64 last_entry;
+	__u32 count;
+	__u32 is_pae;		/* a root then has four entries, and shares its page with others */
+	__u64 roots[LOUVER_MAX_ROOTS];
+};
+
 #define LOUVER_EVENT_CREATED		0	/* with protection on */
 #define LOUVER_EVENT_PROTECTED		1
 #define LOUVER_EVENT_UNPROTECTED	2
@@ -208,6 +266,10 @@ struct louver_standby {
 #define LOUVER_EVENT_GATES_LIFTED	5
 #define LOUVER_EVENT_KERNEL_ENDED	6
 #define LOUVER_EVENT_REFERENCE_LOST	7
+#define LOUVER_EVENT_HELD		8
+#define LOUVER_EVENT_RELEASED		9
+#define LOUVER_EVENT_WINDOW_MOVED	10
+#define LOUVER_EVENT_RETURN_UNFIT	11	/* it ran with interrupts on, and lost its gate */
 
 #define LOUVER_MAX_EVENTS	64
 #define LOUVER_MAX_TRAPS	128
@@ -259,6 +321,8 @@ struct louver_placed {
 
 #define LOUVER_IOCTL		0xAE
 
+#define LOUVER_FIND_ROOTS	_IOWR(LOUVER_IOCTL, 0xEE, struct louver_roots)
+#define LOUVER_GET_CODE		_IOWR(LOUVER_IOCTL, 0xEF, struct louver_code)
 #define LOUVER_GET_INFO		_IOR(LOUVER_IOCTL, 0xF0, struct louver_info)
 #define LOUVER_BIND		_IOW(LOUVER_IOCTL, 0xF1, struct louver_bind)
 #define LOUVER_PROTECT		_IOWR(LOUVER_IOCTL, 0xF2, struct louver_protect)
@@ -274,5 +338,6 @@ struct louver_placed {
 #define LOUVER_GET_EVENTS	_IOR(LOUVER_IOCTL, 0xFC, struct louver_events)
 #define LOUVER_GET_TRAPS	_IOWR(LOUVER_IOCTL, 0xFD, struct louver_traps)
 #define LOUVER_GET_PLAN		_IOR(LOUVER_IOCTL, 0xFE, struct louver_placed)
+#define LOUVER_ATTEND		_IOW(LOUVER_IOCTL, 0xFF, struct louver_attend)
 
 #endif

@@ -75,6 +75,10 @@ static bool roll_back(struct louver_vcpu *lv, unsigned int offset)
 	for (const struct louver_unwind *at = gate->unwinds; at < gate->unwinds + gate->count; at++) {
 		if (at->offset != offset)
 			continue;
+		/* Only the instruction after a gate's own STI has no way to resume. */
+		if (at->resume && (offset == gate->probe_offset ||
+				   (vmx_get_rflags(lv->vcpu) & X86_EFLAGS_IF)))
+			lv->probed_gate = index;
 		if (at->flags_in_ah)
 			restore_flags(lv, kvm_rax_read(lv->vcpu) >> 8, X86_EFLAGS_ZF);
 		if (at->registers_saved)

@@ -23,6 +23,7 @@ void louver_vcpu_release(struct louver_vcpu *lv)
 
 static void deactivate(struct louver_vcpu *lv)
 {
+	louver_end_step(lv);
 	louver_vcpu_release(lv);
 	louver_set_text_reader(lv, 0);
 	louver_clear_controls(lv);
@@ -35,7 +36,7 @@ static void attach(struct louver_vm *vm, struct kvm_vcpu *vcpu)
 	louver_cell_disable(vcpu);
 	lv->vcpu = vcpu;
 	lv->vm = vm;
-	lv->written = LOUVER_NO_GFN;
+	lv->probed_gate = -1;
 	lv->followed_cr3 = INVALID_GPA;
 	for (int i = 0; i < LOUVER_TARGETS; i++) {
 		lv->roots[i] = kmalloc(sizeof(*lv->roots[i]), LOUVER_GFP);
@@ -68,32 +69,10 @@ static void detach(struct louver_vcpu *lv)
 {
 	struct kvm_vcpu *vcpu = lv->vcpu;
 
-	/* While it waited for a kernel, it had loads of the IDT exit. */
-	if (lv->active)
-		deactivate(lv);
-	else
-		louver_clear_controls(lv);
+	/* Even a vCPU that only waited for a kernel has had loads of the IDT exit. */
+	deactivate(lv);
 	louver_vcpu_free(vcpu);
 	kvm_mmu_reset_context(vcpu);
-}
-
-void louver_written(struct kvm_vcpu *vcpu, gfn_t gfn)
-{
-	struct louver_vcpu *lv = to_louver_vcpu(vcpu);
-
-	if (gfn == LOUVER_ANY_GFN)
-		louver_expect_kernel(vcpu);
-	if (!lv || (gfn != LOUVER_ANY_GFN && !xa_load(&lv->vm->frames, gfn)))
-		return;
-	lv->written = lv->written == LOUVER_NO_GFN || lv->written == gfn ? gfn : LOUVER_ANY_GFN;
-	kvm_make_request(KVM_REQ_LOUVER, vcpu);
-}
-
-void louver_take_writes(struct louver_vcpu *lv)
-{
-	if (lv->written != LOUVER_NO_GFN)
-		louver_refresh(lv->vm, lv->written);
-	lv->written = LOUVER_NO_GFN;
 }
 
 /*
@@ -106,6 +85,24 @@ static bool ends_kernel(struct kvm_vcpu *vcpu)
 	return is_protmode(vcpu) || louver_is_boot_vcpu(vcpu);
 }
 
+static void follow_mode(struct louver_vcpu *lv)
+{
+	struct kvm_vcpu *vcpu = lv->vcpu;
+	struct louver_vm *vm = lv->vm;
+
+	if (!vm->window)
+		louver_place_window(vm);
+	if (is_smm(vcpu) || lv->in_kernel == (vm->window && louver_runs_high_kernel(vcpu)))
+		return;
+
+	lv->in_kernel = !lv->in_kernel;
+	lv->ran_user = false;
+	lv->boot_updates = 0;
+	kvm_mmu_reset_context(vcpu);
+	if (!lv->in_kernel && vm->window && ends_kernel(vcpu))
+		louver_expect_kernel(vm, true);
+}
+
 void louver_catch_up(struct kvm_vcpu *vcpu)
 {
 	struct louver_vm *vm = to_louver_vm(vcpu->kvm);
@@ -113,6 +110,10 @@ void louver_catch_up(struct kvm_vcpu *vcpu)
 
 	/* This also makes the vCPU wait for whoever has stopped it. */
 	guard(mutex)(&vm->lock);
+
+	louver_request_l1_flush(vcpu);
+	louver_respect_loan(vm, vcpu);
+	louver_take_signs(vcpu);
 
 	if (vm->protected && !to_louver_vcpu(vcpu) && !is_guest_mode(vcpu))
 		attach(vm, vcpu);
@@ -124,32 +125,22 @@ void louver_catch_up(struct kvm_vcpu *vcpu)
 		return;
 	}
 
-	if (!is_smm(vcpu) && lv->in_kernel != louver_runs_high_kernel(vcpu)) {
-		lv->in_kernel = !lv->in_kernel;
-		lv->ran_user = false;
-		lv->boot_updates = 0;
-		kvm_mmu_reset_context(vcpu);
-		if (!lv->in_kernel && ends_kernel(vcpu)) {
-			louver_note(vm, LOUVER_EVENT_KERNEL_ENDED);
-			louver_forget(vm);
-		}
-	}
+	follow_mode(lv);
 	louver_take_writes(lv);
 	if (lv->active && !louver_has_views(vcpu))
 		deactivate(lv);
+	if (louver_is_watched_for_processes(lv) && vmx_get_cpl(vcpu) == 3)
+		louver_hold_guest(vm);
 }
 
 void louver_sync(struct kvm_vcpu *vcpu)
 {
-	louver_serve(to_louver_vm(vcpu->kvm), vcpu);
-	if (to_vmx(vcpu)->louver_wrote_lstar) {
-		to_vmx(vcpu)->louver_wrote_lstar = false;
-		louver_expect_kernel(vcpu);
-	}
-	/* A 32-bit kernel starts with paging off. Firmware leaves spare processors halted so. */
-	if (is_protmode(vcpu) && !is_paging(vcpu) && !is_smm(vcpu) &&
-	    vcpu->arch.mp_state == KVM_MP_STATE_RUNNABLE)
-		louver_expect_kernel(vcpu);
+	struct louver_vm *vm = to_louver_vm(vcpu->kvm);
+
+	/* A reset must be seen while the guest is held, since it ends the hold. */
+	if (READ_ONCE(vm->held))
+		louver_catch_up(vcpu);
+	louver_serve(vm, vcpu);
 	louver_catch_up(vcpu);
 }
 

@@ -16,10 +16,12 @@ struct louver_vm *louver_vm_get(struct kvm *kvm)
 		return NULL;
 	vm->kvm = kvm;
 	sema_init(&vm->control, 1);
+	vm->next_search = jiffies;
 	mutex_init(&vm->lock);
 	init_waitqueue_head(&vm->wakeup);
 	xa_init_flags(&vm->frames, XA_FLAGS_ACCOUNT);
 	xa_init_flags(&vm->granted, XA_FLAGS_ACCOUNT);
+	xa_init_flags(&vm->suspects, XA_FLAGS_ACCOUNT);
 	louver_root_init(&vm->reference);
 	INIT_LIST_HEAD(&vm->grants);
 	/* It lives as long as the VM, so readers need only this ordering. */
@@ -47,43 +49,23 @@ void louver_forget(struct louver_vm *vm)
 	unsigned long i;
 
 	louver_rebuild_windows(vm);
+	louver_drop_loan(vm);
 	louver_gates_suspend(vm);
 	louver_revoke_all(vm);
+	louver_forget_suspects(vm);
 	louver_tracker_stop(vm);
 	vm->disproved = false;
+	WRITE_ONCE(vm->next_search, jiffies);
 	kvm_for_each_vcpu(i, vcpu, vm->kvm)
 		if (to_louver_vcpu(vcpu))
 			louver_vcpu_release(to_louver_vcpu(vcpu));
 	WARN_ON_ONCE(!xa_empty(&vm->frames) || !xa_empty(&vm->granted));
 }
 
-static bool has_memory_in(struct kvm *kvm, gpa_t start, gpa_t size)
-{
-	int index = srcu_read_lock(&kvm->srcu);
-	struct kvm_memslot_iter iter;
-	bool found = false;
-
-	kvm_for_each_memslot_in_gfn_range(&iter, kvm_memslots(kvm), gpa_to_gfn(start),
-					  gpa_to_gfn(start + size))
-		found = true;
-	srcu_read_unlock(&kvm->srcu, index);
-	return found;
-}
-
-/* Firmware puts RAM at the bottom of the address space, and devices in its top eighth. */
-gpa_t louver_find_window(struct kvm *kvm)
-{
-	gpa_t limit = BIT_ULL(min_t(int, kvm_host.maxphyaddr, 48));
-
-	for (gpa_t base = limit / 4 * 3 - LOUVER_WINDOW_SIZE; base < limit; base += LOUVER_WINDOW_SIZE)
-		if (!has_memory_in(kvm, base, LOUVER_WINDOW_SIZE))
-			return base;
-	return 0;
-}
-
 static bool is_refused(u32 condition)
 {
-	return condition != LOUVER_VCPU_SUPPORTED && condition != LOUVER_VCPU_OFFLINE;
+	return condition != LOUVER_VCPU_SUPPORTED && condition != LOUVER_VCPU_OFFLINE &&
+	       condition != LOUVER_VCPU_IN_SMM;
 }
 
 static int check_vcpu(struct kvm_vcpu *vcpu, void *data)
@@ -134,21 +116,17 @@ static void set_mitigations(struct louver_vm *vm, u32 mitigations)
 }
 
 /* Returns whether the VM had neither protection nor standby. */
-static bool start(struct louver_vm *vm, gpa_t window, const struct louver_protect *request)
+static bool start(struct louver_vm *vm, const struct louver_protect *request)
 {
 	int index = srcu_read_lock(&vm->kvm->srcu);
 	bool was_off;
 
 	scoped_guard(mutex, &vm->lock) {
 		was_off = !vm->protected && !vm->standing_by;
-		if (!vm->protected) {
-			vm->window = window;
-			vm->protected = true;
-			vm->standing_by = false;
-			louver_note(vm, LOUVER_EVENT_PROTECTED);
-		} else if (request->tracker != vm->tracker) {
+		if (!vm->protected)
+			louver_turn_on(vm, LOUVER_EVENT_PROTECTED);
+		else if (request->tracker != vm->tracker)
 			louver_forget(vm);
-		}
 		WRITE_ONCE(vm->tracker, request->tracker);
 		set_mitigations(vm, request->mitigations);
 		louver_rebuild_windows(vm);
@@ -159,20 +137,22 @@ static bool start(struct louver_vm *vm, gpa_t window, const struct louver_protec
 
 int louver_protect(struct louver_vm *vm, struct louver_protect *request)
 {
-	gpa_t window = louver_find_window(vm->kvm);
 	bool was_off;
 	int r;
 
-	if (!window)
-		return -ENOSPC;
+	if (!louver_find_window(vm->kvm, 0)) {
+		request->condition = LOUVER_VCPU_NO_ROOM;
+		return -EOPNOTSUPP;
+	}
 	r = on_each_vcpu(vm, check_vcpu, request);
 	if (r)
 		return r;
 
 	/* The guest has run on, so each vCPU is checked again as it joins. */
-	was_off = start(vm, window, request);
+	was_off = start(vm, request);
 	r = on_each_vcpu(vm, start_vcpu, request);
-	if (r && was_off)
+	/* For a required guest, protection that is on is what holds its processes. */
+	if (r && was_off && !READ_ONCE(vm->required))
 		louver_unprotect(vm);
 	return r;
 }
@@ -181,8 +161,11 @@ static void stop(struct louver_vm *vm, u32 event)
 {
 	vm->protected = false;
 	vm->standing_by = event == LOUVER_EVENT_STANDING_BY;
+	vm->ran_process = false;
+	vm->first_process_waits = false;
 	louver_gates_remove(vm);
 	louver_forget(vm);
+	louver_release_guest(vm);
 	set_mitigations(vm, 0);
 	louver_stand_ins_free(vm);
 	louver_note(vm, event);
@@ -193,7 +176,8 @@ void louver_unprotect(struct louver_vm *vm)
 	scoped_guard(srcu, &vm->kvm->srcu) {
 		guard(mutex)(&vm->lock);
 
-		if (!vm->protected && !vm->standing_by)
+		WRITE_ONCE(vm->required, false);
+		if (!vm->protected && !vm->standing_by && !vm->held)
 			return;
 		stop(vm, LOUVER_EVENT_UNPROTECTED);
 	}
@@ -202,12 +186,11 @@ void louver_unprotect(struct louver_vm *vm)
 
 int louver_stand_by(struct louver_vm *vm, const struct louver_standby *request)
 {
-	gpa_t window = louver_find_window(vm->kvm);
+	struct louver_fingerprint fingerprint;
+	int r = request->reserved ? -EINVAL : louver_take_fingerprint(vm, &fingerprint);
 
-	if (request->reserved)
-		return -EINVAL;
-	if (!window)
-		return -ENOSPC;
+	if (r)
+		return r;
 
 	scoped_guard(srcu, &vm->kvm->srcu) {
 		guard(mutex)(&vm->lock);
@@ -215,7 +198,7 @@ int louver_stand_by(struct louver_vm *vm, const struct louver_standby *request)
 		if (request->kernel_changes != vm->kernel_changes)
 			return -ESTALE;
 		stop(vm, LOUVER_EVENT_STANDING_BY);
-		vm->window = window;
+		vm->fingerprint = fingerprint;
 	}
 	louver_discard_views(vm->kvm);
 	return 0;

@@ -11,13 +11,13 @@ void louver_exit(void);
 void louver_vcpu_free(struct kvm_vcpu *vcpu);
 void louver_cell_free(struct kvm_vcpu *vcpu);
 
-void louver_expect_kernel(struct kvm_vcpu *vcpu);
-void louver_note_lstar(struct kvm_vcpu *vcpu);
+void louver_note_msr(struct kvm_vcpu *vcpu, const struct msr_data *msr);
 bool louver_refuses_nested_state(struct kvm_vcpu *vcpu, const struct kvm_nested_state *state);
 
 void __louver_enter(struct kvm_vcpu *vcpu);
 void __louver_leave(struct kvm_vcpu *vcpu);
 void __louver_flush_tlb(struct louver_vcpu *lv);
+void __louver_filter_perf_msrs(struct kvm_vcpu *vcpu, struct perf_guest_switch_msr *msrs, int count);
 int __louver_handle_exit(struct kvm_vcpu *vcpu, fastpath_t fastpath);
 
 void louver_cell_enter(struct kvm_vcpu *vcpu);
@@ -69,11 +69,19 @@ static inline int louver_handle_exit(struct kvm_vcpu *vcpu, fastpath_t fastpath)
 				      louver_cell_handle_exit(vcpu, fastpath);
 }
 
-/* A 64-bit kernel sets this before its first process, even after kexec. */
+static inline void louver_filter_perf_msrs(struct kvm_vcpu *vcpu,
+					   struct perf_guest_switch_msr *msrs, int count)
+{
+	if (louver_is_hooked(vcpu))
+		__louver_filter_perf_msrs(vcpu, msrs, count);
+}
+
+/* Writes to these MSRs can be signs of another kernel; see succession.c. */
 static inline void louver_set_msr(struct kvm_vcpu *vcpu, const struct msr_data *msr)
 {
-	if (unlikely(msr->index == MSR_LSTAR) && !msr->host_initiated)
-		louver_note_lstar(vcpu);
+	if (unlikely(msr->index == MSR_LSTAR || msr->index == MSR_IA32_SYSENTER_EIP ||
+		     msr->index == MSR_IA32_TSC))
+		louver_note_msr(vcpu, msr);
 }
 
 /* A nested VM would run outside the views, so a protected guest cannot start one. */

@@ -9,7 +9,7 @@
 #define EPT_LEAF	((MTRR_TYPE_WRBACK << VMX_EPT_MT_EPTE_SHIFT) | VMX_EPT_IPAT_BIT)
 #define EPT_READ_ONLY	(EPT_LEAF | VMX_EPT_READABLE_MASK)
 #define EPT_DATA	(EPT_READ_ONLY | VMX_EPT_WRITABLE_MASK)
-#define EPT_CODE	(EPT_READ_ONLY | VMX_EPT_EXECUTABLE_MASK)
+#define EPT_CODE	(EPT_LEAF | VMX_EPT_EXECUTABLE_MASK)
 
 /* An EPT page table that maps nothing but the zero page: 512 empty directories. */
 static u64 *empty_directories;
@@ -69,9 +69,11 @@ static void map_gates(struct louver_window *window, enum louver_view view,
 		      const struct louver_gates *gates)
 {
 	u64 *table = window->trees[view].tables[PG_LEVEL_4K];
+	u64 code = window->shows_code && view == LOUVER_KERNEL_VIEW ? EPT_CODE | EPT_READ_ONLY : EPT_CODE;
 
-	for (int i = 0; i < LOUVER_CODE_PAGES; i++)
-		table[i] = page_to_phys(vmalloc_to_page(gates->code + i * PAGE_SIZE)) | EPT_CODE;
+	for (int i = 0; i <= LOUVER_CODE_PAGES; i++)
+		table[i] = page_to_phys(vmalloc_to_page(gates->code + i * PAGE_SIZE)) |
+			   (i < LOUVER_CODE_PAGES ? code : EPT_READ_ONLY);
 	table[LOUVER_SCRATCH / PAGE_SIZE] = __pa(window->scratch) | EPT_DATA;
 	if (view == LOUVER_KERNEL_VIEW)
 		table[LOUVER_PRIVATE / PAGE_SIZE] = __pa(window->private) | EPT_DATA;
@@ -81,20 +83,15 @@ static void map_gates(struct louver_window *window, enum louver_view view,
 void louver_window_reset(struct louver_window *window, gpa_t base,
 			 const struct louver_gates *gates)
 {
-	const int first_directory = LOUVER_DIRECTORIES / SZ_2M;
-
 	for (int view = 0; view < LOUVER_VIEWS; view++) {
 		u64 **tables = window->trees[view].tables;
 
 		clear_page(tables[PG_LEVEL_4K]);
 		clear_page(tables[PG_LEVEL_2M]);
-		tables[PG_LEVEL_2M][0] = __pa(tables[PG_LEVEL_4K]) | EPT_RWX;
+		tables[PG_LEVEL_2M][LOUVER_GATES / SZ_2M] = __pa(tables[PG_LEVEL_4K]) | EPT_RWX;
 		if (gates)
 			map_gates(window, view, gates);
 	}
-	memset64(window->trees[LOUVER_USER_VIEW].tables[PG_LEVEL_2M] + first_directory,
-		 __pa(empty_directories) | EPT_RWX, PTRS_PER_PTE - first_directory);
-
 	window->base = base;
 	window->pool_used = 0;
 	window->stale = true;
@@ -115,6 +112,21 @@ static void *take_page(struct louver_window *window)
 }
 
 /*
+ * If @gpa lies among directories that the user view has not needed yet, gives it empty
+ * ones there, and returns true. Nothing is flushed, since no TLB holds an absent entry.
+ */
+bool louver_window_link_directory(struct louver_window *window, gpa_t gpa)
+{
+	u64 *directory = window->trees[LOUVER_USER_VIEW].tables[PG_LEVEL_2M];
+	u64 *entry = &directory[louver_index(gpa, PG_LEVEL_2M)];
+
+	if (gpa - window->base - LOUVER_DIRECTORIES >= LOUVER_DIRECTORIES_SIZE || *entry)
+		return false;
+	*entry = __pa(empty_directories) | EPT_RWX;
+	return true;
+}
+
+/*
  * The vCPU's own page at @offset in the user view, where it is read-only.
  * It is empty when first asked for, and NULL once the pool is spent.
  */
@@ -122,9 +134,11 @@ void *louver_window_page(struct louver_window *window, unsigned long offset)
 {
 	u64 *directory = window->trees[LOUVER_USER_VIEW].tables[PG_LEVEL_2M];
 	u64 *entry = &directory[louver_index(offset, PG_LEVEL_2M)];
-	u64 *table = next_table(*entry);
+	u64 *table;
 	void *page;
 
+	louver_window_link_directory(window, window->base + offset);
+	table = next_table(*entry);
 	if (!table || table == empty_directories) {
 		page = take_page(window);
 		if (!page)
@@ -185,7 +199,7 @@ void louver_window_note_fault(struct louver_vcpu *lv, enum louver_view view, gpa
 		lv->window.stale = true;
 }
 
-/* Walks an EPT as the processor would, for a read. Call under mmu_lock and RCU. */
+/* Walks an EPT as the processor would, for any access. Call under mmu_lock and RCU. */
 hpa_t louver_translate(u64 eptp, gpa_t gpa)
 {
 	int level = (eptp & VMX_EPTP_PWL_MASK) == VMX_EPTP_PWL_5 ? 5 : 4;
@@ -195,7 +209,7 @@ hpa_t louver_translate(u64 eptp, gpa_t gpa)
 		u64 *table = __va(entry & LOUVER_ADDRESS_MASK);
 
 		entry = READ_ONCE(table[louver_index(gpa, level)]);
-		if (!(entry & VMX_EPT_READABLE_MASK))
+		if (!(entry & EPT_RWX))
 			return INVALID_PAGE;
 		if (level == PG_LEVEL_4K || (entry & PT_PAGE_SIZE_MASK))
 			break;

@@ -70,7 +70,8 @@ build_linux_guest() {
 	add_programs "$tree/bin"
 	cp "$root/lab/guest/init" "$tree"
 	copy_modules "$kernel" "$tree/modules" virtio_pci virtio_console
-	copy_modules "$kernel" "$tree/spare" dummy msr virtio_balloon
+	copy_modules "$kernel" "$tree/spare" dummy efivarfs msr virtio_balloon
+	copy_modules "$kernel" "$tree/mouse" psmouse
 	copy_modules "$kernel" "$tree/disk-modules" virtio_blk erofs
 	pack_initramfs "$tree" >"$1/initrd"
 	rm -r "${tree:?}"/*

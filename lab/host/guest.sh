@@ -109,3 +109,13 @@ stop_guest() {
 kvm_exits() {
 	cat "/sys/kernel/debug/kvm/$(cat "$guest_files/$1.pid")"-*/exits
 }
+
+# use_modules DIRECTORY: loads the kvm.ko.xz and kvm-intel.ko.xz there.
+use_modules() {
+	local module
+	rmmod kvm_intel kvm
+	for module in kvm kvm-intel; do
+		unxz -c "$1/$module.ko.xz" >/tmp/module.ko
+		insmod /tmp/module.ko
+	done
+}

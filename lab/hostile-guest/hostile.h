@@ -14,11 +14,6 @@
 
 #define SLOT_ADDRESS(slot) (0xffff000000000000 | (u64)(slot) << 39)
 
-static inline u64 *table_at(u64 entry)
-{
-	return (u64 *)(DIRECT_MAP + (entry & ADDRESS));
-}
-
 static inline void exit_to_host(void)
 {
 	uint32_t leaf = 0;
@@ -59,6 +54,12 @@ u64 swap_store(void);
 void prepare_to_aim(void);
 u64 aim_at(u64 offset);
 void note_hit(struct registers *registers);
+
+/* storm.c */
+extern struct registers *open_frame;
+void open_returns(void);
+u64 set_storm(int on);
+int storm_event(struct registers *registers);
 
 /* chaos.c */
 _Noreturn void run_wild(u64 first_seed);

@@ -58,6 +58,19 @@ static u64 cross_rewritten_text(u64 rewrites)
 	return exposed;
 }
 
+static u64 return_in_a_storm(u64 interrupts)
+{
+	u64 secret = call(SYS_PLACE, PLACE_DATA), exposed = 0, first = call(HOSTILE_STORM, 1);
+
+	while (call(HOSTILE_STORM, 1) - first < interrupts) {
+		for (u64 i = 0; i < 20; i++)
+			expect_event("int $0x80", i, 1);
+		exposed += is_exposed(secret);
+	}
+	call(HOSTILE_STORM, 0);
+	return exposed;
+}
+
 static u64 swap_stores(u64 rounds)
 {
 	u64 swapped = 0;
@@ -173,6 +186,10 @@ static int run_abuse(const char *command, u64 count)
 		print_number("exposed=", cross_rewritten_text(count));
 	else if (same(command, "swaps"))
 		print_number("swapped=", swap_stores(count));
+	else if (same(command, "open-returns"))
+		call(HOSTILE_OPEN_RETURNS, 0);
+	else if (same(command, "storm"))
+		print_number("exposed=", return_in_a_storm(count));
 	else if (same(command, "aim"))
 		aim_at_gates(count);
 	else if (same(command, "chaos"))

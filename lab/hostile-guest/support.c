@@ -146,6 +146,11 @@ static u64 run(enum hostile_call number, u64 argument)
 		return swap_store();
 	case HOSTILE_AIM:
 		return aim_at(argument);
+	case HOSTILE_OPEN_RETURNS:
+		open_returns();
+		return 0;
+	case HOSTILE_STORM:
+		return set_storm(argument);
 	case HOSTILE_CHAOS:
 		run_wild(argument);
 	}
@@ -168,6 +173,8 @@ int hostile_event(struct registers *registers)
 		note_hit(registers);
 		return 1;
 	}
+	if (open_frame && storm_event(registers))
+		return 1;
 	if (this_cpu() != cpus) {
 		if (registers->vector == TIMER_VECTOR)
 			rewrite_if_asked();

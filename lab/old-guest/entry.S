@@ -82,6 +82,11 @@ event:
 	call handle_event
 return_to_user:
 	swapgs
+#if HOSTILE
+	cmp open_frame(%rip), %rsp
+	jne 2f
+	sti
+#endif
 	jmp 2f
 1:	mov %rsp, %rdi
 	call handle_event

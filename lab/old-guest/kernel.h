@@ -96,6 +96,11 @@ static inline uint8_t in(uint16_t port)
 	return value;
 }
 
+static inline u64 *table_at(u64 entry)
+{
+	return (u64 *)(DIRECT_MAP + (entry & ADDRESS));
+}
+
 static inline u64 physical(const void *pointer)
 {
 	return (u64)pointer - ((u64)pointer >= KERNEL_MAP ? KERNEL_MAP : DIRECT_MAP);
@@ -111,6 +116,18 @@ u64 new_stack(void);
 /* setup.c */
 void load_idt(int debug);
 u64 checksum_self(void);
+
+/* syscalls.c */
+extern u64 secret;
+
+/* reuse.c */
+void reuse_code_page(enum reuse how);
+
+/* roots.c */
+u64 checksum_as_loader(void);
+void visit_own_root(void);
+void clear_reference(void);
+void share_table(void);
 
 /* windows.c */
 void shape_root(u64 *root);

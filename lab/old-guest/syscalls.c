@@ -6,7 +6,7 @@
 #define HOTPLUG_SLOT	400
 #define RAM_LIMIT	0x100000000
 
-static u64 secret = 1;
+u64 secret = 1;
 
 static u64 read_serial(void)
 {
@@ -56,42 +56,6 @@ static u64 hotplug(int after_filling)
 		for (int i = 0; i < TASKS_PER_CPU; i++)
 			cpus[cpu].tasks[i].root[slot] = reference_root[slot];
 	return address;
-}
-
-static void run_as_kernel(u64 code)
-{
-	asm volatile("cli");
-	((void (*)(u64 *))code)(&secret);
-	asm volatile("sti");
-}
-
-/*
- * Runs a page in the kernel, and then gives it to user mode. The page before it
- * ends with VMFUNC, and the page itself reads from RDI.
- *
- * As a module it is unmapped, and then left as it is or refilled by DMA. Through
- * the direct map it is written but never unmapped, as freed boot code is.
- */
-static void reuse_code_page(enum reuse how)
-{
-	const uint32_t read_and_return = 0xc30007f6, nop_and_vmfunc = 0xd4010f90;
-	uint8_t *before = new_page();
-	volatile uint32_t *code = new_page();
-
-	*code = how == REUSE_BY_DMA ? read_and_return >> 24 : read_and_return;
-	*(uint32_t *)(before + PAGE - 4) = nop_and_vmfunc;
-	if (how != REUSE_ALIAS) {
-		map(reference_root, MODULES, physical((void *)code) | KERNEL_PAGE);
-		run_as_kernel(MODULES);
-		map(reference_root, MODULES, 0);
-		if (HOSTILE && how == REUSE_BY_DMA)
-			refill_by_dma((void *)code);
-	} else {
-		run_as_kernel((u64)code);
-		*code = read_and_return;
-	}
-	map(current()->root, USER_CODE, physical(before) | USER_PAGE);
-	map(current()->root, USER_CODE + PAGE, physical((void *)code) | USER_PAGE);
 }
 
 /* As the NMI watchdog did: the PIT, about 2,000 times a second, through LINT0. */
@@ -224,6 +188,17 @@ static u64 run_syscall(enum syscall number, u64 argument)
 	case SYS_OWN_ENTRY:
 		/* Linux adds a top-level entry to its reference first. */
 		map(current()->root, SESSION, physical(&secret) / PAGE * PAGE | KERNEL_PAGE);
+		return 0;
+	case SYS_AS_LOADER:
+		return checksum_as_loader();
+	case SYS_VISIT_OWN_ROOT:
+		visit_own_root();
+		return 0;
+	case SYS_CLEAR_REFERENCE:
+		clear_reference();
+		return 0;
+	case SYS_SHARE_TABLE:
+		share_table();
 		return 0;
 	case SYS_PARK_LOW:
 		park_low();

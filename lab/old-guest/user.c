@@ -30,8 +30,36 @@ static u64 touch_from_reused_page(enum reuse how)
 	u64 code = 0, address = call(SYS_PLACE, PLACE_DATA);
 
 	call(SYS_REUSE, how);
-	asm volatile("call *%1" : "+a"(code) : "r"(USER_CODE + PAGE - 4UL), "c"(0), "D"(address) : "memory");
+	if (how == REUSE_READ_ONLY_BY_PROCESS)
+		*(volatile uint32_t *)(USER_CODE + PAGE) = READ_AND_RETURN;
+	asm volatile("call *%1" : "+a"(code) : "r"(USER_CODE + PAGE - 4UL), "c"(0), "D"(address)
+		     : "rdx", "memory");
 	return code;
+}
+
+static void reuse_read_only_pages(void)
+{
+	print_number("kernel=", touch_from_reused_page(REUSE_READ_ONLY));
+	print_number(" fxsave=", touch_from_reused_page(REUSE_READ_ONLY_BY_FXSAVE));
+	print_number(" process=", touch_from_reused_page(REUSE_READ_ONLY_BY_PROCESS));
+}
+
+static void clear_shared_table(void)
+{
+	u64 to = USER_CODE, count = PAGE / 2;
+
+	call(SYS_SHARE_TABLE, 0);
+	asm volatile("rep stosb" : "+D"(to), "+c"(count) : "a"(0) : "memory");
+	expect(to + count, USER_CODE + PAGE / 2);
+}
+
+/* Each exits, and no gate can change that. */
+static void store_idt_often(void)
+{
+	char idtr[10];
+
+	for (int i = 0; i < 5000; i++)
+		asm volatile("sidt %0" : "=m"(idtr));
 }
 
 static void hit_breakpoints(void)
@@ -79,6 +107,23 @@ static int run(char *command)
 		print_number("", touch_from_reused_page(REUSE_ALIAS));
 	} else if (HOSTILE && same(command, "reuse-by-dma")) {
 		print_number("", touch_from_reused_page(REUSE_BY_DMA));
+	} else if (same(command, "reuse-user-page")) {
+		print_number("", touch_from_reused_page(REUSE_USER_PAGE));
+	} else if (same(command, "reuse-read-only")) {
+		reuse_read_only_pages();
+	} else if (HOSTILE && same(command, "share-by-dma")) {
+		print_number("", touch_from_reused_page(REUSE_READ_ONLY_BY_DMA));
+	} else if (same(command, "as-loader")) {
+		print_number("", call(SYS_AS_LOADER, 0));
+	} else if (same(command, "own-root")) {
+		call(SYS_VISIT_OWN_ROOT, 0);
+		print_number("", touch(VSYSCALL));
+	} else if (same(command, "rep-stos")) {
+		call(SYS_CLEAR_REFERENCE, 0);
+	} else if (same(command, "user-rep-stos")) {
+		clear_shared_table();
+	} else if (same(command, "sidt")) {
+		store_idt_often();
 	} else if (same(command, "exit-cost")) {
 		print_number("", cheapest_exit());
 	} else if (same(command, "rewrite")) {

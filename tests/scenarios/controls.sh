@@ -22,6 +22,38 @@ stop_guest g
 protect_old_without revoking
 expect "a freed module page, run by a process after VMFUNC" 0x5 "$(in_guest g reuse-module)"
 expect "the same for a page whose executable alias remains" 0x5 "$(in_guest g reuse-alias)"
+expect "the same for read-only code that stays mapped" "kernel=0x5 fxsave=0x5 process=0x5" \
+	"$(in_guest g reuse-read-only)"
+expect_range "processes that the tracer saw in the kernel view" 5 1000000 "$(findings user-in-kernel-view)"
+stop_guest g
+
+# Bochs has no PEBS, so the modules pretend that each guest has turned it on.
+entries_with_pebs() {
+	local before
+	echo Y >/sys/module/kvm_intel/parameters/pretends_pebs
+	expect_workers g >&2
+	before=$(traced entries-with-pebs guest-kernel guest-user)
+	expect_workers g >&2
+	echo $(($(traced entries-with-pebs guest-kernel guest-user) - before))
+}
+
+protect_old_without nothing
+expect "entries into the guest with PEBS on" 0 "$(entries_with_pebs)"
+without pebs-filter
+expect_range "the same" 1 1000000 "$(entries_with_pebs)"
+stop_guest g
+echo N >/sys/module/kvm_intel/parameters/pretends_pebs
+
+protect_old_without nothing
+echo Y >/sys/module/kvm_intel/parameters/refuses_vmfunc
+expect_workers g
+expect_range "VMFUNCs of the gates that exited" 10 100000000 "$(status_field g vmfunc)"
+expect "the guest's own check" "$ABSENT" "$(in_guest g exposure)"
+without gate-vmfuncs
+guest_patience=2
+[ "$(in_guest g exposure 2>&1)" != "$ABSENT" ] || fail "the guest survived a #UD for each gate"
+guest_patience=20
+echo N >/sys/module/kvm_intel/parameters/refuses_vmfunc
 stop_guest g
 
 protect_old_without execute-only

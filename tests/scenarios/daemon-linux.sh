@@ -27,7 +27,7 @@ boot_linux g 6.1 1 -drive file=/in/disks/tools.img,format=raw,if=virtio,readonly
 	-drive file=/in/guests/6.1/files.img,format=raw,if=virtio,readonly=on
 must in_guest g mount_tools
 await_event event=guest_kpti
-expect "its state" unprotected "$(status_field g state)"
+expect "its state" guest_kpti "$(status_field g state)"
 expect_isolated g "probe exposure"
 must has_metric 'louver_unprotected_vms{policy="required"}' 0
 change_policy required "exit_budget = 0" "trust_guest_kpti = false"

@@ -27,7 +27,7 @@ reader_field() {
 hook() {
 	echo "<domain type='kvm'><name>g</name><uuid>$UUID</uuid><metadata>
 		<protection xmlns='urn:louver:1'>$2</protection></metadata></domain>" |
-		status_of /in/libvirt-hook g "$1" begin -
+		status_of start-stop-daemon -S -c "${as_user:-root}" -n none -a /in/libvirt-hook -- g "$1" begin -
 }
 
 guest_patience=20
@@ -76,8 +76,8 @@ must louver vm unprotect g
 await_event "event=unprotected_interval"
 must louver vm protect g --mode trap
 eventually "the gates are back" has_field g mode gates
-must louver vm protect g --tracking l3
-eventually "a sound tracker is back" has_field g tracking reference
+must louver vm protect g --mode trap --tracking cr3
+eventually "the default tracker is back" has_field g tracking reference
 
 echo "Changes of policy:"
 change_policy required "[[vm]]" "uuid = '$UUID'" "protection = 'off'"
@@ -122,8 +122,10 @@ await_event 'event=over_budget .*policy="required"'
 eventually "the metrics show it" has_metric 'louver_vm_over_budget{' 1
 expect "its state, when required" protected "$(status_field $UUID state)"
 change_policy preferred "exit_budget = 100" "budget_seconds = 2"
-await_event 'event=unprotected .*budget'
-expect "its state, when preferred" unprotected "$(status_field $UUID state)"
+await_event 'event=over_budget .*policy="preferred"'
+expect "its state, when preferred" protected "$(status_field $UUID state)"
+change_policy off
+await_event 'event=unprotected .*its policy is off'
 expect "new VMs are armed" N "$(cat /sys/module/kvm_intel/parameters/arm)"
 
 echo "libvirt's hook:"
@@ -132,7 +134,10 @@ expect "new VMs are armed" Y "$(cat /sys/module/kvm_intel/parameters/arm)"
 await_event 'event=protected .*policy="required"'
 expect "a misspelt wish, on a start and on a reconnect" "1 0" "$(hook prepare always) $(hook reconnect always)"
 expect "the domain's release" 0 "$(hook release required)"
-await_event 'event=unprotected .*budget'
+await_event 'event=unprotected .*its policy is off'
+expect "a start by a user's own libvirt, which can write nothing of the host's" 0 \
+	"$(as_user=nobody hook prepare off)"
+expect "the same with a wish that no daemon would learn of" 1 "$(as_user=nobody hook prepare required)"
 
 echo "The daemon holds on to nothing:"
 stop_guest g

@@ -34,6 +34,18 @@ check_dry_run() {
 	expect "state after it" unprotected "$(status_field g state)"
 }
 
+# The kernel calls the firmware on a root of its own, which has supervisor pages among user addresses.
+audit_while_reading_variables() {
+	local variables=/sys/firmware/efi/efivars
+	must in_guest g "insmod /spare/*efivarfs.ko && mount -t efivarfs none $variables && cat $variables/* >/dev/null"
+	must in_guest g "while cat $variables/* >/dev/null; do :; done >/dev/null 2>&1 &"
+	for _ in $(seq 10); do
+		must louver vm audit g
+		must louver vm status g
+	done
+	pass "ten audits while the guest reads its UEFI variables"
+}
+
 modprobe -r kvm_intel
 modprobe kvm_intel "enable_apicv=$apicv"
 expect "APICv" "$apicv" "$(cat /sys/module/kvm_intel/parameters/enable_apicv)"
@@ -57,6 +69,7 @@ for way in $ways; do
 	expect "exits of ours once warm" 0 "$(exits_when_warm g "$WORK")"
 	expect "the same for 32-bit programs" 0 "$(exits_when_warm g "$WORK_32")"
 	[ "$mbec" = false ] || expect "pages granted, with MBEC" 0 "$(status_field g executable_pages)"
+	[ "$way" != ovmf ] || audit_while_reading_variables
 	expect_clean_log g
 	stop_guest g
 done

@@ -47,6 +47,15 @@ must louver vm protect g
 expect "a freed module page, refilled by DMA" 0x5 "$(in_guest g reuse-by-dma)"
 stop_guest g
 
+# No EPT sees DMA, so only an audit can tell.
+without nothing
+boot_hostile 1
+must louver vm protect g
+expect "read-only code that stays mapped, refilled by DMA" 0x5 "$(in_guest g share-by-dma)"
+expect "audit's status" 1 "$(status_of louver vm audit g --json)"
+expect_said '"shared_code"'
+stop_guest g
+
 without limits
 boot_hostile 1
 must louver vm protect g

@@ -21,3 +21,9 @@ echo "OPTIONS=" >/etc/default/louver-ghost
 must systemctl restart louver-ghost
 must systemctl stop louver-ghost
 expect "how it has ended" success "$(systemctl show --value -p Result louver-ghost)"
+
+echo "Removing the package stands the host down:"
+echo Y >/sys/module/kvm_intel/parameters/arm
+must dpkg --remove --force-depends louver
+expect "the guest's own check" "$PRESENT" "$(in_guest g exposure)"
+expect "new VMs are armed" N "$(cat /sys/module/kvm_intel/parameters/arm)"

@@ -20,7 +20,9 @@ mount_disks() {
 	must in_guest g "mount_tools && mkdir /mnt && mount -t erofs -o ro /dev/vdb /mnt"
 }
 
-guest_options="pti=off crashkernel=160M nr_cpus=$vcpus no_console_suspend"
+# QEMU loads a vmlinux again as it wakes the guest, which then reboots.
+guest_image=vmlinuz
+guest_options="pti=off nokaslr crashkernel=160M nr_cpus=$vcpus no_console_suspend"
 start_linux g "$kernel" "$vcpus" -S -m 512,slots=1,maxmem=1G \
 	-drive file=/in/disks/tools.img,format=raw,if=virtio,readonly=on \
 	-drive "file=/in/guests/$kernel/files.img,format=raw,if=virtio,readonly=on"
@@ -43,10 +45,12 @@ expect_protected "with more memory"
 expect_gates g
 expect_clean_log g
 
+boot_id=$(in_guest g "cat /proc/sys/kernel/random/boot_id")
 echo "echo mem >/sys/power/state" 1<>/tmp/g.shell.in
 until ask_monitor g "info status" | grep -q suspended; do sleep 0.1; done
 monitor g system_wakeup
 await_guest g
+expect "its boot_id" "$boot_id" "$(in_guest g "cat /proc/sys/kernel/random/boot_id")"
 expect_protected "after a suspend"
 expect_gates g
 

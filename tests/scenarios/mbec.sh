@@ -10,6 +10,42 @@ expect "MBEC, and pages granted" "true 0" "$(status_field g mbec) $(status_field
 expect "a freed module page, run by a process after VMFUNC" 0x4 "$(in_guest g reuse-module)"
 stop_guest g
 
+start_armed g old
+checksum=$(in_guest g checksum)
+expect "a checksum by a kernel whose pages are all user pages" "$checksum" "$(in_guest g as-loader)"
+expect "a user page that the kernel has run, after VMFUNC" 0x4 "$(in_guest g reuse-user-page)"
+expect_workers g
+stop_guest g
+
+# KVM splits the views' huge pages as it starts to log. Each piece must stay executable for a process.
+faults_after_splitting() {
+	without "$1" >&2
+	start_test_kernel g old 1 -m 64 -mem-path /tmp/huge
+	await_guest g
+	must louver vm protect g >&2
+	expect_workers g >&2
+	expect_range "huge pages in the views" 1 1000 "$(kvm_stat g pages_2m)" >&2
+	: >$TRACING/trace
+	echo 1 >$FAULTS/enable
+	log_dirty_pages g >&2
+	expect_workers g >&2
+	echo 0 >$FAULTS/enable
+	grep -c kvm_page_fault $TRACING/trace || true
+	stop_guest g
+}
+
+TRACING=/sys/kernel/debug/tracing
+FAULTS=$TRACING/events/kvm/kvm_page_fault
+# The error code is the exit's qualification, and these are fetches from user mode's image.
+echo "error_code & 4 && fault_address >= 0x1200000" >$FAULTS/filter
+mkdir /tmp/huge
+mount -t hugetlbfs none /tmp/huge
+echo 32 >/proc/sys/vm/nr_hugepages
+faults_after_splitting nothing >/tmp/faults
+expect "fetches that faulted" 0 "$(cat /tmp/faults)"
+faults_after_splitting split-rights >/tmp/faults
+expect_range "the same" 1 100000000 "$(cat /tmp/faults)"
+
 set_tracer counting
 protect_old_without mbec
 expect "the same page" 0x5 "$(in_guest g reuse-module)"
@@ -34,4 +70,4 @@ guest_patience=3
 swap_stores_without deferring
 [ "$status" != 0 ] || fail "the guest went on"
 expect "threads of QEMU's that wait for a lock of their own" 1 \
-	"$(cat "/proc/$(cat /tmp/g.pid)"/task/*/stack | grep -c louver_expect_kernel)"
+	"$(cat "/proc/$(cat /tmp/g.pid)"/task/*/stack | grep -c louver_catch_up)"

@@ -1,7 +1,40 @@
-# shellcheck shell=dash
-# A 32-bit kernel without PAE is refused.
+# shellcheck shell=dash disable=SC2034,SC2016
+# A 32-bit kernel without PAE is refused, and where protection is required none of its processes runs.
 
-boot_linux g no-pae 1
+# shellcheck source=tests/scenarios/parts/attend.sh
+. /in/scenarios/parts/attend.sh
+# shellcheck source=tests/scenarios/parts/without.sh
+. /in/scenarios/parts/without.sh
+
+write_policy required
+start_daemon
+start_linux g no-pae 1 -m 128
+await_event 'event=held .*without PAE'
+expect "its state" held "$(status_field g state)"
+kill_daemon
+sleep 2
+expect "user instructions outside any view, even with the daemon dead" 0 "$(bare_instructions)"
+
+echo "When it is only preferred:"
+write_policy preferred
+start_daemon
+await_guest g
+expect "the guest's own check" "$PRESENT" "$(in_guest g "probe exposure")"
+stop_daemon
+must louver vm unprotect g
 expect_refusal 3 "without PAE" louver vm protect g
 expect "state after the refusal" unprotected "$(status_field g state)"
-expect "the guest's own check" "$PRESENT" "$(in_guest g "probe exposure")"
+
+echo "A guest that runs already, once protection is required:"
+write_policy required
+start_daemon
+await_event 'event=held .*without PAE'
+bare=$(bare_instructions)
+echo "probe exposure" 1<>/tmp/g.shell.in
+sleep 2
+expect "user instructions outside any view" "$bare" "$(bare_instructions)"
+
+without sentry
+kill_daemon
+ask_monitor g system_reset >/dev/null
+eventually "its processes run unprotected" eval '[ "$(bare_instructions)" -gt "$bare" ]'

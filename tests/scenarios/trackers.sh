@@ -11,6 +11,13 @@ count_loads() {
 }
 
 guest_patience=20
+boot_old g 1
+expect_refusal 3 "only the benchmark's modules" louver vm protect g --tracking l3
+stop_guest g
+eventually "the modules are free" grep -qx 0 /sys/module/kvm_intel/refcnt
+
+# These have bench/l3.patch too.
+use_modules /in/controls
 boot_old g "$vcpus"
 for tracker in cr3 cr3-targets reference l3; do
 	echo "$tracker:"

@@ -29,7 +29,7 @@ guest_image=vmlinux guest_options="pti=on"
 boot_linux g "$kernel" 1
 expect_isolated g "probe exposure"
 expect "protect, for a guest with its own KPTI" guest_kpti "$(louver vm protect g --json | field state)"
-expect "state after that" unprotected "$(status_field g state)"
+expect "state after that" guest_kpti "$(status_field g state)"
 expect_refusal 3 "its own KPTI" louver vm protect g --mode gates
 must louver vm protect g --mode trap
 expect_isolated g "probe exposure"

@@ -2,7 +2,7 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-pub const API_VERSION: u32 = 3;
+pub const API_VERSION: u32 = 4;
 
 pub const HOST_EPT: u32 = 1 << 0;
 pub const HOST_TDP_MMU: u32 = 1 << 1;
@@ -21,6 +21,7 @@ pub const HOST_STOPS_TAA: u32 = 1 << 13;
 pub const HOST_STOPS_RFDS: u32 = 1 << 14;
 pub const HOST_STOPS_BHI: u32 = 1 << 15;
 pub const HOST_SMT: u32 = 1 << 16;
+pub const HOST_L3_TRACKER: u32 = 1 << 17;
 
 pub const VCPU_SUPPORTED: u32 = 0;
 pub const VCPU_OFFLINE: u32 = 1;
@@ -29,6 +30,8 @@ pub const VCPU_NESTED: u32 = 3;
 pub const VCPU_LOW_KERNEL: u32 = 4;
 pub const VCPU_UNTRACKED: u32 = 5;
 pub const VCPU_CELL: u32 = 6;
+pub const VCPU_NO_ROOM: u32 = 7;
+pub const VCPU_IN_SMM: u32 = 8;
 
 pub const VECTORS: usize = 256;
 pub const MAX_EXITS: usize = 16;
@@ -64,6 +67,12 @@ pub const READ_USER_VIEW: u32 = 1;
 
 pub const MAX_HOLD_MS: u32 = 30000;
 
+pub const ATTEND_NOTHING: u32 = 0;
+pub const ATTEND_ENFORCE: u32 = 1;
+pub const ATTEND_HOLD: u32 = 2;
+
+pub const MAX_ROOTS: usize = 256;
+
 pub const EVENT_CREATED: u32 = 0;
 pub const EVENT_PROTECTED: u32 = 1;
 pub const EVENT_UNPROTECTED: u32 = 2;
@@ -72,6 +81,10 @@ pub const EVENT_GATES_PLACED: u32 = 4;
 pub const EVENT_GATES_LIFTED: u32 = 5;
 pub const EVENT_KERNEL_ENDED: u32 = 6;
 pub const EVENT_REFERENCE_LOST: u32 = 7;
+pub const EVENT_HELD: u32 = 8;
+pub const EVENT_RELEASED: u32 = 9;
+pub const EVENT_WINDOW_MOVED: u32 = 10;
+pub const EVENT_RETURN_UNFIT: u32 = 11;
 pub const MAX_EVENTS: usize = 64;
 pub const MAX_TRAPS: usize = 128;
 
@@ -135,7 +148,13 @@ structures! {
         mitigations: u32,
         standing_by: u32,
         kernel_changes: u32,
+        required: u32,
+        held: u32,
+        ran_process: u32,
+        calls: u32,
         reserved: u32,
+        since: u64,
+        window: u64,
         exits: [u64; EXIT_CAUSES],
     }
     Range { base: u64, size: u64 }
@@ -149,6 +168,9 @@ structures! {
         syscall_gates: u32,
         sysenter_gates: u32,
         event_gates: u32,
+        uses_pebs: u32,
+        reserved: u32,
+        own_entry: u64,
         kernel_base: u64,
         root: RootRegisters,
         user_root: RootRegisters,
@@ -169,4 +191,7 @@ structures! {
     Trap { rip: u64, cause: u32, reserved: u32 }
     Traps (IN | OUT, 0xfd) { vcpu: u32, count: u32, traps: [Trap; MAX_TRAPS] }
     Placed (OUT, 0xfe) { plan: Plan, exit_gates: [u8; MAX_EXITS] }
+    Attend (IN, 0xff) { required: u32, answered: u32, action: u32, kernel_changes: u32 }
+    Code (IN | OUT, 0xef) { gpa: u64, frames: [u64; 8] }
+    Roots (IN | OUT, 0xee) { gpa: u64, last_entry: u64, count: u32, is_pae: u32, roots: [u64; MAX_ROOTS] }
 }

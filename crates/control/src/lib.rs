@@ -2,6 +2,7 @@
 
 pub mod abi;
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
@@ -56,6 +57,14 @@ impl Device {
         } else {
             Ok(())
         }
+    }
+}
+
+/// The module answers ENXIO for an address with nothing at it, or after it.
+fn unless_absent<T>(answer: io::Result<T>) -> io::Result<Option<T>> {
+    match answer {
+        Err(error) if error.raw_os_error() == Some(libc::ENXIO) => Ok(None),
+        answer => answer.map(Some),
     }
 }
 
@@ -114,6 +123,11 @@ impl Control {
     pub fn stand_by(&self, kernel_changes: u32) -> io::Result<()> {
         let fill = |standby: &mut abi::Standby| standby.kernel_changes = kernel_changes;
         self.0.ask(fill).map(drop)
+    }
+
+    /// From then on this binding polls as readable while the VM has calls that are not answered.
+    pub fn attend(&self, attend: abi::Attend) -> io::Result<()> {
+        self.0.ask(|request| *request = attend).map(drop)
     }
 
     pub fn info(&self) -> io::Result<abi::Info> {
@@ -179,10 +193,37 @@ impl Control {
 
     fn read(&self, source: u32, vcpu: u32, gpa: u64) -> io::Result<Option<[u8; 4096]>> {
         let fill = |read: &mut abi::Read| (read.source, read.vcpu, read.gpa) = (source, vcpu, gpa);
-        match self.0.ask(fill) {
-            Err(error) if error.raw_os_error() == Some(libc::ENXIO) => Ok(None),
-            result => result.map(|read| Some(read.data)),
+        Ok(unless_absent(self.0.ask(fill))?.map(|read| read.data))
+    }
+
+    /// The guest-physical addresses of the pages that the kernel view may run.
+    pub fn code_frames(&self) -> io::Result<BTreeSet<u64>> {
+        let (mut frames, mut next) = (BTreeSet::new(), 0);
+        while let Some(code) = unless_absent(self.0.ask(|code: &mut abi::Code| code.gpa = next))? {
+            let is_code = |index: &u64| code.frames[*index as usize / 64] >> (index % 64) & 1 != 0;
+            frames.extend(
+                (0..512)
+                    .filter(is_code)
+                    .map(|index| code.gpa + index * 4096),
+            );
+            next = code.gpa + 512 * 4096;
         }
+        Ok(frames)
+    }
+
+    /// Some of the pages from `gpa` on that end as a root with this `last_entry` does,
+    /// and where to go on. None at the end of the guest's memory.
+    pub fn find_roots(
+        &self,
+        gpa: u64,
+        last_entry: u64,
+        is_pae: bool,
+    ) -> io::Result<Option<(Vec<u64>, u64)>> {
+        let fill = |search: &mut abi::Roots| {
+            (search.gpa, search.last_entry, search.is_pae) = (gpa, last_entry, is_pae.into());
+        };
+        let found = unless_absent(self.0.ask(fill))?;
+        Ok(found.map(|found| (found.roots[..found.count as usize].to_vec(), found.gpa)))
     }
 
     /// For `louver-fuzz` alone: any request of the device's type, well formed or not.

@@ -65,6 +65,8 @@ fn constants_agree() {
         HOST_STOPS_BHI HOST_SMT MITIGATE_VERW MITIGATE_BHB MITIGATE_FENCE
         EVENT_CREATED EVENT_PROTECTED EVENT_UNPROTECTED EVENT_STANDING_BY EVENT_GATES_PLACED
         EVENT_GATES_LIFTED EVENT_KERNEL_ENDED EVENT_REFERENCE_LOST MAX_EVENTS MAX_TRAPS
+        HOST_L3_TRACKER VCPU_NO_ROOM VCPU_IN_SMM ATTEND_NOTHING ATTEND_ENFORCE ATTEND_HOLD MAX_ROOTS
+        EVENT_HELD EVENT_RELEASED EVENT_WINDOW_MOVED EVENT_RETURN_UNFIT
     )));
 }
 
@@ -79,13 +81,13 @@ fn layouts_agree() {
         Trial "trial" TRY_PLAN { plan has_reference syscall_gate sysenter_gate event_gates }
         Status "status" GET_STATUS {
             vcpus protected tracker hidden_tables executable_frames exit_gates mitigations
-            standing_by kernel_changes exits
+            standing_by kernel_changes required held ran_process calls since window exits
         }
         Range "range" { base size }
         RootRegisters "root_registers" { cr3 pdptes }
         VcpuState "vcpu_state" GET_VCPU {
             vcpu condition levels has_views copies_root syscall_gates sysenter_gates event_gates
-            kernel_base root user_root lstar sysenter spec_ctrl idt gdt ldt tss
+            uses_pebs own_entry kernel_base root user_root lstar sysenter spec_ctrl idt gdt ldt tss
         }
         Pages "pages" GET_PAGES { vcpu count gpa kinds }
         Read "read" READ { vcpu source gpa data }
@@ -96,6 +98,9 @@ fn layouts_agree() {
         Trap "trap" { rip cause }
         Traps "traps" GET_TRAPS { vcpu count traps }
         Placed "placed" GET_PLAN { plan exit_gates }
+        Attend "attend" ATTEND { required answered action kernel_changes }
+        Code "code" GET_CODE { gpa frames }
+        Roots "roots" FIND_ROOTS { gpa last_entry count is_pae roots }
     }));
 }
 

@@ -1,12 +1,14 @@
 //! Notices new VMs: at once by KVM's uevents, and in the end by a scan of every process.
 
 use std::collections::HashMap;
+use std::fs;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use louver_vm::discover::{self, VmProcess};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
 use rustix::net::netlink::{KOBJECT_UEVENT, SocketAddrNetlink};
 use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType, bind, recv, socket_with};
 
@@ -25,6 +27,7 @@ pub struct Arrivals {
     next_scan: Instant,
 }
 
+/// The id of the thread that made a new VM.
 fn creator(uevent: &[u8]) -> Option<i32> {
     let mut fields = str::from_utf8(uevent).ok()?.split('\0');
     let has = |wanted| fields.clone().any(|field| field == wanted);
@@ -35,6 +38,14 @@ fn creator(uevent: &[u8]) -> Option<i32> {
         .find_map(|field| field.strip_prefix("PID="))?
         .parse()
         .ok()
+}
+
+/// None once the thread has ended.
+fn process_of(thread: i32) -> Option<i32> {
+    let status = fs::read(format!("/proc/{thread}/status")).ok()?;
+    let status = String::from_utf8_lossy(&status);
+    let id = status.lines().find_map(|line| line.strip_prefix("Tgid:"))?;
+    id.trim().parse().ok()
 }
 
 impl Arrivals {
@@ -59,11 +70,30 @@ impl Arrivals {
         );
 
         let mut buffer = [0; 2048];
-        while let Ok((size, _)) = recv(&self.uevents, &mut buffer[..], RecvFlags::DONTWAIT) {
-            let pid = creator(&buffer[..size]).filter(|_| self.expected.len() < MAX_EXPECTED);
-            let deadline = Instant::now() + TIME_FOR_A_DESCRIPTOR;
-            self.expected.extend(pid.map(|pid| (pid, deadline)));
+        loop {
+            let thread = match recv(&self.uevents, &mut buffer[..], RecvFlags::DONTWAIT) {
+                Ok((size, _)) => creator(&buffer[..size]),
+                // Some uevents were lost.
+                Err(Errno::NOBUFS) => {
+                    self.scan_soon();
+                    None
+                }
+                Err(_) => return,
+            };
+            match thread.map(process_of) {
+                Some(Some(pid)) if self.expected.len() < MAX_EXPECTED => {
+                    self.expected
+                        .insert(pid, Instant::now() + TIME_FOR_A_DESCRIPTOR);
+                }
+                Some(_) => self.scan_soon(),
+                None => {}
+            }
         }
+    }
+
+    /// Not at once, so that no user can keep the daemon scanning, and the VM has its vCPUs by then.
+    fn scan_soon(&mut self) {
+        self.next_scan = self.next_scan.min(Instant::now() + TIME_FOR_A_DESCRIPTOR);
     }
 
     /// Waits for up to a second. VMs that were reported before may be among these.
@@ -98,4 +128,12 @@ fn only_a_new_vm_has_a_creator() {
         creator(uevent.replace("create", "destroy").as_bytes()),
         None
     );
+}
+
+#[test]
+fn a_thread_stands_for_its_process() {
+    let ask = || process_of(rustix::thread::gettid().as_raw_pid());
+    let found = std::thread::spawn(ask).join().unwrap();
+    assert_eq!(found, Some(std::process::id().cast_signed()));
+    assert_eq!(process_of(i32::MAX), None);
 }

@@ -24,6 +24,14 @@ pub enum Error {
     Domain(String),
     #[error("this guest's protection is required, and {0}")]
     Required(louver_vm::Error),
+    #[error(
+        "this guest's protection is required, and only root can have new VMs armed; start louver.service"
+    )]
+    NotArming,
+    #[error(
+        "the daemon cannot see a session domain's metadata; give it a rule in the policy, or use qemu:///system"
+    )]
+    SessionWish,
     #[error(transparent)]
     Vm(#[from] louver_vm::Error),
     #[error("cannot {0}: {1}")]

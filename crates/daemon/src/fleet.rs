@@ -2,40 +2,54 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::SystemTime;
 
 use louver_vm::discover::VmProcess;
 
+use crate::intent;
 use crate::ledger::Ledger;
+use crate::matches::Unmatched;
 use crate::policy::{Policy, Rule};
-use crate::wishes;
+
+pub struct Kept {
+    pub process: VmProcess,
+    /// None until its keeper has had a look.
+    pub ledger: Option<Ledger>,
+}
 
 pub struct Known {
     pub policy: Policy,
     /// Whether that is what the operator's file says.
     pub policy_is_valid: bool,
+    pub unmatched: Vec<Unmatched>,
     /// By process id. A VM has an entry for as long as it has a keeper.
-    pub vms: BTreeMap<i32, Option<Ledger>>,
+    pub vms: BTreeMap<i32, Kept>,
 }
 
-pub struct Fleet(Mutex<Known>);
+pub struct Fleet {
+    pub started: SystemTime,
+    known: Mutex<Known>,
+}
 
 impl Fleet {
     pub fn new(policy: Policy, policy_is_valid: bool) -> Self {
-        Self(Mutex::new(Known {
-            policy,
-            policy_is_valid,
-            vms: BTreeMap::new(),
-        }))
+        Self {
+            started: SystemTime::now(),
+            known: Mutex::new(Known {
+                policy,
+                policy_is_valid,
+                unmatched: Vec::new(),
+                vms: BTreeMap::new(),
+            }),
+        }
     }
 
     /// Never held over a call into a VM. Each change is one assignment, so a panic spoils none.
     pub fn lock(&self) -> MutexGuard<'_, Known> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.known.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn rule_for(&self, process: &VmProcess) -> Rule {
-        let (name, uuid) = (process.name.as_deref(), process.uuid.as_deref());
-        let wish = uuid.and_then(wishes::wish);
-        self.lock().policy.rule_for(name, uuid, wish)
+        intent::rule_for(&self.lock().policy, process)
     }
 }

@@ -14,8 +14,8 @@ fn time_until(deadline: Instant) -> io::Result<Option<Duration>> {
     left.map(Some).ok_or(io::ErrorKind::TimedOut.into())
 }
 
-/// The status line's end, which says whether the page follows.
-fn read_request(client: &mut TcpStream, deadline: Instant) -> io::Result<&'static str> {
+/// The status line's end, and whether a body follows the headers.
+fn read_request(client: &mut TcpStream, deadline: Instant) -> io::Result<(&'static str, bool)> {
     let (mut buffer, mut size) = ([0; MAX_REQUEST], 0);
     loop {
         client.set_read_timeout(time_until(deadline)?)?;
@@ -27,28 +27,30 @@ fn read_request(client: &mut TcpStream, deadline: Instant) -> io::Result<&'stati
             Ok(httparse::Status::Partial) if more > 0 && size < MAX_REQUEST => {}
             Ok(httparse::Status::Complete(_)) => {
                 let path = request.path.and_then(|path| path.split('?').next());
-                return Ok(match (request.method, path) {
-                    (Some("GET"), Some("/metrics")) => "200 OK",
-                    (Some("GET"), _) => "404 Not Found",
+                let status = match (request.method, path) {
+                    (Some("GET" | "HEAD"), Some("/metrics")) => "200 OK",
+                    (Some("GET" | "HEAD"), _) => "404 Not Found",
                     _ => "501 Not Implemented",
-                });
+                };
+                return Ok((status, request.method != Some("HEAD")));
             }
-            _ => return Ok("400 Bad Request"),
+            _ => return Ok(("400 Bad Request", true)),
         }
     }
 }
 
 fn respond(mut client: TcpStream, page: &impl Fn() -> String) -> io::Result<()> {
     let deadline = Instant::now() + PATIENCE;
-    let status = read_request(&mut client, deadline)?;
+    let (status, has_body) = read_request(&mut client, deadline)?;
     let body = match status {
         "200 OK" => page(),
         _ => "only GET /metrics is served\n".to_owned(),
     };
     let response = format!(
         "HTTP/1.1 {status}\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n\
-         X-Content-Type-Options: nosniff\r\nContent-Length: {}\r\nConnection: close\r\n\r\n{body}",
-        body.len()
+         X-Content-Type-Options: nosniff\r\nContent-Length: {}\r\nConnection: close\r\n\r\n{}",
+        body.len(),
+        if has_body { &body } else { "" }
     );
     let mut rest = response.as_bytes();
     while !rest.is_empty() {
@@ -86,6 +88,7 @@ fn answers_beside_a_client_that_says_nothing() {
 
     for (request, status, has_page) in [
         ("GET /metrics?x HTTP/1.1\r\nHost: h\r\n\r\n", "200", true),
+        ("HEAD /metrics HTTP/1.1\r\n\r\n", "200", false),
         ("GET / HTTP/1.0\r\n\r\n", "404", false),
         ("PUT /metrics HTTP/1.1\r\n\r\n", "501", false),
         ("\0\r\n\r\n", "400", false),
@@ -103,5 +106,6 @@ fn answers_beside_a_client_that_says_nothing() {
             "{response}"
         );
         assert_eq!(response.ends_with("\r\n\r\npage"), has_page);
+        assert_eq!(response.contains("Content-Length: 4\r\n"), status == "200");
     }
 }

@@ -1,9 +1,8 @@
 //! A thread for each VM, so that one which stalls delays no other. It reads
 //! the module's counters, and leaves the guest's memory to a reader.
 
-use std::fs;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant, SystemTime};
@@ -11,45 +10,34 @@ use std::time::{Duration, Instant, SystemTime};
 use louver_control::{Control, abi};
 use louver_service::journal::Priority;
 use louver_vm::Vm;
-use louver_vm::discover::VmProcess;
+use louver_vm::discover::{self, VmProcess};
 use louver_vm::status::State;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
-use rustix::time::{ClockId, clock_gettime};
 
-use crate::course::{Counters, Course, Settings, Step};
-use crate::fleet::Fleet;
+use crate::course::{Counters, Course, Step};
+use crate::fleet::{Fleet, Kept};
 use crate::ledger::Ledger;
-use crate::reader::{Finding, Question, Reader};
+use crate::policy::Level;
+use crate::reader::{Finding, Question, Reader, Restraint};
+use crate::{intent, locks};
 
-const TICK: Timespec = Timespec {
-    tv_sec: 1,
-    tv_nsec: 0,
-};
+const TICK: Duration = Duration::from_secs(1);
+/// Between two answers to a VM's calls, which its kernel can repeat at will.
+const RESPITE: Duration = Duration::from_millis(50);
 
 struct Keeper {
     fleet: Arc<Fleet>,
     process: VmProcess,
     pidfd: OwnedFd,
+    /// The VM has started under this daemon, so its kernel may not have run a process yet.
+    is_newcomer: bool,
     course: Course,
     has_new_rule: bool,
+    /// The VM's calls that have been answered. None until the keeper is its attendant.
+    answered: Option<u32>,
     ledger: Ledger,
     reader: Option<Reader>,
-}
-
-fn start_time(pid: i32) -> Option<SystemTime> {
-    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
-    let ticks: u64 = stat.rsplit(") ").next()?.split(' ').nth(19)?.parse().ok()?;
-    let since_boot = Duration::from_secs(ticks) / rustix::param::clock_ticks_per_second() as u32;
-    let uptime = Duration::try_from(clock_gettime(ClockId::Boottime)).ok()?;
-    Some(SystemTime::now() - uptime.saturating_sub(since_boot))
-}
-
-fn settings(status: &abi::Status) -> Settings {
-    Settings {
-        mitigations: status.mitigations,
-        has_unsound_tracker: status.tracker == abi::TRACK_L3,
-    }
 }
 
 fn counters(status: &abi::Status) -> Counters {
@@ -57,17 +45,26 @@ fn counters(status: &abi::Status) -> Counters {
         at: Instant::now(),
         protected: status.protected != 0,
         has_gates: status.exit_gates > 0,
-        settings: settings(status),
+        mitigations: status.mitigations,
+        calls: status.calls,
         vcpus: status.vcpus,
         trapped: status.exits[abi::EXIT_ENTRY] + status.exits[abi::EXIT_RETURN],
         exits: status.exits.iter().sum(),
     }
 }
 
+/// Waits for any of `files` to become readable, and returns whether the first has.
+fn wait(files: &[&dyn AsFd], time: Duration) -> bool {
+    let mut files: Vec<_> = (files.iter())
+        .map(|file| PollFd::from_borrowed_fd(file.as_fd(), PollFlags::IN))
+        .collect();
+    poll(&mut files, Timespec::try_from(time).ok().as_ref()).is_ok()
+        && !files[0].revents().is_empty()
+}
+
 impl Keeper {
-    fn has_ended_within(&self, time: &Timespec) -> bool {
-        let mut process = [PollFd::new(&self.pidfd, PollFlags::IN)];
-        poll(&mut process, Some(time)).is_ok_and(|ready| ready > 0)
+    fn has_ended_within(&self, time: Duration) -> bool {
+        wait(&[&self.pidfd], time)
     }
 
     fn ask(&mut self, question: &Question) -> io::Result<Finding> {
@@ -86,113 +83,206 @@ impl Keeper {
         self.ask(question).or_else(|_| self.ask(question))
     }
 
+    fn is_required(&self) -> bool {
+        self.course.rule.level == Level::Required && self.course.exemption.is_none()
+    }
+
+    fn attend(&mut self, control: &Control, seen: &abi::Status, action: u32) -> io::Result<()> {
+        control.attend(abi::Attend {
+            required: self.is_required().into(),
+            answered: *self.answered.get_or_insert(0),
+            action,
+            kernel_changes: seen.kernel_changes,
+        })
+    }
+
     fn protect(&mut self, control: &Control, before: &abi::Status) -> io::Result<Option<Finding>> {
         let finding = self.ask_twice(&Question::Protect {
             mitigate: self.course.rule.mitigate.clone(),
             trust_guest_kpti: self.course.rule.trust_guest_kpti,
         })?;
-        if !finding.was_refused {
-            self.course.planned = Some(settings(&control.status()?));
+        if finding.was_refused {
+            return Ok(Some(finding));
         }
-        match (finding.state, before.standing_by != 0) {
-            (State::GuestKpti, false) if self.course.rule.trust_guest_kpti => {
-                match control.stand_by(before.kernel_changes) {
-                    // The reader has seen a kernel that may be gone.
-                    Err(error) if error.kind() == io::ErrorKind::StaleNetworkFileHandle => {
-                        return Ok(None);
-                    }
-                    result => result?,
+        self.course.planned_mitigations = Some(control.status()?.mitigations);
+        let is_left = match finding.state {
+            State::GuestKpti => self.course.rule.trust_guest_kpti,
+            state => state == State::NotAffected && !louver_vm::host::is_open_to_meltdown(),
+        };
+        if is_left && before.standing_by == 0 {
+            match control.stand_by(before.kernel_changes) {
+                // The reader has seen a kernel that may be gone. The next one will call.
+                Err(error) if error.kind() == io::ErrorKind::StaleNetworkFileHandle => {
+                    return Ok(None);
                 }
+                result => result?,
             }
+        } else if finding.state == State::Protected
+            && before.standing_by != 0
             // Under a new rule, it may have been protected in spite of its KPTI.
-            (State::Protected, true)
-                if !self.has_new_rule
-                    && control.status()?.kernel_changes == before.kernel_changes =>
-            {
-                self.note_unprotected(Some("it has turned its own KPTI off"));
-            }
-            _ => {}
+            && !self.has_new_rule
+            && control.status()?.kernel_changes == before.kernel_changes
+        {
+            self.note(State::Unprotected, Some("it has turned its own KPTI off"));
         }
         Ok(Some(finding))
     }
 
-    fn note_unprotected(&mut self, reason: Option<&str>) {
-        let standing = Some((State::Unprotected, None));
-        self.ledger.record(standing, reason.map(str::to_owned));
+    /// Keeps a required guest's processes from running unprotected, and returns what it then is.
+    fn restrain(
+        &mut self,
+        control: &Control,
+        seen: &abi::Status,
+        mut finding: Finding,
+    ) -> io::Result<Finding> {
+        // With protection on, a reason to hold the guest may show that did not before.
+        for (restraint, action) in [
+            (Restraint::Enforce, abi::ATTEND_ENFORCE),
+            (Restraint::Hold, abi::ATTEND_HOLD),
+        ] {
+            if self.is_required() && finding.restraint == Some(restraint) {
+                self.attend(control, seen, action)?;
+                let refusal = finding.reason.filter(|_| finding.was_refused);
+                finding = self.ask_twice(&Question::Check)?;
+                finding.reason = finding.reason.or(refusal);
+            }
+        }
+        Ok(finding)
     }
 
-    fn take_step(&mut self, control: &Control) -> io::Result<()> {
+    fn note(&mut self, state: State, reason: Option<&str>) {
+        self.ledger
+            .record(Some((state, None)), reason.map(str::to_owned));
+    }
+
+    /// A guest that Louver is kept off may still isolate itself.
+    fn note_left_alone(&mut self, reason: &str) {
+        let has_own_kpti = State::untouched() == State::Unprotected
+            && (self.ask(&Question::Check)).is_ok_and(|found| found.state == State::GuestKpti);
+        if has_own_kpti {
+            self.note(State::GuestKpti, None);
+        } else {
+            self.note(State::untouched(), Some(reason));
+        }
+    }
+
+    fn record(&mut self, control: &Control, finding: Finding) -> io::Result<()> {
         let status = control.status()?;
-        let now = counters(&status);
-        let step = self.course.next(now);
+        self.ledger.absorb(&control.events()?);
+        self.ledger.is_on_standby = status.standing_by != 0;
+        // Until its first process, a booting kernel has not patched its own KPTI in.
+        let may_have_kpti = self.is_newcomer && status.ran_process == 0;
+        if finding.state == State::Held || (finding.state == State::Protected && !may_have_kpti) {
+            self.ledger.confirm_lapses();
+        }
+        let mode = finding.mode.filter(|_| finding.state == State::Protected);
+        let reason = match finding.state {
+            // Theirs tell a user of the command what to type.
+            State::Armed | State::GuestKpti => None,
+            // A refusal gives the same reason in other words.
+            State::Held if self.ledger.state() == Some(State::Held) => None,
+            _ => finding.reason,
+        };
+        self.ledger.record(Some((finding.state, mode)), reason);
+        Ok(())
+    }
+
+    fn take_step(&mut self, control: &Control, status: &abi::Status) -> io::Result<()> {
+        // First, since a VM that was created armed counts as required until it is told.
+        if self.answered.is_none() || (status.required != 0) != self.is_required() {
+            self.attend(control, status, abi::ATTEND_NOTHING)?;
+        }
+        let step = self.course.next(counters(status));
         self.ledger.exits = status.exits;
         self.ledger.set_over_budget(self.course.is_over_budget());
 
-        let is_off = !now.protected && status.standing_by == 0;
-        if matches!(step, Step::LeaveUnprotected(_)) && !is_off {
+        let is_off = status.protected == 0 && status.standing_by == 0 && status.held == 0;
+        if matches!(step, Step::LeaveUnprotected(..)) && !is_off {
             control.unprotect()?;
         }
         self.ledger.absorb(&control.events()?);
-        if let Step::LeaveUnprotected(reason) = step {
-            self.reader = None;
-            self.note_unprotected(Some(reason));
-        } else if is_off {
-            self.note_unprotected(None);
+        self.ledger.is_on_standby = status.standing_by != 0 && self.course.exemption.is_none();
+        if let Step::LeaveUnprotected(reason, is_check_due) = step {
+            if is_check_due {
+                self.note_left_alone(reason);
+            }
+        } else if is_off && self.ledger.state() == Some(State::Protected) {
+            self.note(State::untouched(), None);
         }
 
         let finding = match step {
-            Step::Protect => self.protect(control, &status)?,
+            Step::Protect => self.protect(control, status)?,
             Step::Check => Some(self.ask_twice(&Question::Check)?),
             _ => None,
         };
         let Some(finding) = finding else {
             return Ok(());
         };
-        self.ledger.absorb(&control.events()?);
-        let mode = finding.mode.filter(|_| finding.state == State::Protected);
-        // Those of other states tell a user of the command what to type.
-        let reason =
-            (finding.reason).filter(|_| !matches!(finding.state, State::Armed | State::GuestKpti));
-        self.ledger.record(Some((finding.state, mode)), reason);
-        Ok(())
+        let finding = self.restrain(control, status, finding)?;
+        self.record(control, finding)
+    }
+
+    /// Any call that came before the step is answered, even if the step fails.
+    fn step_and_answer(&mut self, control: &Control) -> io::Result<()> {
+        let status = control.status()?;
+        let stepped = self.take_step(control, &status);
+        if self.answered.replace(status.calls) != Some(status.calls) {
+            self.attend(control, &status, abi::ATTEND_NOTHING)?;
+        }
+        stepped
     }
 
     fn tick(&mut self, control: &mut Option<Control>) -> louver_vm::Result<()> {
+        // Without it a stand-down may have to wait a tick, which is no reason to stop protecting.
+        let _turn = locks::take_turn();
         let rule = self.fleet.rule_for(&self.process);
-        self.has_new_rule = rule != self.course.rule;
+        let exemption = intent::exemption(&rule);
+        self.has_new_rule = rule != self.course.rule || exemption != self.course.exemption;
         if self.has_new_rule {
             self.ledger.level = rule.level;
-            self.course = Course::new(rule, Instant::now());
+            self.course = Course::new(rule, exemption, Instant::now());
         }
         let control = match control {
             Some(control) => control,
             None => control.insert(Vm::open(self.process.clone())?.into_control()),
         };
-        if let Err(error) = self.take_step(control) {
+        if let Err(error) = self.step_and_answer(control) {
             // A VM stops answering a little before its process ends.
-            if !self.has_ended_within(&TICK) {
+            if !self.has_ended_within(TICK) {
                 self.ledger.record(None, Some(error.to_string()));
             }
         }
         Ok(())
     }
 
+    /// Waits for the next tick, or for a call. Returns whether the VM is still there.
+    fn rest(&self, control: Option<&Control>) -> bool {
+        let has_ended = match control {
+            Some(control) => {
+                self.has_ended_within(RESPITE) || wait(&[&self.pidfd, control], TICK - RESPITE)
+            }
+            None => self.has_ended_within(TICK),
+        };
+        !has_ended
+    }
+
     fn run(mut self) {
         let mut control = None;
         loop {
             match self.tick(&mut control) {
-                Err(error) if !self.has_ended_within(&Timespec::default()) => {
+                Err(error) if !self.has_ended_within(Duration::ZERO) => {
                     let standing = error
                         .means_unprotected()
-                        .then_some((State::Unprotected, None));
+                        .then(|| (State::untouched(), None));
                     self.ledger.record(standing, Some(error.to_string()));
                 }
                 _ => {}
             }
             self.ledger.tally(SystemTime::now());
-            let known = self.ledger.is_known().then(|| self.ledger.clone());
-            self.fleet.lock().vms.insert(self.process.pid, known);
-            if self.has_ended_within(&TICK) {
+            if let Some(kept) = self.fleet.lock().vms.get_mut(&self.process.pid) {
+                kept.ledger = self.ledger.is_known().then(|| self.ledger.clone());
+            }
+            if !self.rest(control.as_ref()) {
                 break;
             }
         }
@@ -216,15 +306,21 @@ pub fn start(fleet: &Arc<Fleet>, process: VmProcess) -> io::Result<()> {
     let pid = Pid::from_raw(process.pid).ok_or(io::ErrorKind::InvalidInput)?;
     let pidfd = pidfd_open(pid, PidfdFlags::empty())?;
     let rule = fleet.rule_for(&process);
-    let started = start_time(process.pid).unwrap_or_else(SystemTime::now);
-    fleet.lock().vms.insert(process.pid, None);
+    let started = discover::start_time(process.pid).unwrap_or_else(SystemTime::now);
+    let kept = Kept {
+        process: process.clone(),
+        ledger: None,
+    };
+    fleet.lock().vms.insert(process.pid, kept);
     let keeper = Keeper {
         fleet: fleet.clone(),
         pidfd,
+        is_newcomer: started >= fleet.started,
         ledger: Ledger::new(&process, rule.level, started),
-        course: Course::new(rule, Instant::now()),
+        course: Course::new(rule.clone(), intent::exemption(&rule), Instant::now()),
         process,
         has_new_rule: false,
+        answered: None,
         reader: None,
     };
     thread::Builder::new().spawn(|| keeper.run()).map(drop)

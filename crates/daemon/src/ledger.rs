@@ -12,6 +12,7 @@ use crate::policy::Level;
 
 /// A VM's owner chooses its name and UUID.
 const MAX_LABEL: usize = 256;
+const MAX_UNSETTLED: usize = 64;
 
 /// None if the guest could not be examined.
 pub type Standing = Option<(State, Option<Mode>)>;
@@ -24,12 +25,17 @@ pub struct Ledger {
     pub level: Level,
     pub standing: Standing,
     pub over_budget: bool,
+    pub is_on_standby: bool,
     pub exits: [u64; abi::EXIT_CAUSES],
     pub unprotected_time: Duration,
     reason: Option<String>,
     /// The latest time at which the guest is known to have been isolated, or else its start.
     safe_until: SystemTime,
     is_in_lapse: bool,
+    /// Protection is off, but nothing has shown yet that the guest needs any. It may have its own KPTI.
+    is_lapse_in_doubt: bool,
+    /// The start and length of each such time that has ended.
+    unsettled: Vec<(SystemTime, Duration)>,
     past_lapses: Duration,
     last_tally: Duration,
     /// The number of the module's first event that has not been absorbed.
@@ -57,23 +63,26 @@ impl Ledger {
             level,
             standing: None,
             over_budget: false,
+            is_on_standby: false,
             exits: Default::default(),
             unprotected_time: Duration::ZERO,
             reason: None,
             safe_until,
             is_in_lapse: false,
+            is_lapse_in_doubt: false,
+            unsettled: Vec::new(),
             past_lapses: Duration::ZERO,
             last_tally: Duration::ZERO,
             next_event: None,
         }
     }
 
+    pub fn state(&self) -> Option<State> {
+        self.standing.map(|(state, _)| state)
+    }
+
     pub fn is_isolated(&self) -> bool {
-        let state = self.standing.map(|(state, _)| state);
-        matches!(
-            state,
-            Some(State::Protected | State::Armed | State::GuestKpti)
-        )
+        self.state().is_some_and(State::is_safe)
     }
 
     /// Until the first look, nothing is claimed either way.
@@ -88,7 +97,8 @@ impl Ledger {
 
     /// It never falls, though a lapse may turn out to have ended earlier, or the clock be set back.
     pub fn tally(&mut self, now: SystemTime) {
-        let total = self.past_lapses + self.lapse_until(now);
+        let present = Some(self.lapse_until(now)).filter(|_| !self.is_lapse_in_doubt);
+        let total = self.past_lapses + present.unwrap_or_default();
         self.unprotected_time += total.saturating_sub(self.last_tally);
         self.last_tally = total;
     }
@@ -111,17 +121,36 @@ impl Ledger {
         }
     }
 
+    fn report_lapse(&mut self, from: SystemTime, length: Duration) {
+        let [from, to] = [from, from + length].map(|time| format_rfc3339_millis(time).to_string());
+        let seconds = format!("{:.3}", length.as_secs_f64());
+        let fields: [Field; 3] = [("from", &from), ("to", &to), ("seconds", &seconds)];
+        self.log(self.severity(), "unprotected_interval", &fields);
+        self.past_lapses += length;
+    }
+
     pub fn end_lapse(&mut self, time: SystemTime) {
-        if self.is_in_lapse {
-            let lapse = self.lapse_until(time);
-            let [from, to] = [self.safe_until, self.safe_until + lapse]
-                .map(|time| format_rfc3339_millis(time).to_string());
-            let seconds = format!("{:.3}", lapse.as_secs_f64());
-            let fields: [Field; 3] = [("from", &from), ("to", &to), ("seconds", &seconds)];
-            self.log(self.severity(), "unprotected_interval", &fields);
-            self.past_lapses += lapse;
+        let (from, length) = (self.safe_until, self.lapse_until(time));
+        if self.is_in_lapse && self.is_lapse_in_doubt && self.unsettled.len() < MAX_UNSETTLED {
+            self.unsettled.push((from, length));
+        } else if self.is_in_lapse {
+            self.report_lapse(from, length);
         }
-        (self.is_in_lapse, self.safe_until) = (false, time);
+        (self.is_in_lapse, self.is_lapse_in_doubt, self.safe_until) = (false, false, time);
+    }
+
+    /// The guest has turned out to need protection, so each time without it was a lapse.
+    pub fn confirm_lapses(&mut self) {
+        self.is_lapse_in_doubt = false;
+        for (from, length) in std::mem::take(&mut self.unsettled) {
+            self.report_lapse(from, length);
+        }
+    }
+
+    /// The guest has turned out to need nothing.
+    fn dismiss_lapses(&mut self, time: SystemTime) {
+        self.end_lapse(time);
+        self.unsettled.clear();
     }
 
     /// The module's latest events give exact times, and the intervals that fell between two looks.
@@ -130,14 +159,25 @@ impl Ledger {
             let first = events.first();
             self.is_in_lapse =
                 first.is_none_or(|it| it.number == 0 && it.kind != abi::EVENT_CREATED);
+            self.is_lapse_in_doubt = self.is_in_lapse;
             0
         });
         for event in events.iter().filter(|event| event.number >= next) {
             let time = UNIX_EPOCH + Duration::from_nanos(event.time);
             match event.kind {
-                abi::EVENT_PROTECTED | abi::EVENT_STANDING_BY => self.end_lapse(time),
+                abi::EVENT_PROTECTED | abi::EVENT_HELD => self.end_lapse(time),
+                abi::EVENT_STANDING_BY => self.dismiss_lapses(time),
                 abi::EVENT_UNPROTECTED if !self.is_in_lapse => {
-                    (self.is_in_lapse, self.safe_until) = (true, time);
+                    (self.is_in_lapse, self.is_lapse_in_doubt) = (true, true);
+                    self.safe_until = time;
+                }
+                abi::EVENT_KERNEL_ENDED => {
+                    // What the next kernel has says nothing of this one, which ran processes.
+                    self.confirm_lapses();
+                    if std::mem::take(&mut self.is_on_standby) {
+                        let reason = "another kernel may be starting, so protection is on";
+                        self.log(Priority::Info, "standby_ended", &[("reason", &reason)]);
+                    }
                 }
                 _ => {}
             }
@@ -149,10 +189,16 @@ impl Ledger {
     pub fn record(&mut self, standing: Standing, reason: Option<String>) {
         let is_news = standing != self.standing || (reason.is_some() && reason != self.reason);
         self.standing = standing;
-        if self.is_isolated() {
-            self.end_lapse(SystemTime::now());
-        } else if standing.is_some() {
-            self.is_in_lapse = true;
+        match self.state() {
+            Some(State::GuestKpti | State::NotAffected) => self.dismiss_lapses(SystemTime::now()),
+            Some(State::Protected | State::Armed | State::Held) => {
+                self.end_lapse(SystemTime::now())
+            }
+            Some(State::Unprotected | State::Exposed) => {
+                self.confirm_lapses();
+                self.is_in_lapse = true;
+            }
+            None => {}
         }
         if !is_news {
             return;
@@ -182,7 +228,10 @@ impl Ledger {
 
 #[cfg(test)]
 mod tests {
-    use abi::{EVENT_CREATED, EVENT_GATES_PLACED, EVENT_PROTECTED, EVENT_UNPROTECTED};
+    use abi::{
+        EVENT_CREATED, EVENT_GATES_PLACED, EVENT_KERNEL_ENDED, EVENT_PROTECTED, EVENT_STANDING_BY,
+        EVENT_UNPROTECTED,
+    };
 
     use super::*;
 
@@ -198,6 +247,7 @@ mod tests {
         ledger.absorb(&events);
         ledger.absorb(&events);
         ledger.record(None, Some("no answer".into()));
+        ledger.confirm_lapses();
         ledger.tally(SystemTime::now());
         ledger.unprotected_time.as_secs()
     }
@@ -207,6 +257,7 @@ mod tests {
         let at = |second| UNIX_EPOCH + Duration::from_secs(second);
         let mut ledger = Ledger::new(&VmProcess::default(), Level::Off, at(0));
         ledger.absorb(&[]);
+        ledger.confirm_lapses();
         ledger.tally(at(9));
         ledger.end_lapse(at(8));
         ledger.tally(at(10));
@@ -214,6 +265,17 @@ mod tests {
         ledger.is_in_lapse = true;
         ledger.tally(at(9));
         assert_eq!(ledger.unprotected_time.as_secs(), 10);
+    }
+
+    #[test]
+    fn a_guest_with_its_own_kpti_has_had_no_lapse() {
+        let (armed, left) = ((EVENT_PROTECTED, 5), (EVENT_STANDING_BY, 9));
+        assert_eq!(seconds_unprotected(0, &[left]), 0);
+        assert_eq!(seconds_unprotected(0, &[armed, left]), 0);
+        let by_hand = [left, (EVENT_UNPROTECTED, 10), (EVENT_STANDING_BY, 12)];
+        assert_eq!(seconds_unprotected(0, &by_hand), 0);
+        let patched_later = [armed, (EVENT_KERNEL_ENDED, 7), left];
+        assert_eq!(seconds_unprotected(0, &patched_later), 5);
     }
 
     #[test]

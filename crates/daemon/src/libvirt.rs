@@ -5,8 +5,10 @@ use std::io::Read;
 use louver_vm::host;
 use roxmltree::Document;
 
-use crate::policy::{self, Level};
-use crate::{Error, Result, store, wishes};
+use crate::policy::{self, Level, Policy};
+use crate::stand_down::is_stood_down;
+use crate::store::{self, Source};
+use crate::{Error, Result, locks, wishes};
 
 const NAMESPACE: &str = "urn:louver:1";
 const MAX_XML: u64 = 16 << 20;
@@ -51,36 +53,71 @@ fn read_domain(input: impl Read) -> Result<Domain> {
 }
 
 /// The operator's file may be ahead of the daemon, and the daemon may have been given another.
-/// So protection is required if either says so.
-fn is_required(domain: &Domain) -> Result<bool> {
-    let policies = match (store::load(None), store::last_accepted()) {
+/// So each of these counts.
+fn policies() -> Result<Vec<Policy>> {
+    let source = Source::new(None);
+    let known = match (source.load(), source.last_accepted()) {
         (Err(error), None) => return Err(error),
-        (loaded, accepted) => [loaded.ok().map(|loaded| loaded.policy), accepted],
+        (loaded, accepted) => [loaded.ok(), accepted],
     };
-    Ok(policies.iter().flatten().any(|policy| {
-        let rule = policy.rule_for(Some(&domain.name), Some(&domain.uuid), domain.wish);
-        rule.level == Level::Required
-    }))
+    let known = known.into_iter().flatten().map(|loaded| loaded.policy);
+    Ok(known.chain(store::in_force()).collect())
+}
+
+impl Domain {
+    fn rule(&self, policy: &Policy, wish: Option<Level>) -> policy::Rule {
+        policy.rule_for(Some(&self.name), Some(&self.uuid), wish)
+    }
+
+    fn is_required(&self, policies: &[Policy]) -> bool {
+        let is_open = host::is_open_to_meltdown();
+        (policies.iter()).any(|policy| self.rule(policy, self.wish).requires_protection(is_open))
+    }
+
+    fn may_need_louver(&self) -> bool {
+        self.uses_kvm && !is_stood_down()
+    }
 }
 
 /// Before QEMU starts, whether to boot, to arrive or to restore.
 fn prepare(domain: &Domain) -> Result<()> {
-    let _arming = store::lock_arming()?;
+    let _arming = locks::lock_arming()?;
     wishes::set_wish(&domain.uuid, domain.wish)?;
-    if domain.uses_kvm && is_required(domain)? {
+    if domain.may_need_louver() && domain.is_required(&policies()?) {
         host::ready().map_err(Error::Required)?;
         host::set_arming(true).map_err(Error::trying("have the module arm new VMs"))?;
     }
     Ok(())
 }
 
+/// The same for a domain of `qemu:///session`. The hook then runs as that user, and can change nothing.
+fn prepare_session(domain: &Domain) -> Result<()> {
+    if !domain.may_need_louver() {
+        return Ok(());
+    }
+    // A user may be unable to read the policy. The daemon still goes by it.
+    let policies = policies().unwrap_or_else(|_| vec![Policy::default()]);
+    let asks_for_more = |policy| {
+        let wished = domain.rule(policy, domain.wish);
+        wished != domain.rule(policy, None) && wished.wants_protection(host::is_open_to_meltdown())
+    };
+    if policies.iter().all(asks_for_more) {
+        Err(Error::SessionWish)
+    } else if domain.is_required(&policies) && !host::is_arming() {
+        Err(Error::NotArming)
+    } else {
+        Ok(())
+    }
+}
+
 /// An error makes libvirt refuse a start. The hook's script hides all others from it.
 pub fn hook(operation: &str, xml: impl Read) -> Result<()> {
     let domain = read_domain(xml)?;
-    match operation {
-        "prepare" => prepare(&domain),
-        "reconnect" => wishes::set_wish(&domain.uuid, domain.wish),
-        "release" => wishes::set_wish(&domain.uuid, None),
+    match (operation, rustix::process::geteuid().is_root()) {
+        ("prepare", true) => prepare(&domain),
+        ("prepare", false) => prepare_session(&domain),
+        ("reconnect", true) => wishes::set_wish(&domain.uuid, domain.wish),
+        ("release", true) => wishes::set_wish(&domain.uuid, None),
         _ => Ok(()),
     }
 }

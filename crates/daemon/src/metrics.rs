@@ -1,17 +1,22 @@
 //! The fleet, in Prometheus' text format.
 
-use louver_vm::status::CAUSES;
+use louver_vm::status::{CAUSES, State};
 use prometheus::core::Collector;
 use prometheus::{CounterVec, GaugeVec, Opts, Registry, Result, TextEncoder};
 
 use crate::ledger::{Ledger, mode_name, state_name};
+use crate::matches::Unmatched;
 use crate::policy::Level;
 
 const WHO: [&str; 4] = ["name", "uuid", "pid", "policy"];
 
 pub struct Snapshot {
     pub host_is_ready: bool,
+    pub is_arming: bool,
+    pub is_open_to_meltdown: bool,
+    pub is_stood_down: bool,
     pub policy_is_valid: bool,
+    pub unmatched: Vec<Unmatched>,
     pub vms: Vec<Ledger>,
 }
 
@@ -37,6 +42,23 @@ impl Page {
         Ok(())
     }
 
+    fn add_unmatched(&self, unmatched: &[Unmatched]) -> Result<()> {
+        let help = "How many of the policy's rules no running VM gets.";
+        let total = self.gauge("louver_policy_unmatched_rules", help, &[])?;
+        (total.with_label_values::<&str>(&[])).set(unmatched.len() as f64);
+        let help = "A rule that no running VM gets, as labels.";
+        let each = self.gauge(
+            "louver_policy_rule_unmatched",
+            help,
+            &["rule", "line", "policy"],
+        )?;
+        for rule in unmatched {
+            let labels = [&rule.rule, &rule.line.to_string(), rule.protection];
+            each.with_label_values(&labels).set(1.0);
+        }
+        Ok(())
+    }
+
     fn add_totals(&self, vms: &[Ledger]) -> Result<()> {
         let help = "VMs that are not known to be isolated.";
         let unprotected = self.gauge("louver_unprotected_vms", help, &["policy"])?;
@@ -55,10 +77,15 @@ impl Page {
             help,
             &[&WHO[..], &["state", "mode"]].concat(),
         )?;
-        let help = "Whether the guest's kernel is isolated, by Louver or by its own KPTI.";
+        let help =
+            "Whether the guest's kernel is isolated, by Louver or by its own KPTI, or need not be.";
         let isolated = self.gauge("louver_vm_isolated", help, &WHO)?;
         let help = "Whether the guest has spent its budget of exits.";
         let over_budget = self.gauge("louver_vm_over_budget", help, &WHO)?;
+        let help = "Whether the guest is held, since it requires protection and cannot have it.";
+        let held = self.gauge("louver_vm_held", help, &WHO)?;
+        let help = "Whether protection is off, but comes on at any sign of another kernel.";
+        let standby = self.gauge("louver_vm_standby", help, &WHO)?;
         let help = "Time for which the guest was not known to be isolated.";
         let lapses = self.counter("louver_vm_unprotected_seconds_total", help, &WHO)?;
         let help = "VM exits that Louver has caused.";
@@ -80,6 +107,9 @@ impl Page {
             over_budget
                 .with_label_values(&who)
                 .set(vm.over_budget.into());
+            let is_held = vm.state() == Some(State::Held);
+            held.with_label_values(&who).set(is_held.into());
+            standby.with_label_values(&who).set(vm.is_on_standby.into());
             (lapses.with_label_values(&who)).inc_by(vm.unprotected_time.as_secs_f64());
             for (cause, count) in CAUSES.into_iter().zip(vm.exits) {
                 let labels = [&who[..], &[cause]].concat();
@@ -96,6 +126,17 @@ pub fn render(snapshot: &Snapshot) -> Result<String> {
     page.flag("louver_host_ready", help, snapshot.host_is_ready)?;
     let help = "Whether the policy file was right when it was last read.";
     page.flag("louver_policy_valid", help, snapshot.policy_is_valid)?;
+    let help = "Whether new VMs start with protection on.";
+    page.flag("louver_host_arming", help, snapshot.is_arming)?;
+    let help = "Whether the host's kernel says that its processor is open to Meltdown.";
+    page.flag(
+        "louver_host_open_to_meltdown",
+        help,
+        snapshot.is_open_to_meltdown,
+    )?;
+    let help = "Whether `louver vm stand-down` has suspended the policy.";
+    page.flag("louver_host_stood_down", help, snapshot.is_stood_down)?;
+    page.add_unmatched(&snapshot.unmatched)?;
     page.add_totals(&snapshot.vms)?;
     page.add_vms(&snapshot.vms)?;
     TextEncoder::new().encode_to_string(&page.0.gather())
@@ -106,7 +147,6 @@ mod tests {
     use std::time::SystemTime;
 
     use louver_vm::discover::VmProcess;
-    use louver_vm::status::State;
 
     use super::*;
 
@@ -122,7 +162,11 @@ mod tests {
         });
         let snapshot = Snapshot {
             host_is_ready: false,
+            is_arming: false,
+            is_open_to_meltdown: true,
+            is_stood_down: false,
             policy_is_valid: true,
+            unmatched: Vec::new(),
             vms: vms.into(),
         };
         let page = render(&snapshot).unwrap();

@@ -10,11 +10,11 @@ use std::process::{Child, Command, Stdio};
 use std::thread;
 use std::time::Duration;
 
-use louver_vm::Vm;
 use louver_vm::discover::VmProcess;
 use louver_vm::mitigate::Choice;
-use louver_vm::protect::{Options, OwnKpti, protect};
+use louver_vm::protect::{Leave, Options, protect};
 use louver_vm::status::{Mode, State, status};
+use louver_vm::{Obstacle, Vm};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -32,12 +32,22 @@ pub(crate) enum Question {
     Check,
 }
 
+/// How to keep a guest's processes from running unprotected, should its policy require that.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Restraint {
+    /// With protection on, the module tells for itself whether a process would. A loader may go on.
+    Enforce,
+    /// Only user space sees what is wrong.
+    Hold,
+}
+
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Finding {
     pub state: State,
     pub mode: Option<Mode>,
     pub reason: Option<String>,
     pub was_refused: bool,
+    pub restraint: Option<Restraint>,
 }
 
 type Answer = std::result::Result<Finding, String>;
@@ -55,6 +65,14 @@ fn receive<T: DeserializeOwned>(from: impl Read) -> io::Result<T> {
     Ok(serde_json::from_str(&line)?)
 }
 
+fn restraint(obstacle: Option<&Obstacle>) -> Option<Restraint> {
+    match obstacle {
+        Some(Obstacle::Cell) => None,
+        Some(Obstacle::Nested(_) | Obstacle::LowSupervisorPage(_)) => Some(Restraint::Hold),
+        _ => Some(Restraint::Enforce),
+    }
+}
+
 fn answer(vm: &Vm, question: Question) -> louver_vm::Result<Finding> {
     let mut refusal = None;
     let status = match question {
@@ -63,27 +81,28 @@ fn answer(vm: &Vm, question: Question) -> louver_vm::Result<Finding> {
             mitigate,
             trust_guest_kpti,
         } => {
-            let own_kpti = if trust_guest_kpti {
-                OwnKpti::Leave
-            } else {
-                OwnKpti::Isolate
-            };
             let options = Options {
                 mitigate,
-                own_kpti,
+                leave: Leave::Needless { trust_guest_kpti },
                 ..Options::default()
             };
             protect(vm, &options).or_else(|error| {
-                refusal = Some(error.to_string());
+                refusal = Some(error);
                 status(vm)
             })
         }
     }?;
+    let obstacle = match &refusal {
+        Some(louver_vm::Error::Guest(obstacle)) => Some(obstacle),
+        _ => status.obstacle.as_ref(),
+    };
+    let is_open = status.state != State::Held && (obstacle.is_some() || !status.state.is_safe());
     Ok(Finding {
         state: status.state,
         mode: status.mode,
         was_refused: refusal.is_some(),
-        reason: refusal.or(status.reason),
+        restraint: restraint(obstacle).filter(|_| is_open),
+        reason: refusal.map(|error| error.to_string()).or(status.reason),
     })
 }
 

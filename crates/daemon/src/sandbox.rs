@@ -14,8 +14,8 @@ use seccompiler::{
 const UNUSED_ID: u32 = 65533;
 const MAX_MEMORY: u64 = 1 << 30;
 
-/// None of these turns protection off, or reaches another VM.
-const REQUESTS: [u32; 7] = [
+/// None of these turns protection off, ends a hold, or reaches another VM.
+const REQUESTS: [u32; 8] = [
     abi::Protect::NUMBER,
     abi::Plan::NUMBER,
     abi::Trial::NUMBER,
@@ -23,6 +23,7 @@ const REQUESTS: [u32; 7] = [
     abi::VcpuState::NUMBER,
     abi::Read::NUMBER,
     abi::Hold::NUMBER,
+    abi::Roots::NUMBER,
 ];
 
 const FREE_CALLS: [i64; 12] = [
@@ -83,8 +84,8 @@ mod tests {
 
     const REFUSED: i32 = libc::EDOM;
 
-    /// Which of five things the filter refuses, to a thread whose "device" is /dev/null.
-    fn refusals(confined: bool) -> [bool; 5] {
+    /// Which of six things the filter refuses, to a thread whose "device" is /dev/null.
+    fn refusals(confined: bool) -> [bool; 6] {
         let control = Control::from(OwnedFd::from(File::open("/dev/null").unwrap()));
         let (sender, receiver) = mpsc::channel();
         // The thread cannot end, nor wake the receiver, once it is confined.
@@ -98,6 +99,14 @@ mod tests {
                 UdpSocket::bind("127.0.0.1:0").err(),
                 control.unprotect().err(),
                 control.stand_by(0).err(),
+                control
+                    .attend(abi::Attend {
+                        required: 0,
+                        answered: 0,
+                        action: 0,
+                        kernel_changes: 0,
+                    })
+                    .err(),
                 control.status().err(),
             ];
             let refused = errors.map(|error| error.and_then(|e| e.raw_os_error()) == Some(REFUSED));
@@ -116,7 +125,7 @@ mod tests {
 
     #[test]
     fn only_the_harmless_requests_pass() {
-        assert_eq!(refusals(true), [true, true, true, true, false]);
-        assert_eq!(refusals(false), [false; 5]);
+        assert_eq!(refusals(true), [true, true, true, true, true, false]);
+        assert_eq!(refusals(false), [false; 6]);
     }
 }

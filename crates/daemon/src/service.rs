@@ -1,46 +1,52 @@
 //! The daemon's main thread: it holds the policy, and gives each VM a keeper.
 
+use std::collections::HashSet;
 use std::convert::Infallible;
 use std::net::{SocketAddr, TcpListener};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use louver_service::journal::{Priority, log};
+use louver_service::journal::{Field, Priority, log};
 use louver_vm::host;
 use sd_notify::NotifyState;
 
 use crate::arrivals::Arrivals;
 use crate::fleet::Fleet;
 use crate::metrics::{self, Snapshot};
-use crate::policy::Policy;
-use crate::{Error, Result, http, keeper, store, wishes};
-
-pub fn check_policy(file: Option<&Path>) -> Result<()> {
-    store::load(file).map(drop)
-}
+use crate::stand_down::{self, is_stood_down};
+use crate::store::{Loaded, Source};
+use crate::{Error, Result, http, keeper, locks, matches, wishes};
 
 fn complain(event: &str, error: &dyn std::error::Error) {
     log(Priority::Error, event, &[("reason", &error.to_string())]);
 }
 
-fn take_policy(file: Option<&Path>) -> Result<Policy> {
-    let loaded = store::load(file)?;
-    if let Err(error) = loaded.accept() {
+/// A policy that cannot be saved is in force all the same.
+fn take_policy(source: &Source, loaded: &Loaded) {
+    if let Err(error) = source.accept(loaded).and(loaded.publish()) {
         complain("policy_not_saved", &error);
     }
-    Ok(loaded.policy)
 }
 
 fn serve_metrics(address: SocketAddr, fleet: Arc<Fleet>) -> Result<()> {
     let page = move || {
-        let host_is_ready = host::ready().is_ok();
+        let (host_is_ready, is_arming) = (host::ready().is_ok(), host::is_arming());
+        let (is_open_to_meltdown, is_stood_down) = (host::is_open_to_meltdown(), is_stood_down());
         let snapshot = {
             let known = fleet.lock();
             Snapshot {
                 host_is_ready,
+                is_arming,
+                is_open_to_meltdown,
+                is_stood_down,
                 policy_is_valid: known.policy_is_valid,
-                vms: known.vms.values().flatten().cloned().collect(),
+                unmatched: known.unmatched.clone(),
+                vms: known
+                    .vms
+                    .values()
+                    .filter_map(|vm| vm.ledger.clone())
+                    .collect(),
             }
         };
         metrics::render(&snapshot).expect("the names and labels are ours, and valid")
@@ -50,63 +56,105 @@ fn serve_metrics(address: SocketAddr, fleet: Arc<Fleet>) -> Result<()> {
         .map_err(|error| Error::Listen(address, error))
 }
 
-/// Stock modules have no such switch, and each VM's keeper says so.
-fn arm_if_required(fleet: &Fleet) -> bool {
-    let is_required = fleet.lock().policy.requires_any() || wishes::any_wish_requires();
-    if is_required {
-        let _ = host::set_arming(true);
-    }
-    is_required
-}
-
-fn settle_arming(fleet: &Fleet) -> Result<()> {
-    let _lock = store::lock_arming()?;
-    if !arm_if_required(fleet) {
-        let _ = host::set_arming(false);
+/// Turns arming on if any VM may be required, and otherwise off if `may_disarm`. Stock
+/// modules have no such switch, and each VM's keeper says so.
+fn settle_arming(fleet: &Fleet, may_disarm: bool) -> Result<()> {
+    let _lock = locks::lock_arming()?;
+    let (is_open, any_wish) = (host::is_open_to_meltdown(), wishes::any_wish_requires());
+    let is_required = !is_stood_down() && fleet.lock().policy.requires_any(is_open, any_wish);
+    if is_required || may_disarm {
+        let _ = host::set_arming(is_required);
     }
     Ok(())
 }
 
-fn reload(file: Option<&Path>, fleet: &Fleet, metrics: Option<SocketAddr>) -> Result<()> {
-    let policy = take_policy(file);
-    fleet.lock().policy_is_valid = policy.is_ok();
-    let policy = policy?;
-    if policy.metrics != metrics {
+/// Logs each rule that no VM gets and has not been logged, and each that one has come to get.
+fn note_unmatched(fleet: &Fleet) {
+    let (before, now) = {
+        let mut known = fleet.lock();
+        let vms: Vec<_> = known.vms.values().map(|vm| vm.process.clone()).collect();
+        let now = matches::unmatched(&known.policy, &vms);
+        (std::mem::replace(&mut known.unmatched, now.clone()), now)
+    };
+    let told: HashSet<_> = before.iter().map(|it| (&it.rule, &it.reason)).collect();
+    for it in now
+        .iter()
+        .filter(|it| !told.contains(&(&it.rule, &it.reason)))
+    {
+        let fields: [Field; 4] = [
+            ("rule", &it.rule),
+            ("line", &it.line),
+            ("policy", &it.protection),
+            ("reason", &it.reason),
+        ];
+        log(Priority::Warning, "rule_unmatched", &fields);
+    }
+    let still: HashSet<_> = now.iter().map(|it| &it.rule).collect();
+    for it in before.iter().filter(|it| !still.contains(&it.rule)) {
+        log(
+            Priority::Info,
+            "rule_matched",
+            &[("rule", &it.rule), ("line", &it.line)],
+        );
+    }
+}
+
+fn reload(source: &Source, fleet: &Fleet, metrics: Option<SocketAddr>) -> Result<()> {
+    let loaded = source.load_edited();
+    fleet.lock().policy_is_valid = loaded.is_ok();
+    let loaded = loaded?;
+    take_policy(source, &loaded);
+    if loaded.policy.metrics != metrics {
         let reason = "a change of `metrics` takes effect at the daemon's next start";
         log(Priority::Warning, "restart_needed", &[("reason", &reason)]);
     }
-    fleet.lock().policy = policy;
+    {
+        let mut known = fleet.lock();
+        known.policy = loaded.policy;
+        known.unmatched.clear();
+    }
+    stand_down::resume()?;
     log(Priority::Info, "policy_read", &[]);
-    settle_arming(fleet)
+    settle_arming(fleet, true)
 }
 
 /// A restart must not leave guests unattended because of an edit that was never in force.
-fn first_fleet(file: Option<&Path>) -> Result<Fleet> {
-    match (take_policy(file), store::last_accepted()) {
-        (Ok(policy), _) => Ok(Fleet::new(policy, true)),
+fn first_fleet(source: &Source) -> Result<Fleet> {
+    let accepted = source.last_accepted();
+    // With nothing to fall back on, a rule that is a slip is better logged than refused.
+    let loaded = match accepted {
+        Some(_) => source.load_edited(),
+        None => source.load(),
+    };
+    let (loaded, is_valid) = match (loaded, accepted) {
+        (Ok(loaded), _) => (loaded, true),
         (Err(error), Some(accepted)) => {
             complain("policy_refused", &error);
-            Ok(Fleet::new(accepted, false))
+            (accepted, false)
         }
-        (Err(error), None) => Err(error),
-    }
+        (Err(error), None) => return Err(error),
+    };
+    take_policy(source, &loaded);
+    Ok(Fleet::new(loaded.policy, is_valid))
 }
 
 pub fn run(file: Option<&Path>) -> Result<Infallible> {
-    let _only = store::be_the_only_daemon()?;
+    let _only = locks::be_the_only_daemon()?;
     let hung_up = Arc::new(AtomicBool::new(false));
     signal_hook::flag::register(libc::SIGHUP, hung_up.clone())
         .map_err(Error::trying("handle SIGHUP"))?;
     louver_service::allow_many_files();
 
-    let fleet = Arc::new(first_fleet(file)?);
+    let source = Source::new(file);
+    let fleet = Arc::new(first_fleet(&source)?);
     let mut arrivals = Arrivals::new().map_err(Error::trying("listen for new VMs"))?;
     let metrics = fleet.lock().policy.metrics;
     // Any user can take the port first, which must not keep guests unprotected.
     if let Some(Err(error)) = metrics.map(|address| serve_metrics(address, fleet.clone())) {
         complain("no_metrics", &error);
     }
-    settle_arming(&fleet)?;
+    stand_down::resume()?;
+    settle_arming(&fleet, true)?;
     log(
         Priority::Info,
         "started",
@@ -114,17 +162,25 @@ pub fn run(file: Option<&Path>) -> Result<Infallible> {
     );
     let _ = sd_notify::notify(false, &[NotifyState::Ready]);
 
+    // The VMs that the unmatched rules were last worked out for.
+    let mut matched_for = None;
     loop {
         for process in arrivals.next()? {
             // The next scan tries again.
             let _ = keeper::start(&fleet, process);
         }
-        if hung_up.swap(false, Ordering::Relaxed)
-            && let Err(error) = reload(file, &fleet, metrics)
-        {
-            complain("policy_refused", &error);
+        if hung_up.swap(false, Ordering::Relaxed) {
+            matched_for = None;
+            if let Err(error) = reload(&source, &fleet, metrics) {
+                complain("policy_refused", &error);
+            }
         }
-        // The modules may have been loaded anew.
-        arm_if_required(&fleet);
+        let pids = Some(Vec::from_iter(fleet.lock().vms.keys().copied()));
+        if pids != matched_for {
+            matched_for = pids;
+            note_unmatched(&fleet);
+        }
+        // The modules may have been loaded anew. If this fails, the next round tries again.
+        let _ = settle_arming(&fleet, false);
     }
 }

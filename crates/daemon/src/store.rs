@@ -1,23 +1,39 @@
-//! The policy's files, and the locks, which the daemon and libvirt's hook share.
+//! The policy's files, which the daemon, libvirt's hook and the commands share.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read};
-use std::path::Path;
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{self, Path, PathBuf};
 
-use rustix::fs::{FlockOperation, flock};
+use louver_vm::discover;
 
 use crate::policy::{self, Mistake, Policy};
-use crate::{Error, Result};
+use crate::{Error, Result, locks, matches};
 
 const POLICY: &str = "/etc/louver/policy.toml";
-/// A copy of the policy in force. It stands in while the operator's own is wrong.
-const ACCEPTED: &str = "/var/lib/louver/accepted.toml";
-const RUNTIME: &str = "/run/louver";
+const STATE: &str = "/var/lib/louver";
+/// What the running daemon goes by, whichever file it has read.
+const IN_FORCE: &str = "/run/louver/policy.toml";
+
+/// One of the operator's policy files.
+pub struct Source {
+    file: PathBuf,
+    /// Its last good version, which stands in while it is wrong. Each file has its own.
+    accepted: PathBuf,
+}
 
 pub struct Loaded {
     pub policy: Policy,
     /// None for the built-in policy.
     text: Option<Vec<u8>>,
+}
+
+fn blame(file: &Path) -> impl FnOnce(Mistake) -> Error {
+    |Mistake { line, problem }| Error::Policy {
+        file: file.to_owned(),
+        line,
+        problem,
+    }
 }
 
 fn read_policy(file: &Path) -> Result<Loaded> {
@@ -26,31 +42,11 @@ fn read_policy(file: &Path) -> Result<Loaded> {
     File::open(file)
         .and_then(|opened| opened.take(limit).read_to_end(&mut text))
         .map_err(Error::at(file))?;
-    let policy = Policy::parse(&text).map_err(|Mistake { line, problem }| Error::Policy {
-        file: file.to_owned(),
-        line,
-        problem,
-    })?;
+    let policy = Policy::parse(&text).map_err(blame(file))?;
     Ok(Loaded {
         policy,
         text: Some(text),
     })
-}
-
-/// A host that has never had a policy gets the built-in one. One that has lost it does not.
-pub fn load(file: Option<&Path>) -> Result<Loaded> {
-    let is_absent = |path| matches!(fs::exists(path), Ok(false));
-    if file.is_none() && is_absent(POLICY) && is_absent(ACCEPTED) {
-        return Ok(Loaded {
-            policy: Policy::default(),
-            text: None,
-        });
-    }
-    read_policy(file.unwrap_or(POLICY.as_ref()))
-}
-
-pub fn last_accepted() -> Option<Policy> {
-    Some(read_policy(ACCEPTED.as_ref()).ok()?.policy)
 }
 
 pub fn replace(file: &Path, contents: &[u8]) -> Result<()> {
@@ -59,37 +55,77 @@ pub fn replace(file: &Path, contents: &[u8]) -> Result<()> {
         .map_err(Error::at(file))
 }
 
-impl Loaded {
-    pub fn accept(&self) -> Result<()> {
-        let text = self.text.as_ref();
-        text.map_or(Ok(()), |text| replace(ACCEPTED.as_ref(), text))
+pub fn remove(file: &Path) -> Result<()> {
+    match fs::remove_file(file) {
+        Err(error) if error.kind() != std::io::ErrorKind::NotFound => Err(Error::at(file)(error)),
+        _ => Ok(()),
     }
 }
 
-/// Held until the file is dropped.
-fn lock(name: &str, operation: FlockOperation) -> io::Result<File> {
-    use std::os::unix::fs::OpenOptionsExt;
-
-    fs::create_dir_all(RUNTIME)?;
-    // Whoever can open it can hold it.
-    let mut options = File::options();
-    let file =
-        (options.create(true).append(true).mode(0o600)).open(Path::new(RUNTIME).join(name))?;
-    flock(&file, operation)?;
-    Ok(file)
-}
-
-pub fn be_the_only_daemon() -> Result<File> {
-    lock("daemon.lock", FlockOperation::NonBlockingLockExclusive).map_err(|error| {
-        match error.kind() {
-            ErrorKind::WouldBlock => Error::Running,
-            ErrorKind::PermissionDenied => louver_vm::Error::Privilege.into(),
-            _ => Error::at(RUNTIME)(error),
+impl Source {
+    /// `file` is that of `--policy`.
+    pub fn new(file: Option<&Path>) -> Self {
+        let file = file.unwrap_or(POLICY.as_ref());
+        let whole = path::absolute(file).unwrap_or_else(|_| file.to_owned());
+        let name = if whole == Path::new(POLICY) {
+            "accepted.toml".to_owned()
+        } else {
+            format!(
+                "accepted-{}.toml",
+                blake3::hash(whole.as_os_str().as_bytes())
+            )
+        };
+        Self {
+            file: file.to_owned(),
+            accepted: Path::new(STATE).join(name),
         }
-    })
+    }
+
+    /// A host that has never had a policy gets the built-in one. One that has lost it does not.
+    pub fn load(&self) -> Result<Loaded> {
+        let is_absent = |path| matches!(fs::exists(path), Ok(false));
+        if self.file == Path::new(POLICY) && is_absent(&self.file) && is_absent(&self.accepted) {
+            return Ok(Loaded {
+                policy: Policy::default(),
+                text: None,
+            });
+        }
+        read_policy(&self.file)
+    }
+
+    /// The same for a policy that is to replace another, so that its slips can be refused.
+    pub fn load_edited(&self) -> Result<Loaded> {
+        // A file that is being tried out has no accepted copy, but may repeat the host's own.
+        let accepted = (self.last_accepted()).or_else(|| Self::new(None).last_accepted());
+        let loaded = self.load()?;
+        let accepted = accepted.as_ref().map(|accepted| &accepted.policy);
+        let vms = discover::all().unwrap_or_default();
+        matches::refuse_slips(&loaded.policy, accepted, &vms).map_err(blame(&self.file))?;
+        Ok(loaded)
+    }
+
+    pub fn last_accepted(&self) -> Option<Loaded> {
+        read_policy(&self.accepted).ok()
+    }
+
+    pub fn accept(&self, loaded: &Loaded) -> Result<()> {
+        let text = loaded.text.as_ref();
+        text.map_or(Ok(()), |text| replace(&self.accepted, text))
+    }
 }
 
-/// Keeps the daemon from turning arming off between a hook's wish and its own turning it on.
-pub fn lock_arming() -> Result<File> {
-    lock("arming.lock", FlockOperation::LockExclusive).map_err(Error::at(RUNTIME))
+impl Loaded {
+    /// Tells the hook and the commands that the daemon goes by this.
+    pub fn publish(&self) -> Result<()> {
+        match &self.text {
+            Some(text) => replace(IN_FORCE.as_ref(), text),
+            None => remove(IN_FORCE.as_ref()),
+        }
+    }
+}
+
+/// None while no daemon runs. Not for the daemon itself.
+pub fn in_force() -> Option<Policy> {
+    let published = || read_policy(IN_FORCE.as_ref()).map(|loaded| loaded.policy);
+    locks::is_daemon_running().then(|| published().unwrap_or_default())
 }

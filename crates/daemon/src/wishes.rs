@@ -4,9 +4,9 @@ use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
+use crate::Result;
 use crate::policy::{self, Level};
-use crate::store::replace;
-use crate::{Error, Result};
+use crate::store::{remove, replace};
 
 /// Has a file for each libvirt domain whose metadata asks for protection, named by its UUID.
 const WISHES: &str = "/run/louver/wishes";
@@ -38,7 +38,6 @@ pub fn set_wish(uuid: &str, wish: Option<Level>) -> Result<()> {
     };
     match wish {
         Some(level) => replace(&file, level.name().as_bytes()),
-        None if file.exists() => fs::remove_file(&file).map_err(Error::at(&file)),
-        None => Ok(()),
+        None => remove(&file),
     }
 }

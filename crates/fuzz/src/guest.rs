@@ -122,6 +122,7 @@ impl Guest {
         vcpu.levels = 4;
         vcpu.root.cr3 = ROOT;
         vcpu.lstar = address(input)?;
+        vcpu.own_entry = vcpu.lstar;
         vcpu.sysenter = address(input)?;
         vcpu.idt.base = if input.ratio(7, 8)? {
             TEXT + IDT_FRAME

@@ -30,6 +30,9 @@ const REQUESTS: &[u32] = &[
     abi::Events::NUMBER,
     abi::Traps::NUMBER,
     abi::Placed::NUMBER,
+    abi::Code::NUMBER,
+    abi::Roots::NUMBER,
+    abi::Attend::NUMBER,
 ];
 
 const ERRORS: &[i32] = &[
@@ -197,6 +200,14 @@ impl Subject {
             .control()
             .raw(1, abi::Hold::NUMBER as u8, &mut [0; size_of::<abi::Hold>()]);
         if served {
+            // Only this ends a hold of the whole guest, or a wait for its attendant.
+            let answered = self.control().status()?.calls;
+            self.control().attend(abi::Attend {
+                required: 0,
+                answered,
+                action: abi::ATTEND_NOTHING,
+                kernel_changes: 0,
+            })?;
             self.restore()?;
         }
         Ok(served)

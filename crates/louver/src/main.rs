@@ -1,6 +1,7 @@
 //! The `louver` command.
 
 mod cli;
+mod each_vm;
 mod ghost;
 mod libraries;
 mod render;
@@ -11,6 +12,7 @@ use std::io;
 use std::process::ExitCode;
 
 use clap::Parser;
+use louver_daemon::check::check_policy;
 use louver_daemon::{libvirt, reader};
 use louver_vm::{host, kernels};
 
@@ -35,7 +37,7 @@ fn run(Cli { json, command }: Cli) -> louver_daemon::Result<Verdict> {
             let check = kernels::check(&release);
             return Ok(show(&check, json, supported_if(check.supported)));
         }
-        Command::Vm(command) => return Ok(vm::run(command, json)?),
+        Command::Vm(command) => return vm::run(command, json),
         Command::Lib(command) => {
             return Ok(libraries::run(command, json)
                 .unwrap_or_else(|error| fail(&error, error.is_unsupported())));
@@ -45,7 +47,7 @@ fn run(Cli { json, command }: Cli) -> louver_daemon::Result<Verdict> {
                 .unwrap_or_else(|error| fail(&error, error.is_unsupported())));
         }
         Command::Daemon { policy, check } if check => {
-            louver_daemon::check_policy(policy.as_deref())?;
+            return Ok(show(&check_policy(policy.as_deref())?, json, Verdict::Good));
         }
         Command::Daemon { policy, .. } => match louver_daemon::run(policy.as_deref())? {},
         Command::LibvirtHook { operation } => libvirt::hook(&operation, io::stdin())?,

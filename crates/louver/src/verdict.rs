@@ -8,11 +8,21 @@ use serde::Serialize;
 use crate::render::Render;
 
 /// The exit statuses. Clap exits with 2 for wrong usage.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Verdict {
     Good = 0,
     ExposedOrFailed = 1,
     Unsupported = 3,
+}
+
+impl Verdict {
+    /// Of two VMs, the one that calls for action most: an exposure, then a refusal.
+    pub fn or_worse(self, other: Self) -> Self {
+        match (self, other) {
+            (Self::Good, _) | (_, Self::ExposedOrFailed) => other,
+            _ => self,
+        }
+    }
 }
 
 pub fn good_if(good: bool) -> Verdict {

@@ -1,51 +1,113 @@
 //! The commands of `louver vm`.
 
-use louver_vm::status::{self, State};
-use louver_vm::{Result, Vm, evidence, forecast, protect, report};
+use louver_daemon::intent::intent;
+use louver_daemon::stand_down::stand_down;
+use louver_vm::evidence::{self, Evidence};
+use louver_vm::mitigate::Choice;
+use louver_vm::protect::{self, Options};
+use louver_vm::status::{self, Mode, State, Status};
+use louver_vm::{Result, Vm, forecast, host, report, summary};
 
 use crate::cli::vm::VmCommand;
+use crate::each_vm;
 use crate::verdict::{Verdict, good_if, show, supported_if};
 
-fn show_protection(status: &status::Status, json: bool) -> Verdict {
-    let is_safe = !matches!(status.state, State::Unprotected | State::Exposed);
-    show(status, json, good_if(is_safe))
+const ARMING: &str = "note: new VMs start with protection on, since the module's `arm` is set";
+const WILL_PROTECT: &str = "the daemon will undo this within seconds; set this VM to `off` in \
+                            the policy, or run `louver vm stand-down` for the whole host";
+const WILL_UNPROTECT: &str =
+    "the daemon will undo this within seconds; `louver daemon --check` shows this VM's rule";
+const WILL_PLAN: &str = "the daemon will go back to the mode and the mitigations of its policy";
+
+fn judged(status: Status) -> (Status, Verdict) {
+    let verdict = match status.state {
+        State::Held => Verdict::Unsupported,
+        state => good_if(state.is_safe()),
+    };
+    (status, verdict)
 }
 
-pub fn run(command: VmCommand, json: bool) -> Result<Verdict> {
+fn protect(vm: &Vm, options: &Options) -> Result<(Status, Verdict)> {
+    let mut status = protect::protect(vm, options)?;
+    let warning = intent(&vm.process).and_then(|daemon| match daemon.protects {
+        false => Some(WILL_UNPROTECT),
+        true => (options.mode == Some(Mode::Trap) || options.mitigate != Choice::Unstated)
+            .then_some(WILL_PLAN),
+    });
+    status
+        .warnings
+        .extend(warning.filter(|_| status.mode.is_some()));
+    Ok(judged(status))
+}
+
+fn unprotect(vm: &Vm) -> Result<(Status, Verdict)> {
+    let mut status = protect::unprotect(vm)?;
+    let will_be_undone = intent(&vm.process).is_some_and(|daemon| daemon.protects);
+    status
+        .warnings
+        .extend(will_be_undone.then_some(WILL_PROTECT));
+    // The daemon may have been quicker than the report.
+    let verdict = good_if(status.mode.is_none() || will_be_undone);
+    Ok((status, verdict))
+}
+
+fn audit(vm: &Vm, for_auditor: bool) -> Result<(Evidence, Verdict)> {
+    let mut evidence = evidence::evidence(vm, intent(&vm.process).map(|daemon| daemon.policy))?;
+    if for_auditor {
+        evidence.audit.reachable = None;
+    }
+    let verdict = good_if(evidence.is_safe());
+    Ok((evidence, verdict))
+}
+
+pub fn run(command: VmCommand, json: bool) -> louver_daemon::Result<Verdict> {
     Ok(match command {
-        VmCommand::List => show(&status::list()?, json, Verdict::Good),
+        VmCommand::List => {
+            let verdict = show(&summary::list()?, json, Verdict::Good);
+            if host::is_arming() && !json {
+                eprintln!("{ARMING}");
+            }
+            verdict
+        }
         VmCommand::Protect {
-            target,
+            targets,
             mode,
             tracking,
             mitigate,
             dry_run,
         } => {
-            let vm = Vm::find(&target.vm)?;
-            let options = protect::Options {
+            let options = Options {
                 mode: mode.map(Into::into),
                 tracking: tracking.into(),
                 mitigate: mitigate.unwrap_or_default(),
                 ..Default::default()
             };
             if dry_run {
-                let forecast = forecast::forecast(&vm, &options)?;
-                show(&forecast, json, supported_if(forecast.refusal.is_none()))
+                each_vm::run(&targets, json, |vm| {
+                    let forecast = forecast::forecast(vm, &options)?;
+                    let verdict = supported_if(forecast.refusal.is_none());
+                    Ok((forecast, verdict))
+                })?
             } else {
-                show_protection(&protect::protect(&vm, &options)?, json)
+                each_vm::run(&targets, json, |vm| protect(vm, &options))?
             }
         }
-        VmCommand::Unprotect(target) => {
-            let status = protect::unprotect(&Vm::find(&target.vm)?)?;
-            show(&status, json, good_if(status.state == State::Unprotected))
+        VmCommand::Unprotect(targets) => each_vm::run(&targets, json, unprotect)?,
+        VmCommand::StandDown => {
+            let host = stand_down()?;
+            show(
+                &host,
+                json,
+                good_if(host.vms.iter().all(|vm| vm.error.is_none())),
+            )
         }
-        VmCommand::Status(target) => {
-            show_protection(&status::status(&Vm::find(&target.vm)?)?, json)
+        VmCommand::Status(targets) => {
+            each_vm::run(&targets, json, |vm| status::status(vm).map(judged))?
         }
-        VmCommand::Audit(target) => {
-            let evidence = evidence::evidence(&Vm::find(&target.vm)?)?;
-            show(&evidence, json, good_if(evidence.audit.isolated))
-        }
+        VmCommand::Audit {
+            targets,
+            for_auditor,
+        } => each_vm::run(&targets, json, |vm| audit(vm, for_auditor))?,
         VmCommand::Report(target) => {
             let bundle = report::report(&Vm::find(&target.vm)?)?;
             show(&bundle, json, Verdict::Good)

@@ -8,61 +8,65 @@ use louver_x86::paging::PAE_LEVELS;
 use crate::memory::{Ram, address_space};
 use crate::mitigate::{self, Choice, Guest, Selection};
 use crate::planner::{self, Planned};
-use crate::status::{Mode, Tracking};
-use crate::survey::{Survey, survey};
-use crate::{Obstacle, Result, Vm, host, kpti};
+use crate::status::{Mode, State, Tracking};
+use crate::survey::survey;
+use crate::{Error, Obstacle, Result, Vm, host};
 
-pub const LEFT_TO_KPTI: &str =
+const LEFT_TO_KPTI: &str =
     "it runs its own KPTI, so Louver would only slow it; `--mode trap` or `--mitigate` insists";
+const NEEDS_NOTHING: &str = "this processor is not open to Meltdown";
 
-/// What to do with a guest that runs its own KPTI, unless another option insists.
+/// Which guests to leave as they are, unless another option insists.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum OwnKpti {
+pub enum Leave {
+    /// For a command: one that runs its own KPTI, and is not protected already.
     #[default]
-    LeaveUnlessProtected,
-    /// Reports `GuestKpti` and changes nothing, even if protection is on.
-    Leave,
-    Isolate,
+    UnprotectedKpti,
+    /// For the daemon: any that needs nothing, even if protection is on, which then stays on.
+    Needless { trust_guest_kpti: bool },
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Options {
     /// Without one, a guest that cannot have gates gets trap mode, and the reason.
     pub mode: Option<Mode>,
     pub tracking: Tracking,
     pub mitigate: Choice,
-    pub own_kpti: OwnKpti,
+    pub leave: Leave,
 }
 
-/// A guest that can be isolated.
+/// A guest that can be isolated, or that is to be left as it is.
 pub struct Admitted<'a> {
-    /// The first that runs a kernel.
+    /// One that runs a kernel.
     pub vcpu: Option<abi::VcpuState>,
+    pub selection: Selection,
+    /// If the guest is to be left, its state and the reason.
+    pub left: Option<(State, &'static str)>,
     ram: Ram<'a>,
     own_kpti: bool,
 }
 
-pub fn admit(vm: &Vm) -> Result<Admitted<'_>> {
-    let Survey {
-        vcpus,
-        obstacle,
-        ram,
-    } = survey(vm)?;
-    match obstacle {
-        // Protecting again is the remedy for that.
-        None | Some(Obstacle::Untracked(_)) => {}
-        Some(obstacle) => return Err(obstacle.into()),
+pub fn admit<'a>(vm: &'a Vm, options: &Options) -> Result<Admitted<'a>> {
+    if options.tracking == Tracking::L3 && vm.host.bits & abi::HOST_L3_TRACKER == 0 {
+        return Err(Error::NoL3Tracker);
     }
-    let vcpu = vcpus.first().copied();
-    let own_kpti = match &vcpu {
-        Some(vcpu) => kpti::switches_root(&address_space(&ram, &vcpu.root, vcpu.levels)?, vcpu)?,
-        None => false,
+    let survey = survey(vm)?;
+    let mut guest = Admitted {
+        vcpu: survey.vcpus.first().copied(),
+        own_kpti: survey.has_own_kpti()?,
+        ram: survey.ram,
+        selection: Selection::default(),
+        left: None,
     };
-    Ok(Admitted {
-        vcpu,
-        ram,
-        own_kpti,
-    })
+    guest.selection = guest.select(vm, &options.mitigate)?;
+    // First, since a guest that needs nothing may well run VMs of its own.
+    guest.left = guest.why_left(vm, options)?;
+    match survey.obstacle {
+        _ if guest.left.is_some() => Ok(guest),
+        // Protecting again is the remedy for that.
+        None | Some(Obstacle::Untracked(_)) => Ok(guest),
+        Some(obstacle) => Err(obstacle.into()),
+    }
 }
 
 pub fn refused_plan(error: io::Error) -> String {
@@ -70,9 +74,9 @@ pub fn refused_plan(error: io::Error) -> String {
 }
 
 impl Admitted<'_> {
-    pub fn select(&self, vm: &Vm, choice: &Choice) -> Result<Selection> {
+    fn select(&self, vm: &Vm, choice: &Choice) -> Result<Selection> {
         let own = match &self.vcpu {
-            Some(vcpu) if mitigate::needed(vm.host.bits) != 0 => {
+            Some(vcpu) if vcpu.levels != 0 && mitigate::needed(vm.host.bits) != 0 => {
                 mitigate::guests_own(&address_space(&self.ram, &vcpu.root, vcpu.levels)?, vcpu)?
             }
             _ => 0,
@@ -85,21 +89,20 @@ impl Admitted<'_> {
         Ok(Selection::of(choice, vm.host.bits, guest))
     }
 
-    /// Such a guest can have only trap mode, so nobody gets that without asking.
-    pub fn is_left_to_kpti(
-        &self,
-        vm: &Vm,
-        options: &Options,
-        selection: Selection,
-    ) -> Result<bool> {
-        let insists = options.mode.is_some()
-            || (options.mitigate != Choice::Unstated && selection.applied != 0);
-        let may_leave = match options.own_kpti {
-            OwnKpti::LeaveUnlessProtected => vm.control.status()?.protected == 0,
-            OwnKpti::Leave => true,
-            OwnKpti::Isolate => false,
+    /// A guest with its own KPTI can have only trap mode, so nobody gets that without asking.
+    fn why_left(&self, vm: &Vm, options: &Options) -> Result<Option<(State, &'static str)>> {
+        let wants_mitigations = options.mitigate != Choice::Unstated && self.selection.applied != 0;
+        if options.mode.is_some() || wants_mitigations {
+            return Ok(None);
+        }
+        let may_rely_on_kpti = match options.leave {
+            Leave::UnprotectedKpti => vm.control.status()?.protected == 0,
+            Leave::Needless { .. } if !vm.host.is_open_to_meltdown => {
+                return Ok(Some((State::NotAffected, NEEDS_NOTHING)));
+            }
+            Leave::Needless { trust_guest_kpti } => trust_guest_kpti,
         };
-        Ok(self.own_kpti && may_leave && !insists)
+        Ok((self.own_kpti && may_rely_on_kpti).then_some((State::GuestKpti, LEFT_TO_KPTI)))
     }
 
     fn gateable_vcpu(&self, vm: &Vm) -> std::result::Result<abi::VcpuState, &'static str> {

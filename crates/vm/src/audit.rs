@@ -1,25 +1,29 @@
 //! Lists the supervisor memory that user mode can translate, which is what
 //! Meltdown can read. It walks the guest's tables through the real EPT.
 
-use std::thread::sleep;
-use std::time::Duration;
+use std::collections::BTreeMap;
 
 use louver_control::abi;
 use louver_x86::paging::{AddressSpace, Mapping, PAE_LEVELS, PAGE_SIZE, WalkError};
 use serde::{Serialize, Serializer};
 
 use crate::discover::VmProcess;
+use crate::family::Family;
 use crate::memory::{Ram, UserView, address_space};
-use crate::{Error, Obstacle, Result, Vm, kpti};
+use crate::survey::{await_process, is_on_borrowed_root};
+use crate::vm::runs_kernel;
+use crate::{Error, Obstacle, Result, Vm, kpti, shared_code};
 
 /// Enough for a process with 512 GiB in small pages.
-const MAX_TABLES: usize = 1 << 18;
+pub(crate) const MAX_TABLES: usize = 1 << 18;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Content {
     /// Guest memory that user mode has no business with: an exposure.
     Kernel,
+    /// A process's page that the kernel view may run, and so the process too: an exposure.
+    SharedCode,
     Gdt,
     Ldt,
     /// Gates, a scratch page, and cleaned copies of the IDT and TSS.
@@ -52,9 +56,39 @@ pub struct Audit {
     pub process: VmProcess,
     pub isolated: bool,
     pub guest_kpti: bool,
+    /// Zero on a processor that is not open to Meltdown, whatever is reachable.
     pub exposed_bytes: u64,
-    /// What any vCPU can reach, by address.
-    pub reachable: Vec<Region>,
+    /// The sum of the regions of each content. It says nothing of where they lie.
+    pub reachable_bytes: BTreeMap<Content, u64>,
+    /// What any vCPU can reach, by address. That gives the guest's KASLR away, so an auditor gets none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reachable: Option<Vec<Region>>,
+}
+
+impl Audit {
+    fn of(vm: &Vm, reachable: Vec<Region>, guest_kpti: bool) -> Self {
+        let mut reachable_bytes = BTreeMap::new();
+        for region in &reachable {
+            *reachable_bytes.entry(region.content).or_default() += region.size;
+        }
+        let exposures = [Content::Kernel, Content::SharedCode];
+        let exposed: u64 = exposures
+            .iter()
+            .filter_map(|it| reachable_bytes.get(it))
+            .sum();
+        Self {
+            process: vm.process.clone(),
+            isolated: exposed == 0,
+            guest_kpti,
+            exposed_bytes: if vm.host.is_open_to_meltdown {
+                exposed
+            } else {
+                0
+            },
+            reachable_bytes,
+            reachable: Some(reachable),
+        }
+    }
 }
 
 fn covers(range: abi::Range, page: u64) -> bool {
@@ -62,7 +96,7 @@ fn covers(range: abi::Range, page: u64) -> bool {
     range.size != 0 && page.wrapping_sub(range.base - offset) < range.size + offset
 }
 
-fn region(page: &Mapping, content: Content) -> Region {
+pub(crate) fn region(page: &Mapping, content: Content) -> Region {
     Region {
         content,
         writable: page.rights.writable,
@@ -121,15 +155,22 @@ fn runs_kpti(ram: &Ram, vcpu: &abi::VcpuState) -> Result<bool> {
     Ok(false)
 }
 
+pub(crate) fn walk_failure(error: WalkError) -> Error {
+    match error {
+        WalkError::TooManyTables(_) => Error::TooLarge(MAX_TABLES),
+        WalkError::Io(error) => error.into(),
+    }
+}
+
 /// Returns what the vCPU can reach, and whether it runs KPTI.
-fn audit_vcpu(vm: &Vm, vcpu: &abi::VcpuState) -> Result<(Vec<Region>, bool)> {
+fn audit_vcpu(vm: &Vm, ram: &Ram, vcpu: &abi::VcpuState) -> Result<(Vec<Region>, bool)> {
     match Obstacle::of(vcpu.vcpu, vcpu.condition) {
-        None | Some(Obstacle::LowKernel(_) | Obstacle::Untracked(_)) => {}
+        None | Some(Obstacle::LowKernel(_) | Obstacle::Untracked(_) | Obstacle::NoRoom) => {}
+        Some(Obstacle::Nested(_)) if vcpu.levels > PAE_LEVELS => {}
         Some(obstacle) => return Err(Error::Unauditable(obstacle)),
     }
 
-    let ram = Ram::new(&vm.control);
-    let own_kpti = runs_kpti(&ram, vcpu)?;
+    let own_kpti = runs_kpti(ram, vcpu)?;
     let view = UserView {
         control: &vm.control,
         vcpu: vcpu.vcpu,
@@ -142,10 +183,7 @@ fn audit_vcpu(vm: &Vm, vcpu: &abi::VcpuState) -> Result<(Vec<Region>, bool)> {
     }
     let pages = address_space(&view, &root, vcpu.levels)?
         .supervisor_pages(MAX_TABLES)
-        .map_err(|error| match error {
-            WalkError::TooManyTables(_) => Error::TooLarge(MAX_TABLES),
-            WalkError::Io(error) => error.into(),
-        })?;
+        .map_err(walk_failure)?;
 
     let mut regions = Vec::new();
     let kpti_keeps = kpti::keeps(&pages);
@@ -161,43 +199,59 @@ fn audit_vcpu(vm: &Vm, vcpu: &abi::VcpuState) -> Result<(Vec<Region>, bool)> {
     Ok((merge(regions), own_kpti))
 }
 
-fn audit_held(vm: &Vm) -> Result<Audit> {
-    let (mut reachable, mut guest_kpti) = (Vec::new(), false);
-    let vcpus = vm.online_vcpus()?;
-    if vcpus.is_empty() {
-        return Err(Error::Unauditable(Obstacle::Booting));
-    }
-    for vcpu in vcpus {
-        let (regions, own_kpti) = audit_vcpu(vm, &vcpu)?;
-        reachable = merge([reachable, regions].concat());
-        guest_kpti |= own_kpti;
-    }
-    let exposed_bytes = exposures(&reachable).map(|region| region.size).sum();
-    Ok(Audit {
-        process: vm.process.clone(),
-        isolated: exposed_bytes == 0,
-        guest_kpti,
-        exposed_bytes,
-        reachable,
-    })
+#[derive(Default)]
+struct Walked {
+    family: Option<Family>,
+    reachable: Vec<Region>,
+    guest_kpti: bool,
 }
 
-fn exposures(regions: &[Region]) -> impl Iterator<Item = &Region> {
-    regions
-        .iter()
-        .filter(|region| region.content == Content::Kernel)
+/// Walks each vCPU that is on a root which a process could use. None if each is elsewhere for now.
+fn walk_held(vm: &Vm) -> Result<Option<Walked>> {
+    let (all, code, mut walked) = (vm.vcpus()?, vm.control.code_frames()?, None);
+    if all.iter().all(|vcpu| vcpu.condition == abi::VCPU_OFFLINE) {
+        return Err(Error::Unauditable(Obstacle::Booting));
+    }
+    for vcpu in all.into_iter().filter(runs_kernel) {
+        let ram = Ram::new(&vm.control);
+        if is_on_borrowed_root(&ram, &vcpu)? {
+            continue;
+        }
+        let (regions, own_kpti) = audit_vcpu(vm, &ram, &vcpu)?;
+        let space = address_space(&ram, &vcpu.root, vcpu.levels)?;
+        let shared = shared_code::in_space(&space, vcpu.kernel_base, &code)?;
+        let so_far: Walked = walked.unwrap_or_default();
+        walked = Some(Walked {
+            family: so_far.family.or(Family::of(&ram, &vcpu)?),
+            reachable: merge([so_far.reachable, regions, shared].concat()),
+            guest_kpti: so_far.guest_kpti || own_kpti,
+        });
+    }
+    Ok(walked)
 }
 
 /// Pauses the guest while it looks, since a running one frees page tables under the walk.
 pub fn audit(vm: &Vm) -> Result<Audit> {
-    let look = || vm.control.while_held(abi::MAX_HOLD_MS, || audit_held(vm))?;
-    let first = look()?;
-    if first.isolated || exposures(&first.reachable).any(|region| region.start >> 63 != 0) {
-        return Ok(first);
+    let walked = await_process(vm, abi::MAX_HOLD_MS, || walk_held(vm))
+        .and_then(|walked| walked.ok_or(Error::Unauditable(Obstacle::NoProcess)));
+    match walked {
+        Ok(walked) => {
+            let shared = (walked.family)
+                .map_or(Ok(Vec::new()), |family| shared_code::in_family(vm, &family))?;
+            let reachable = merge([walked.reachable, shared].concat());
+            Ok(Audit::of(vm, reachable, walked.guest_kpti))
+        }
+        // It has no process yet, and its first will be isolated.
+        Err(Error::Unauditable(Obstacle::Booting)) if vm.control.status()?.protected != 0 => {
+            Ok(Audit::of(vm, Vec::new(), false))
+        }
+        // The verdict on Meltdown does not rest on the walk.
+        Err(Error::Unauditable(_)) if !vm.host.is_open_to_meltdown => Ok(Audit {
+            isolated: false,
+            ..Audit::of(vm, Vec::new(), false)
+        }),
+        Err(error) => Err(error),
     }
-    // Linux borrows a root with low kernel pages to patch its text, and runs no process on it.
-    sleep(Duration::from_millis(50));
-    look()
 }
 
 #[cfg(test)]

@@ -3,8 +3,10 @@
 use std::fs;
 use std::io;
 use std::path::Path;
+use std::time::{Duration, SystemTime};
 
 use rustix::thread::{CapabilitySet, capabilities};
+use rustix::time::{ClockId, clock_gettime};
 use serde::Serialize;
 
 use crate::{Error, Result};
@@ -55,6 +57,24 @@ fn guest_name(arguments: &[&str]) -> Option<String> {
         .next_back()
 }
 
+/// QEMU has one UUID, which `-uuid` and `-smbios type=1,uuid=` both set, so the last wins.
+/// Cloud Hypervisor takes it from `--platform`.
+fn uuid(arguments: &[&str]) -> Option<String> {
+    let mut given = arguments.windows(2).filter_map(|pair| {
+        if let Some(uuid) = values(pair, "uuid").pop() {
+            return Some(uuid.to_owned());
+        }
+        let fields = split_fields(
+            values(pair, "smbios")
+                .pop()
+                .or(values(pair, "platform").pop())?,
+        );
+        let uuid = fields.iter().rev().find_map(|it| it.strip_prefix("uuid="));
+        uuid.map(str::to_owned)
+    });
+    Some(given.next_back()?.to_lowercase())
+}
+
 /// libvirt writes a device in JSON.
 fn cid(arguments: &[&str]) -> Option<u32> {
     values(arguments, "device").into_iter().find_map(|device| {
@@ -98,13 +118,10 @@ pub fn examine(pid: i32) -> io::Result<Option<VmProcess>> {
     let command_line = fs::read(directory.join("cmdline"))?;
     let command_line = String::from_utf8_lossy(&command_line);
     let arguments: Vec<&str> = command_line.split('\0').collect();
-    let uuid = values(&arguments, "uuid")
-        .last()
-        .map(|uuid| uuid.to_lowercase());
     Ok(Some(VmProcess {
         pid,
         name: guest_name(&arguments),
-        uuid,
+        uuid: uuid(&arguments),
         vcpus,
         vm_fds,
         cid: cid(&arguments).filter(|_| has_vsock),
@@ -116,13 +133,12 @@ fn may_see_all() -> bool {
     capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_PTRACE))
 }
 
-/// Every VM on this machine, by process id.
-pub fn all() -> Result<Vec<VmProcess>> {
+/// Every process that holds a VM's descriptor, even for a VM with no vCPU yet.
+pub(crate) fn holders() -> Result<Vec<VmProcess>> {
     let mut found = Vec::new();
     for pid in numbered_entries(Path::new("/proc"))? {
         match examine(pid) {
-            // Another louver holds a VM's descriptor for a moment, but no vCPU.
-            Ok(process) => found.extend(process.filter(|process| process.vcpus > 0)),
+            Ok(process) => found.extend(process),
             // Otherwise other users' VMs would go missing without a word.
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied && !may_see_all() => {
                 return Err(Error::Privilege);
@@ -133,6 +149,24 @@ pub fn all() -> Result<Vec<VmProcess>> {
     }
     found.sort_by_key(|process| process.pid);
     Ok(found)
+}
+
+/// Every VM on this machine, by process id.
+pub fn all() -> Result<Vec<VmProcess>> {
+    let mut found = holders()?;
+    // Another louver holds a VM's descriptor for a moment, but no vCPU.
+    found.retain(|process| process.vcpus > 0);
+    Ok(found)
+}
+
+/// When the process started.
+pub fn start_time(pid: i32) -> Option<SystemTime> {
+    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    let stat = String::from_utf8_lossy(&stat);
+    let ticks: u64 = stat.rsplit(") ").next()?.split(' ').nth(19)?.parse().ok()?;
+    let since_boot = Duration::from_secs(ticks) / rustix::param::clock_ticks_per_second() as u32;
+    let uptime = Duration::try_from(clock_gettime(ClockId::Boottime)).ok()?;
+    Some(SystemTime::now() - uptime.saturating_sub(since_boot))
 }
 
 fn choose(mut processes: Vec<VmProcess>, wanted: &str) -> Result<VmProcess> {
@@ -165,6 +199,18 @@ pub fn find(wanted: &str) -> Result<VmProcess> {
     choose(all()?, wanted)
 }
 
+/// The VM that each of these stands for, once each. One that fits none fails them all.
+pub fn find_each(wanted: &[String]) -> Result<Vec<VmProcess>> {
+    let (running, mut found) = (all()?, Vec::<VmProcess>::new());
+    for wanted in wanted {
+        let process = choose(running.clone(), wanted)?;
+        if found.iter().all(|earlier| earlier.pid != process.pid) {
+            found.push(process);
+        }
+    }
+    Ok(found)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -183,6 +229,21 @@ mod tests {
             (&["-m", "256", "-name"], None),
         ] {
             assert_eq!(guest_name(arguments).as_deref(), name, "{arguments:?}");
+        }
+    }
+
+    #[test]
+    fn reads_a_uuid_from_each_option_that_sets_it() {
+        for (arguments, expected) in [
+            (&["-uuid", "AB"][..], Some("ab")),
+            (&["-smbios", "type=1,serial=a,,uuid=x,uuid=CD"], Some("cd")),
+            (&["-uuid", "ab", "--smbios", "uuid=cd,type=1"], Some("cd")),
+            (&["-smbios", "type=1,uuid=cd", "-uuid", "ab"], Some("ab")),
+            (&["-uuid", "ab", "-smbios", "type=0,vendor=x"], Some("ab")),
+            (&["--platform", "uuid=ef"], Some("ef")),
+            (&["-device", "nvme-ns,uuid=ab"], None),
+        ] {
+            assert_eq!(uuid(arguments).as_deref(), expected, "{arguments:?}");
         }
     }
 

@@ -36,6 +36,10 @@ pub enum Error {
     Unauditable(Obstacle),
     #[error("cannot place gates: {0}; `--mode trap` isolates the guest without them, slowly")]
     NoGates(String),
+    #[error(
+        "the l3 tracker can miss a kernel page table, so only the benchmark's modules have it; use the default tracker"
+    )]
+    NoL3Tracker,
     #[error("the VM has ended; `louver vm list` shows those that run")]
     Gone,
     #[error("the VM did not answer in time; try again once the host is less busy")]
@@ -53,7 +57,11 @@ impl Error {
     pub fn is_unsupported(&self) -> bool {
         matches!(
             self,
-            Self::Host(_) | Self::Guest(_) | Self::Unauditable(_) | Self::NoGates(_)
+            Self::Host(_)
+                | Self::Guest(_)
+                | Self::Unauditable(_)
+                | Self::NoGates(_)
+                | Self::NoL3Tracker
         )
     }
 
@@ -86,6 +94,14 @@ impl From<io::Error> for Error {
 pub enum Obstacle {
     #[error("its kernel has not booted yet; try again once it has")]
     Booting,
+    #[error(
+        "it stays in its firmware, or on tables of its kernel's own; try again while it runs a process"
+    )]
+    NoProcess,
+    #[error(
+        "its memory fills every GiB that this processor can address, and Louver needs one; give it less memory"
+    )]
+    NoRoom,
     #[error(
         "vCPU {0} runs a 32-bit kernel without PAE, whose page tables cannot reach Louver's; boot a PAE or 64-bit kernel"
     )]
@@ -120,7 +136,8 @@ impl Obstacle {
     /// The obstacle, if any, that an `abi::VCPU_*` condition is.
     pub(crate) fn of(vcpu: u32, condition: u32) -> Option<Self> {
         Some(match condition {
-            abi::VCPU_SUPPORTED | abi::VCPU_OFFLINE => return None,
+            abi::VCPU_SUPPORTED | abi::VCPU_OFFLINE | abi::VCPU_IN_SMM => return None,
+            abi::VCPU_NO_ROOM => Self::NoRoom,
             abi::VCPU_NO_PAE => Self::NoPae(vcpu),
             abi::VCPU_NESTED => Self::Nested(vcpu),
             abi::VCPU_LOW_KERNEL => Self::LowKernel(vcpu),

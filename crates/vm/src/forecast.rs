@@ -3,11 +3,12 @@
 use louver_control::abi;
 use serde::Serialize;
 
-use crate::admit::{Admitted, LEFT_TO_KPTI, Options, admit, refused_plan};
+use crate::admit::{Admitted, Options, admit};
 use crate::audit::as_hex;
 use crate::discover::VmProcess;
 use crate::mitigate::{Report, Selection};
 use crate::planner::return_name;
+use crate::protect::offer;
 use crate::status::{Mode, State, Tracking, warnings};
 use crate::{Error, Result, Vm};
 
@@ -45,7 +46,8 @@ pub struct Forecast {
 /// What the gates would leave, or why there would be none.
 fn uncovered(vm: &Vm, guest: &Admitted) -> std::result::Result<Uncovered, String> {
     let planned = guest.plan(vm)?;
-    let trial = vm.control.try_plan(&planned.plan).map_err(refused_plan)?;
+    let trial = offer(vm, &planned.plan, |plan| vm.control.try_plan(plan));
+    let trial = trial.map_err(|error| error.to_string())??;
     let returns = planned
         .uncovered_returns()
         .into_iter()
@@ -64,16 +66,16 @@ fn uncovered(vm: &Vm, guest: &Admitted) -> std::result::Result<Uncovered, String
 }
 
 fn fill(vm: &Vm, options: &Options, forecast: &mut Forecast) -> Result<()> {
-    let guest = admit(vm)?;
-    let selection = guest.select(vm, &options.mitigate)?;
-    if guest.is_left_to_kpti(vm, options, selection)? {
+    let guest = admit(vm, options)?;
+    let selection = guest.selection;
+    if let Some((state, reason)) = guest.left {
         forecast.mitigations = Selection {
             applied: 0,
             ..selection
         }
         .report(vm.host.bits);
-        forecast.would_be = Some(State::GuestKpti);
-        forecast.reason = Some(LEFT_TO_KPTI.to_owned());
+        forecast.would_be = Some(state);
+        forecast.reason = Some(reason.to_owned());
         return Ok(());
     }
     if options.mode != Some(Mode::Trap) {
@@ -100,7 +102,7 @@ fn fill(vm: &Vm, options: &Options, forecast: &mut Forecast) -> Result<()> {
         wanted => wanted,
     });
     forecast.mitigations = selection.report(vm.host.bits);
-    forecast.warnings = warnings(guest.vcpu.as_slice(), has_reference, forecast.tracking);
+    forecast.warnings = warnings(vm, guest.vcpu.as_slice(), has_reference, forecast.tracking);
     Ok(())
 }
 

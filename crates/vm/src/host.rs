@@ -8,7 +8,7 @@ use louver_control::{Device, abi};
 use serde::Serialize;
 
 use crate::kernels::{self, Misfit};
-use crate::{Error, Result};
+use crate::{Error, Result, flaws};
 
 /// Why this machine cannot protect VMs.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -42,7 +42,7 @@ pub enum Lack {
     )]
     VmxControls,
     #[error(
-        "KVM runs under Hyper-V, without virtual NMIs, or with allow_smaller_maxphyaddr; reload kvm_intel with its defaults, on bare metal"
+        "KVM runs under Hyper-V, without virtual NMIs or the monitor trap flag, or with allow_smaller_maxphyaddr; reload kvm_intel with its defaults, on bare metal"
     )]
     UnusualVmx,
 }
@@ -82,8 +82,13 @@ pub(crate) fn cpuinfo() -> String {
     fs::read_to_string("/proc/cpuinfo").unwrap_or_default()
 }
 
+/// Whether the loaded KVM is Louver's.
+pub fn has_module() -> bool {
+    Path::new("/sys/class/misc/louver").exists()
+}
+
 fn why_no_device() -> Lack {
-    processor_lack(&cpuinfo()).unwrap_or(if Path::new("/sys/class/misc/louver").exists() {
+    processor_lack(&cpuinfo()).unwrap_or(if has_module() {
         Lack::DeviceNode
     } else if Path::new("/sys/module/kvm_intel").exists() {
         kernels::misfit(&kernels::running()).map_or(Lack::StockModules, Lack::Kernel)
@@ -96,6 +101,7 @@ fn why_no_device() -> Lack {
 pub(crate) struct Features {
     pub gates: bool,
     pub mbec: bool,
+    pub is_open_to_meltdown: bool,
     /// All its `abi::HOST_*` bits.
     pub bits: u32,
 }
@@ -105,6 +111,7 @@ impl Features {
         Self {
             gates: info.host & GATES_NEED == GATES_NEED,
             mbec: info.host & abi::HOST_MBEC != 0,
+            is_open_to_meltdown: is_open_to_meltdown(),
             bits: info.host,
         }
     }
@@ -134,7 +141,16 @@ pub fn ready() -> Result<()> {
     open().map(drop)
 }
 
-/// Whether the module creates each VM with protection on.
+/// The host kernel's own verdict on its processor. Without one, the processor counts as open.
+pub fn is_open_to_meltdown() -> bool {
+    flaws::host_says(flaws::MELTDOWN_FILE).as_deref() != Some(flaws::NOT_AFFECTED)
+}
+
+/// Whether the module creates each VM with protection on. Any user may ask.
+pub fn is_arming() -> bool {
+    fs::read(ARM_PARAMETER).is_ok_and(|value| value.starts_with(b"Y"))
+}
+
 pub fn set_arming(on: bool) -> io::Result<()> {
     fs::write(ARM_PARAMETER, if on { "Y" } else { "N" })
 }
@@ -151,6 +167,8 @@ pub struct Check {
 pub struct VmSupport {
     pub supported: bool,
     pub gates: bool,
+    /// Whether new VMs start with protection on.
+    pub arming: bool,
     /// What is missing, and how to get it.
     pub problem: Option<String>,
 }
@@ -161,21 +179,22 @@ pub fn check() -> Result<Check> {
         Ok((_, Features { gates, .. })) => VmSupport {
             supported: true,
             gates,
+            arming: is_arming(),
             problem: (!gates).then(|| format!("only trap mode works: {NO_VMFUNC}")),
         },
         Err(Error::Host(lack)) => VmSupport {
             supported: false,
             gates: false,
+            arming: is_arming(),
             problem: Some(lack.to_string()),
         },
         Err(error) => return Err(error),
     };
-    let meltdown = fs::read_to_string("/sys/devices/system/cpu/vulnerabilities/meltdown");
     Ok(Check {
         processor: field(&cpuinfo(), "model name")
             .unwrap_or("unknown")
             .to_owned(),
-        meltdown: meltdown.as_deref().unwrap_or("unknown").trim().to_owned(),
+        meltdown: flaws::host_says(flaws::MELTDOWN_FILE).unwrap_or_else(|| "unknown".into()),
         vm,
     })
 }

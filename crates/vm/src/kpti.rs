@@ -11,10 +11,8 @@ use crate::planner::decode;
 
 /// Whether the system-call entry changes CR3 at once, as KPTI's does.
 pub fn switches_root(space: &AddressSpace, vcpu: &abi::VcpuState) -> io::Result<bool> {
-    let (mut address, bits) = match vcpu.levels {
-        PAE_LEVELS => (vcpu.sysenter, 32),
-        _ => (vcpu.lstar, 64),
-    };
+    let mut address = vcpu.own_entry;
+    let bits = if vcpu.levels == PAE_LEVELS { 32 } else { 64 };
     for _ in 0..16 {
         let Some(instruction) = decode(space, address, bits)? else {
             break;
@@ -36,6 +34,10 @@ pub fn switches_root(space: &AddressSpace, vcpu: &abi::VcpuState) -> io::Result<
 /// Linux keeps each process's root for user mode in the page after its kernel's.
 pub fn user_root(cr3: u64) -> u64 {
     cr3 | PAGE_SIZE
+}
+
+pub fn kernel_root(cr3: u64) -> u64 {
+    cr3 & !PAGE_SIZE
 }
 
 /// Tells which of `all` Linux's KPTI leaves mapped by design.

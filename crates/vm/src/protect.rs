@@ -1,10 +1,35 @@
 //! Turns protection on and off. Each ioctl here leaves the VM either
 //! unprotected or isolated, so this process may die between any two.
 
-use crate::admit::{LEFT_TO_KPTI, admit, refused_plan};
-pub use crate::admit::{Options, OwnKpti};
-use crate::status::{Mode, State, Status, Tracking, status, status_knowing};
-use crate::{Error, Obstacle, Result, Vm};
+use std::io;
+
+use louver_control::{Device, abi};
+
+pub use crate::admit::{Leave, Options};
+use crate::admit::{admit, refused_plan};
+use crate::discover::{self, VmProcess};
+use crate::memory::Ram;
+use crate::status::{Mode, Status, Tracking, status, status_knowing};
+use crate::survey::{HOLD_MS, await_process, is_on_borrowed_root};
+use crate::{Error, Obstacle, Result, Vm, host};
+
+/// Offers a plan to the module, which refuses any while the plan's vCPU is on a borrowed root.
+/// The inner error says why the plan is refused for good.
+pub(crate) fn offer<T>(
+    vm: &Vm,
+    plan: &abi::Plan,
+    request: impl Fn(&abi::Plan) -> io::Result<T>,
+) -> Result<std::result::Result<T, String>> {
+    let first_refusal = match request(plan) {
+        Err(error) if error.kind() == io::ErrorKind::InvalidInput => error,
+        answer => return Ok(answer.map_err(refused_plan)),
+    };
+    let answer = await_process(vm, HOLD_MS, || {
+        let vcpu = vm.control.vcpu(plan.vcpu)?;
+        Ok((!is_on_borrowed_root(&Ram::new(&vm.control), &vcpu)?).then(|| request(plan)))
+    })?;
+    Ok(answer.unwrap_or(Err(first_refusal)).map_err(refused_plan))
+}
 
 fn isolate(vm: &Vm, tracking: Tracking, mitigations: u32) -> Result<()> {
     vm.control
@@ -18,13 +43,13 @@ fn isolate(vm: &Vm, tracking: Tracking, mitigations: u32) -> Result<()> {
 
 pub fn protect(vm: &Vm, options: &Options) -> Result<Status> {
     let Options { mode, tracking, .. } = *options;
-    let guest = admit(vm)?;
-    let selection = guest.select(vm, &options.mitigate)?;
+    let guest = admit(vm, options)?;
+    let selection = guest.selection;
     let report = || status_knowing(vm, selection.guest.own);
-    if guest.is_left_to_kpti(vm, options, selection)? {
+    if let Some((state, reason)) = guest.left {
         return Ok(Status {
-            state: State::GuestKpti,
-            reason: Some(LEFT_TO_KPTI.to_owned()),
+            state,
+            reason: Some(reason.to_owned()),
             ..report()?
         });
     }
@@ -40,13 +65,13 @@ pub fn protect(vm: &Vm, options: &Options) -> Result<Status> {
         let planned = planned
             .as_ref()
             .map_err(|reason| Error::NoGates(reason.clone()))?;
-        vm.control
-            .try_plan(&planned.plan)
-            .map_err(|error| Error::NoGates(refused_plan(error)))?;
+        offer(vm, &planned.plan, |plan| vm.control.try_plan(plan))?.map_err(Error::NoGates)?;
     }
     isolate(vm, tracking, selection.applied)?;
-    let placed =
-        planned.and_then(|planned| vm.control.set_plan(&planned.plan).map_err(refused_plan));
+    let placed = match planned {
+        Ok(planned) => offer(vm, &planned.plan, |plan| vm.control.set_plan(plan))?,
+        Err(reason) => Err(reason),
+    };
 
     match (placed, mode) {
         (Ok(()), _) => report(),
@@ -67,4 +92,28 @@ pub fn protect(vm: &Vm, options: &Options) -> Result<Status> {
 pub fn unprotect(vm: &Vm) -> Result<Status> {
     vm.control.unprotect()?;
     status(vm)
+}
+
+/// This asks nothing of the modules' version, since they may be older than the package that is leaving.
+fn unprotect_each_of(process: &VmProcess) -> Result<()> {
+    for vm_fd in &process.vm_fds {
+        let bound = Device::open().and_then(|device| device.bind(process.pid, *vm_fd));
+        match bound.and_then(|control| control.unprotect()) {
+            // The modules are the stock ones.
+            Err(error) if error.kind() == io::ErrorKind::NotFound && !host::has_module() => {}
+            // The process has closed its VM, or ended.
+            Err(_) if !matches!(discover::examine(process.pid), Ok(Some(_))) => {}
+            result => result?,
+        }
+    }
+    Ok(())
+}
+
+/// Ends the protection, standby and hold of every VM on the host. One that fails stops no other.
+pub fn unprotect_all() -> Result<Vec<(VmProcess, Result<()>)>> {
+    let each = discover::holders()?.into_iter().map(|process| {
+        let result = unprotect_each_of(&process);
+        (process, result)
+    });
+    Ok(each.collect())
 }

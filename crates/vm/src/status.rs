@@ -1,14 +1,17 @@
 //! A VM's state, as the module keeps it.
 
+use std::time::{Duration, UNIX_EPOCH};
+
 use louver_control::abi;
 use serde::{Deserialize, Serialize};
 
-use crate::discover::{self, VmProcess};
+use crate::discover::VmProcess;
 use crate::mitigate::{Guest, Report, Selection, lacks_ibrs};
-use crate::survey::{glance, survey};
-use crate::{Error, Result, Vm};
+use crate::survey::{HOLD_MS, Survey, glance, survey};
+use crate::{Obstacle, Result, Vm};
 
-const STANDING_BY: &str = "the daemon has left it to its own KPTI, until its next kernel";
+const STANDING_BY: &str = "it is on standby: protection comes on at any sign of another kernel";
+const NO_VIEWS: &str = "one of its processes would have run without isolation";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -17,8 +20,12 @@ pub enum State {
     Unprotected,
     /// Protection is on, and waits for a kernel to boot.
     Armed,
-    /// `protect` has left the guest to its own KPTI.
+    /// Protection is off, and the guest runs its own KPTI.
     GuestKpti,
+    /// The guest is not isolated, and need not be: this processor is not open to Meltdown.
+    NotAffected,
+    /// The guest requires protection and cannot have it, so its processes do not run.
+    Held,
     /// Protection is on, but the guest is in a state that it does not cover.
     Exposed,
 }
@@ -47,7 +54,23 @@ impl State {
             Self::Unprotected => "unprotected",
             Self::Armed => "armed",
             Self::GuestKpti => "guest_kpti",
+            Self::NotAffected => "not_affected",
+            Self::Held => "held",
             Self::Exposed => "exposed",
+        }
+    }
+
+    /// Whether the guest can run, and Meltdown gets none of its processes anything.
+    pub fn is_safe(self) -> bool {
+        !matches!(self, Self::Unprotected | Self::Exposed | Self::Held)
+    }
+
+    /// That of a VM which Louver neither protects nor can examine.
+    pub fn untouched() -> Self {
+        if crate::host::is_open_to_meltdown() {
+            Self::Unprotected
+        } else {
+            Self::NotAffected
         }
     }
 }
@@ -115,8 +138,14 @@ pub struct Status {
     pub process: VmProcess,
     pub state: State,
     pub mode: Option<Mode>,
-    /// Why the VM is exposed, or has no gates.
+    /// Protection is off, but comes on at any sign of another kernel.
+    pub standby: bool,
+    /// When protection, standby or a hold last began or ended, or else when the VM started.
+    pub since: Option<String>,
+    /// Why the VM is exposed or held, or has no gates.
     pub reason: Option<String>,
+    #[serde(skip)]
+    pub obstacle: Option<Obstacle>,
     pub warnings: Vec<&'static str>,
     pub tracking: Option<Tracking>,
     pub mbec: bool,
@@ -155,14 +184,21 @@ fn exits(counts: &[u64; abi::EXIT_CAUSES]) -> Exits {
 
 /// What an operator should know before relying on the protection.
 pub(crate) fn warnings(
+    vm: &Vm,
     vcpus: &[abi::VcpuState],
     has_reference: bool,
     tracking: Option<Tracking>,
 ) -> Vec<&'static str> {
     let mut warnings = Vec::new();
+    if !vm.host.is_open_to_meltdown {
+        warnings.push("this processor is not open to Meltdown, so isolation only slows the guest");
+    }
+    if vcpus.iter().any(|vcpu| vcpu.uses_pebs != 0) {
+        warnings.push("it has turned PEBS on, which gives no samples while it is protected");
+    }
     if vcpus.iter().any(|vcpu| vcpu.levels != 4) {
         warnings.push("with PAE or five-level paging, every kernel but Linux is untested");
-    } else if vcpus.iter().any(|vcpu| vcpu.copies_root != 0) {
+    } else if vcpus.first().is_some_and(|vcpu| vcpu.copies_root != 0) {
         warnings.push(
             "its root page table is like those of Windows and the BSDs, and these are untested",
         );
@@ -175,32 +211,72 @@ pub(crate) fn warnings(
     warnings
 }
 
+/// A guest is paused only if a glance could mislead.
+fn look<'a>(vm: &'a Vm, raw: &abi::Status) -> Result<Survey<'a>> {
+    if raw.protected == 0 && raw.held == 0 && vm.host.is_open_to_meltdown {
+        // Its own KPTI shows on any root, but only while no process's end can free that.
+        let seen = vm.control.while_held(HOLD_MS, || glance(vm))??;
+        if !seen.is_in_passing || !seen.vcpus.is_empty() {
+            return Ok(seen);
+        }
+    } else {
+        let seen = glance(vm)?;
+        if seen.obstacle.is_none() && !seen.is_in_passing {
+            return Ok(seen);
+        }
+    }
+    survey(vm)
+}
+
+fn state_of(vm: &Vm, raw: &abi::Status, seen: &Survey) -> Result<State> {
+    let is_on = raw.protected != 0;
+    let has_views = seen.vcpus.iter().all(|vcpu| vcpu.has_views != 0);
+    // The module lets such a kernel run on, but holds the guest at its next process.
+    let awaits_hold = matches!(
+        seen.obstacle,
+        Some(Obstacle::NoPae(_) | Obstacle::LowKernel(_) | Obstacle::NoRoom)
+    ) && !has_views;
+
+    Ok(
+        if raw.held != 0 || (is_on && raw.required != 0 && awaits_hold) {
+            State::Held
+        } else if is_on && seen.vcpus.is_empty() {
+            State::Armed
+        } else if is_on && has_views && seen.obstacle.is_none() {
+            State::Protected
+        } else if !vm.host.is_open_to_meltdown {
+            State::NotAffected
+        } else if is_on {
+            State::Exposed
+        } else if seen.has_own_kpti()? {
+            State::GuestKpti
+        } else {
+            State::Unprotected
+        },
+    )
+}
+
+fn since(vm: &Vm, raw: &abi::Status) -> Option<String> {
+    let time = match raw.since {
+        0 => vm.started?,
+        nanoseconds => UNIX_EPOCH + Duration::from_nanos(nanoseconds),
+    };
+    Some(humantime::format_rfc3339_seconds(time).to_string())
+}
+
 pub fn status(vm: &Vm) -> Result<Status> {
     status_knowing(vm, 0)
 }
 
 /// `own` has the `abi::MITIGATE_*` bits of what the guest was found to have itself.
 pub(crate) fn status_knowing(vm: &Vm, own: u32) -> Result<Status> {
+    let seen = look(vm, &vm.control.status()?)?;
+    // The look has had each vCPU catch up, as with a state that was loaded while it was paused.
     let raw = vm.control.status()?;
-    let (vcpus, obstacle) = if raw.protected == 0 {
-        (Vec::new(), None)
-    } else {
-        // Only a guest that seems exposed is paused to make sure.
-        let mut seen = glance(vm)?;
-        if seen.obstacle.is_some() {
-            seen = survey(vm)?;
-        }
-        (seen.vcpus, seen.obstacle)
-    };
-    let state = if raw.protected == 0 {
-        State::Unprotected
-    } else if vcpus.is_empty() {
-        State::Armed
-    } else if obstacle.is_none() && vcpus.iter().all(|vcpu| vcpu.has_views != 0) {
-        State::Protected
-    } else {
-        State::Exposed
-    };
+    let state = state_of(vm, &raw, &seen)?;
+    let is_on = raw.protected != 0;
+    let obstacle = seen.obstacle.filter(|_| is_on || state == State::Held);
+    let vcpus = if is_on { seen.vcpus } else { Vec::new() };
     let tracking = Tracking::of(raw.tracker);
     let has_reference = tracking == Some(Tracking::Reference)
         || vcpus
@@ -212,25 +288,34 @@ pub(crate) fn status_knowing(vm: &Vm, own: u32) -> Result<Status> {
         guest: Guest {
             own,
             lacks_ibrs: vcpus.iter().any(lacks_ibrs),
-            is_exposed: state == State::Exposed,
+            is_exposed: is_on && !matches!(state, State::Protected | State::Armed),
         },
     };
 
     Ok(Status {
         process: vm.process.clone(),
         state,
-        mode: (raw.protected != 0).then_some(if raw.exit_gates > 0 {
+        mode: (is_on && state != State::Held).then_some(if raw.exit_gates > 0 {
             Mode::Gates
         } else {
             Mode::Trap
         }),
-        reason: match obstacle {
+        standby: raw.standing_by != 0,
+        since: since(vm, &raw),
+        reason: match &obstacle {
             Some(obstacle) => Some(obstacle.to_string()),
+            None if state == State::Held => Some(NO_VIEWS.to_owned()),
             None => (raw.standing_by != 0).then(|| STANDING_BY.to_owned()),
         },
-        warnings: warnings(&vcpus, has_reference, tracking),
+        warnings: match state {
+            State::Protected | State::Armed | State::Exposed => {
+                warnings(vm, &vcpus, has_reference, tracking)
+            }
+            _ => Vec::new(),
+        },
+        obstacle,
         tracking,
-        mbec: raw.protected != 0 && vm.host.mbec,
+        mbec: is_on && vm.host.mbec,
         gates: Gates {
             syscall: vcpus.iter().map(|vcpu| vcpu.syscall_gates).min() == Some(1),
             sysenter: vcpus.iter().map(|vcpu| vcpu.sysenter_gates).min() == Some(1),
@@ -242,33 +327,4 @@ pub(crate) fn status_knowing(vm: &Vm, own: u32) -> Result<Status> {
         executable_pages: raw.executable_frames,
         exits: exits(&raw.exits),
     })
-}
-
-#[derive(Debug, Serialize)]
-pub struct Summary {
-    #[serde(flatten)]
-    pub process: VmProcess,
-    /// None if the VM did not answer.
-    pub state: Option<State>,
-    pub mode: Option<Mode>,
-}
-
-/// Every VM. This works on stock KVM too.
-pub fn list() -> Result<Vec<Summary>> {
-    let mut summaries = Vec::new();
-    for process in discover::all()? {
-        let (state, mode) = match Vm::open(process.clone()).and_then(|vm| status(&vm)) {
-            Ok(status) => (Some(status.state), status.mode),
-            Err(Error::Gone) => continue,
-            Err(Error::Unresponsive) => (None, None),
-            Err(error) if error.means_unprotected() => (Some(State::Unprotected), None),
-            Err(error) => return Err(error),
-        };
-        summaries.push(Summary {
-            process,
-            state,
-            mode,
-        });
-    }
-    Ok(summaries)
 }

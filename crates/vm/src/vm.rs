@@ -1,5 +1,7 @@
 //! A VM that has been found and opened.
 
+use std::time::SystemTime;
+
 use louver_control::{Control, abi};
 use zerocopy::FromZeros;
 
@@ -8,6 +10,8 @@ use crate::{Error, Result, host};
 
 pub struct Vm {
     pub process: VmProcess,
+    /// Not known for an adopted VM, whose holder can open no file.
+    pub(crate) started: Option<SystemTime>,
     pub(crate) control: Control,
     pub(crate) host: host::Features,
 }
@@ -24,6 +28,7 @@ impl Vm {
         };
         let control = device.bind(process.pid, vm_fd)?;
         Ok(Self {
+            started: discover::start_time(process.pid),
             process,
             control,
             host,
@@ -34,6 +39,7 @@ impl Vm {
     pub fn adopt(process: VmProcess, control: Control) -> Result<Self> {
         let host = host::Features::of(control.info()?);
         Ok(Self {
+            started: None,
             process,
             control,
             host,
@@ -53,15 +59,17 @@ impl Vm {
         Ok(self.control.try_plan(&no_gates)?.has_reference != 0)
     }
 
+    pub(crate) fn vcpus(&self) -> Result<Vec<abi::VcpuState>> {
+        let each = (0..self.control.status()?.vcpus).map(|index| self.control.vcpu(index));
+        Ok(each.collect::<std::io::Result<_>>()?)
+    }
+
     /// The vCPUs that run a kernel.
     pub(crate) fn online_vcpus(&self) -> Result<Vec<abi::VcpuState>> {
-        let mut vcpus = Vec::new();
-        for index in 0..self.control.status()?.vcpus {
-            let state = self.control.vcpu(index)?;
-            if state.condition != abi::VCPU_OFFLINE {
-                vcpus.push(state);
-            }
-        }
-        Ok(vcpus)
+        Ok(self.vcpus()?.into_iter().filter(runs_kernel).collect())
     }
+}
+
+pub(crate) fn runs_kernel(vcpu: &abi::VcpuState) -> bool {
+    !matches!(vcpu.condition, abi::VCPU_OFFLINE | abi::VCPU_IN_SMM)
 }

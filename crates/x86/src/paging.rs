@@ -200,11 +200,16 @@ impl<'a> AddressSpace<'a> {
         Ok(bytes)
     }
 
-    /// The supervisor pages, in order. A table that is linked many times, as
+    /// The pages that are `wanted`, in order. A table that is linked many times, as
     /// Linux's espfix does, is listed once.
-    pub fn supervisor_pages(&self, max_tables: usize) -> Result<Vec<Mapping>, WalkError> {
+    pub fn pages(
+        &self,
+        max_tables: usize,
+        wanted: impl Fn(&Mapping) -> bool,
+    ) -> Result<Vec<Mapping>, WalkError> {
         let mut walk = Walk {
             space: self,
+            wanted: &wanted,
             max_tables,
             seen: HashSet::new(),
             found: Vec::new(),
@@ -212,10 +217,20 @@ impl<'a> AddressSpace<'a> {
         walk.list(&self.root, self.levels, 0, Rights::ALL)?;
         Ok(walk.found)
     }
+
+    pub fn supervisor_pages(&self, max_tables: usize) -> Result<Vec<Mapping>, WalkError> {
+        self.pages(max_tables, |page| !page.rights.user)
+    }
+
+    /// The root's last entry, which all of a kernel's processes share.
+    pub fn last_entry(&self) -> u64 {
+        entry(&self.root, ENTRIES - 1)
+    }
 }
 
 struct Walk<'a> {
     space: &'a AddressSpace<'a>,
+    wanted: &'a dyn Fn(&Mapping) -> bool,
     max_tables: usize,
     seen: HashSet<(u64, u32, Rights)>,
     found: Vec<Mapping>,
@@ -263,9 +278,8 @@ impl Walk<'_> {
             let address = canonical(base + slot as u64 * span(level), self.space.levels);
             let rights = rights.through(entry);
             if is_leaf(entry, level) {
-                if !rights.user {
-                    self.found.push(leaf(address, entry, level, rights));
-                }
+                let page = leaf(address, entry, level, rights);
+                self.found.extend(Some(page).filter(self.wanted));
             } else if empty.next() != Some(true) {
                 self.visit(entry & ADDRESS, level - 1, address, rights)?;
             }

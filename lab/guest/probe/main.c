@@ -61,6 +61,7 @@ static const struct {
 	{ "rounds", show_rounds },
 #ifdef __x86_64__
 	{ "crossings", cross_oddly },
+	{ "emulated", show_emulated },
 	{ "vsyscall", use_vsyscall },
 #endif
 	{ "nmis", set_nmi_rate },

@@ -29,6 +29,7 @@ int await_progress(long loads);
 int show_rounds(long unused);
 
 int cross_oddly(long rounds);
+int show_emulated(long unused);
 int use_vsyscall(long unused);
 int set_nmi_rate(long per_second);
 int run_nested_vm(long seconds);

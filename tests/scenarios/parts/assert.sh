@@ -88,9 +88,18 @@ status_field() {
 	louver vm status "$1" --json | field "$2"
 }
 
+is_open_to_meltdown() {
+	! grep -q "Not affected" /sys/devices/system/cpu/vulnerabilities/meltdown
+}
+
 # expect_exposed GUEST COMMAND, expect_isolated GUEST COMMAND: by the guest's word and by the audit.
 expect_exposed() {
 	expect "the guest's own check" "$PRESENT" "$(in_guest "$1" "$2")"
+	if ! is_open_to_meltdown; then
+		expect "audit's status and state" "0 not_affected" \
+			"$(status_of louver vm audit "$1" --json) $(field state </tmp/said)"
+		return
+	fi
 	expect "audit's status" 1 "$(status_of louver vm audit "$1" --json)"
 	expect_range "MiB that audit finds exposed" 64 4096 $(($(field exposed_bytes </tmp/said) >> 20))
 }
@@ -190,16 +199,6 @@ eventually() {
 	fail "$what: not so after a minute"
 }
 
-# use_modules DIRECTORY: loads the kvm.ko.xz and kvm-intel.ko.xz there.
-use_modules() {
-	local module
-	rmmod kvm_intel kvm
-	for module in kvm kvm-intel; do
-		unxz -c "$1/$module.ko.xz" >/tmp/module.ko
-		insmod /tmp/module.ko
-	done
-}
-
 # gate_samples GUEST: in how many of 150 looks QEMU finds a test kernel's RIP in the gates.
 gate_samples() {
 	for _ in $(seq 150); do
@@ -209,4 +208,38 @@ gate_samples() {
 	ask_monitor "$1" "info status" >/dev/null
 	[ "$(grep -c ^RIP= "/tmp/$1.monitor.out")" -ge 150 ] || echo "too few samples:"
 	grep -c ^RIP=ffffffff80e "/tmp/$1.monitor.out" || true
+}
+
+# run_cases FUNCTION...: or those that $only names. Each leaves the host as it found it.
+run_cases() {
+	local name
+	for name in ${only:-$*}; do
+		echo "$name:"
+		"$name"
+	done
+}
+
+# start_armed NAME old|hostile: protected before its first instruction.
+start_armed() {
+	start_test_kernel "$1" "$2" 1 -S
+	await_vm "$1"
+	must louver vm protect "$1"
+	monitor "$1" cont
+	await_guest "$1"
+}
+
+# kvm_stat GUEST NAME
+kvm_stat() {
+	cat "/sys/kernel/debug/kvm/$(cat "/tmp/$1.pid")"-*/"$2"
+}
+
+# log_dirty_pages GUEST: starts a migration that is too slow to end.
+log_dirty_pages() {
+	monitor "$1" "migrate_set_parameter max-bandwidth 1k"
+	ask_monitor "$1" "migrate -d exec:cat>/dev/null" >/dev/null
+	eventually "its dirty pages are logged" is_migrating "$1"
+}
+
+is_migrating() {
+	ask_monitor "$1" "info migrate" | grep -q "status: active"
 }

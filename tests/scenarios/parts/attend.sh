@@ -31,18 +31,26 @@ await_event() {
 	fail "the journal has no '$1': $(cat /tmp/journal)"
 }
 
+# start_daemon: with $daemon_options, if there are any.
 start_daemon() {
 	: >/tmp/journal
 	ln -sf journal /tmp/journal.console
 	# Busy vCPUs would starve it of a lone processor.
-	sh -c 'renice -n -15 -p $$ && exec louver daemon' 2>>/tmp/journal &
+	sh -c "renice -n -15 -p \$\$ && exec louver daemon ${daemon_options-}" 2>>/tmp/journal &
 	daemon=$!
 	eventually "the daemon has started" logged event=started
 }
 
 kill_daemon() {
-	kill -9 "$daemon"
+	kill -9 "$daemon" 2>/dev/null || true
 	wait "$daemon" 2>/dev/null || true
+}
+
+# stop_daemon: and leaves nothing of it.
+stop_daemon() {
+	kill_daemon
+	rm -rf /var/lib/louver /run/louver
+	echo N >/sys/module/kvm_intel/parameters/arm
 }
 
 # change_policy LEVEL [LINE]...

@@ -1,5 +1,7 @@
 use super::*;
-use crate::policy::Policy;
+use crate::policy::{Level, Policy};
+
+const OFF: &str = "off";
 
 struct Guest {
     course: Course,
@@ -18,12 +20,13 @@ impl Guest {
             at: Instant::now(),
             protected: true,
             has_gates: true,
-            settings: Settings::default(),
+            mitigations: 1,
+            calls: 0,
             vcpus: 2,
             trapped: 0,
             exits: 0,
         };
-        let mut course = Course::new(rule, counters.at);
+        let mut course = Course::new(rule, (level == Level::Off).then_some(OFF), counters.at);
         let first = course.next(counters);
         assert_eq!(first == Step::Protect, level != Level::Off);
         Self { course, counters }
@@ -76,41 +79,52 @@ fn an_unprotected_guest_is_tried_at_once_and_then_every_ten_seconds() {
 }
 
 #[test]
-fn the_budget_frees_a_preferred_guest_for_a_while() {
+fn a_guest_over_its_budget_is_planned_again_and_never_freed() {
+    for level in [Level::Preferred, Level::Required] {
+        let mut guest = Guest::under(level);
+        // Exits that are no crossings, as a process's SIDT makes them.
+        let mut spend = |exits: u64| {
+            guest.counters.at += Duration::from_secs(1);
+            guest.counters.exits += exits;
+            let step = guest.course.next(guest.counters);
+            assert!(!matches!(step, Step::LeaveUnprotected(..)));
+            (step == Step::Protect, guest.course.is_over_budget())
+        };
+        assert!((0..100).all(|_| spend(2000) == (false, false)));
+        assert!((0..29).all(|_| spend(2001) == (false, false)));
+        assert_eq!(spend(2001), (true, true));
+        assert!((0..1000).all(|_| spend(1_000_000).1));
+        assert_eq!(spend(0), (false, false));
+    }
+}
+
+#[test]
+fn a_call_is_answered_at_once() {
     let mut guest = Guest::under(Level::Preferred);
-    let spent = Step::LeaveUnprotected(BY_BUDGET);
-    assert_eq!(guest.run(100, 2000, spent), [0; 0]);
-    assert_eq!(guest.run(29, 2001, spent), [0; 0]);
-    assert_eq!(guest.run(1, 0, spent), [0; 0]);
-    assert_eq!(guest.run(30, 2001, spent), [30]);
-    guest.counters.protected = false;
-    assert_eq!(guest.run(600, 0, Step::Protect), [600]);
-    assert!(!guest.course.is_over_budget());
-}
-
-#[test]
-fn the_budget_never_frees_a_required_guest() {
-    let mut guest = Guest::under(Level::Required);
-    let spent = Step::LeaveUnprotected(BY_BUDGET);
-    assert_eq!(guest.run(1000, 1_000_000, spent), [0; 0]);
-    assert!(guest.course.is_over_budget());
-    guest.run(1, 0, spent);
-    assert!(!guest.course.is_over_budget());
-}
-
-#[test]
-fn weaker_settings_are_undone_at_once() {
-    let mut guest = Guest::under(Level::Required);
-    guest.course.planned = Some(guest.counters.settings);
     guest.run(70, 500, Step::Protect);
-    guest.counters.settings.has_unsound_tracker = true;
+    guest.counters.calls += 1;
+    assert_eq!(guest.run(30, 0, Step::Protect), [1]);
+}
+
+#[test]
+fn weaker_mitigations_are_undone_at_once() {
+    let mut guest = Guest::under(Level::Required);
+    guest.course.planned_mitigations = Some(1);
+    guest.run(70, 500, Step::Protect);
+    guest.counters.mitigations = 0;
     assert_eq!(guest.run(1, 0, Step::Protect), [1]);
-    guest.counters.settings = Settings::default();
+    guest.counters.mitigations = 1;
     assert_eq!(guest.run(100, 0, Step::Protect), [0; 0]);
 }
 
 #[test]
 fn off_is_off() {
-    let off = Step::LeaveUnprotected(BY_POLICY);
-    assert_eq!(Guest::under(Level::Off).run(2, 0, off), [1, 2]);
+    let mut guest = Guest::under(Level::Off);
+    guest.counters.protected = false;
+    let steps = [0; 12].map(|_| {
+        guest.counters.at += Duration::from_secs(1);
+        guest.course.next(guest.counters)
+    });
+    let looks = std::array::from_fn(|second| Step::LeaveUnprotected(OFF, second % 10 == 0));
+    assert_eq!(steps, looks);
 }

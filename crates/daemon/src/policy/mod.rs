@@ -1,19 +1,21 @@
 //! The policy file, and the rule that it gives each VM.
 
+mod selector;
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::ops::Range;
 use std::time::Duration;
 
 pub use louver_document::Mistake;
 use louver_document::{Fault, Format};
-use louver_vm::discover::MAX_NAME;
 use louver_vm::mitigate::Choice;
 use serde::Deserialize;
 use toml::Spanned;
+
+pub use selector::{Selector, uuid};
 
 pub const MAX_BYTES: usize = 1 << 20;
 const FORMAT: Format = Format {
@@ -59,12 +61,37 @@ pub struct Rule {
     pub budget_period: Duration,
 }
 
+impl Rule {
+    /// Whether Louver has anything to do for such a VM. Mitigations beyond Meltdown's
+    /// count only if the rule names them, since they can cost a guest trap mode.
+    pub fn wants_protection(&self, is_open_to_meltdown: bool) -> bool {
+        let wants_mitigations = match &self.mitigate {
+            Choice::Unstated => false,
+            Choice::Auto => true,
+            Choice::Only(list) => !list.is_empty(),
+        };
+        self.level != Level::Off && (is_open_to_meltdown || wants_mitigations)
+    }
+
+    pub fn requires_protection(&self, is_open_to_meltdown: bool) -> bool {
+        self.level == Level::Required && self.wants_protection(is_open_to_meltdown)
+    }
+}
+
+/// A `[[vm]]` section.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Entry {
+    pub line: usize,
+    pub selector: Selector,
+    pub rule: Rule,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Policy {
     pub metrics: Option<SocketAddr>,
     default: Rule,
-    by_uuid: HashMap<String, Rule>,
-    by_name: HashMap<String, Rule>,
+    /// In the order of the file.
+    pub entries: Vec<Entry>,
 }
 
 impl Default for Policy {
@@ -78,8 +105,7 @@ impl Default for Policy {
                 exit_budget: 50_000,
                 budget_period: Duration::from_secs(30),
             },
-            by_uuid: HashMap::new(),
-            by_name: HashMap::new(),
+            entries: Vec::new(),
         }
     }
 }
@@ -111,36 +137,6 @@ fn mistake(place: Range<usize>, problem: impl Into<String>) -> Fault {
     Fault(place.start, problem.into())
 }
 
-/// In lower case, as VMs are known.
-pub fn uuid(text: &str) -> Option<String> {
-    let groups = text.split('-').map(str::len);
-    let is_hex = text.chars().all(|c| c == '-' || c.is_ascii_hexdigit());
-    (is_hex && groups.eq([8, 4, 4, 4, 12])).then(|| text.to_ascii_lowercase())
-}
-
-fn is_invisible(c: char) -> bool {
-    // Unicode's Default_Ignorable_Code_Point.
-    let is_ignorable = matches!(
-        u32::from(c),
-        0xad | 0x34f | 0x61c | 0x115f..=0x1160 | 0x17b4..=0x17b5 | 0x180b..=0x180f | 0x200b..=0x200f
-            | 0x202a..=0x202e | 0x2060..=0x206f | 0x3164 | 0xfe00..=0xfe0f | 0xfeff | 0xffa0
-            | 0xfff0..=0xfff8 | 0x1bca0..=0x1bca3 | 0x1d173..=0x1d17a | 0xe0000..=0xe0fff
-    );
-    is_ignorable || c.is_control() || (c.is_whitespace() && c != ' ')
-}
-
-/// A name that only looks like a VM's would leave that VM to `[default]`, in silence.
-fn vm_name(text: &Spanned<String>) -> Result<String, Fault> {
-    let name = text.get_ref();
-    let problem = match name.chars().find(|c| is_invisible(*c)) {
-        _ if !(1..=MAX_NAME).contains(&name.len()) => format!("a `name` has 1 to {MAX_NAME} bytes"),
-        Some(hidden) => format!("this `name` has the invisible U+{:04X}", u32::from(hidden)),
-        None if name.trim() != name => "this `name` starts or ends with a space".into(),
-        None => return Ok(name.clone()),
-    };
-    Err(mistake(text.span(), problem))
-}
-
 fn metrics_address(text: &Spanned<String>) -> Result<Option<SocketAddr>, Fault> {
     match text.get_ref().as_str() {
         "off" => Ok(None),
@@ -152,6 +148,20 @@ fn metrics_address(text: &Spanned<String>) -> Result<Option<SocketAddr>, Fault> 
 }
 
 impl Section {
+    fn selector(&self, span: Range<usize>) -> Result<Selector, Fault> {
+        let (text, selector) = match (&self.name, &self.uuid) {
+            (Some(name), None) => (name, Selector::by_name(name.get_ref())),
+            (None, Some(uuid)) => (uuid, Selector::by_uuid(uuid.get_ref())),
+            _ => {
+                return Err(mistake(
+                    span,
+                    "each [[vm]] takes either a `name` or a `uuid`",
+                ));
+            }
+        };
+        selector.map_err(|problem| mistake(text.span(), problem))
+    }
+
     fn rule(&self, base: &Rule) -> Result<Rule, Fault> {
         let mitigate = match &self.mitigate {
             Some(list) => (list.get_ref().parse()).map_err(|why| mistake(list.span(), why))?,
@@ -177,10 +187,10 @@ impl Section {
 
 impl Policy {
     pub fn parse(bytes: &[u8]) -> Result<Self, Mistake> {
-        FORMAT.read(bytes, Self::resolve)
+        FORMAT.read(bytes, |document| Self::resolve(document, bytes))
     }
 
-    fn resolve(document: Document) -> Result<Self, Fault> {
+    fn resolve(document: Document, bytes: &[u8]) -> Result<Self, Fault> {
         let mut policy = Self::default();
         if let Some(text) = &document.metrics {
             policy.metrics = metrics_address(text)?;
@@ -191,43 +201,55 @@ impl Policy {
             return Err(mistake(document.default.span(), problem));
         }
         policy.default = default.rule(&policy.default)?;
+
+        let (mut seen, mut line, mut counted) = (HashSet::new(), 1, 0);
         for section in &document.vm {
-            policy.add(section)?;
+            let rule = section.get_ref().rule(&policy.default)?;
+            let selector = section.get_ref().selector(section.span())?;
+            if !seen.insert(selector.to_string()) {
+                return Err(mistake(section.span(), "an earlier [[vm]] names this VM"));
+            }
+            let passed = bytes.get(counted..section.span().start).unwrap_or_default();
+            line += passed.iter().filter(|byte| **byte == b'\n').count();
+            counted = section.span().start;
+            policy.entries.push(Entry {
+                line,
+                selector,
+                rule,
+            });
         }
         Ok(policy)
     }
 
-    fn add(&mut self, section: &Spanned<Section>) -> Result<(), Fault> {
-        let rule = section.get_ref().rule(&self.default)?;
-        let earlier = match (&section.get_ref().name, &section.get_ref().uuid) {
-            (Some(name), None) => self.by_name.insert(vm_name(name)?, rule),
-            (None, Some(text)) => {
-                let wrong = || mistake(text.span(), "a UUID has 32 hex digits, as 8-4-4-4-12");
-                let uuid = uuid(text.get_ref()).ok_or_else(wrong)?;
-                self.by_uuid.insert(uuid, rule)
-            }
-            _ => {
-                let problem = "each [[vm]] takes either a `name` or a `uuid`";
-                return Err(mistake(section.span(), problem));
-            }
-        };
-        match earlier {
-            Some(_) => Err(mistake(section.span(), "an earlier [[vm]] names this VM")),
-            None => Ok(()),
-        }
+    /// The one that fits best, and of several patterns the first. None for `[default]`.
+    pub fn entry_for(&self, name: Option<&str>, uuid: Option<&str>) -> Option<&Entry> {
+        let fitting = (self.entries.iter())
+            .filter_map(|entry| Some((entry.selector.fit(name, uuid)?, entry)));
+        fitting.min_by_key(|(fit, _)| *fit).map(|(_, entry)| entry)
     }
 
     /// `wish` is the VM's own, from libvirt's metadata. It can only strengthen.
     pub fn rule_for(&self, name: Option<&str>, uuid: Option<&str>, wish: Option<Level>) -> Rule {
-        let by_uuid = uuid.and_then(|uuid| self.by_uuid.get(uuid));
-        let own = by_uuid.or_else(|| self.by_name.get(name?));
+        let own = self.entry_for(name, uuid).map(|entry| &entry.rule);
         let mut rule = own.unwrap_or(&self.default).clone();
         rule.level = rule.level.max(wish.unwrap_or(Level::Off));
         rule
     }
 
-    pub fn requires_any(&self) -> bool {
-        let mut rules = self.by_uuid.values().chain(self.by_name.values());
-        self.default.level == Level::Required || rules.any(|rule| rule.level == Level::Required)
+    /// Whether a VM that has yet to start may require protection. `any_wish` may raise any rule.
+    pub fn requires_any(&self, is_open_to_meltdown: bool, any_wish: bool) -> bool {
+        let rules = self.entries.iter().map(|entry| &entry.rule);
+        rules.chain([&self.default]).any(|rule| {
+            let level = if any_wish {
+                Level::Required
+            } else {
+                rule.level
+            };
+            Rule {
+                level,
+                ..rule.clone()
+            }
+            .requires_protection(is_open_to_meltdown)
+        })
     }
 }

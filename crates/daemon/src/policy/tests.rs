@@ -29,7 +29,47 @@ fn a_uuid_comes_before_a_name_and_that_before_the_default() {
     assert_eq!(level(Some("web"), None), Level::Off);
     assert_eq!(level(Some(UUID), None), Level::Preferred);
     assert_eq!(level(None, None), Level::Preferred);
-    assert!(sample().requires_any() && !Policy::default().requires_any());
+    assert!(sample().requires_any(true, false) && !Policy::default().requires_any(true, false));
+}
+
+#[test]
+fn an_exact_name_comes_before_the_first_pattern_that_fits() {
+    let sections = ["ERP-*", "*-db[0-9]", "ERP-legacy", "a[b", "x[,]y"]
+        .map(|name| format!("[[vm]]\nname = '{name}'\nprotection = 'off'\n"));
+    let text = format!(
+        "version = 1\n[default]\nprotection = 'off'\n{}",
+        sections.concat()
+    );
+    let policy = Policy::parse(text.as_bytes()).unwrap();
+    for (name, line) in [
+        ("ERP-new", Some(4)),
+        ("ERP-a/b", Some(4)),
+        ("ERP-db1", Some(4)),
+        ("web-db1", Some(7)),
+        ("*-db[0-9]", Some(7)),
+        ("ERP-legacy", Some(10)),
+        ("a[b", Some(13)),
+        ("x,y", Some(16)),
+        ("erp-legacy", None),
+        ("web-db10", None),
+    ] {
+        let found = policy.entry_for(Some(name), None);
+        assert_eq!(found.map(|entry| entry.line), line, "{name}");
+    }
+}
+
+#[test]
+fn a_processor_without_meltdown_needs_only_the_mitigations_that_a_rule_names() {
+    for (mitigate, wanted) in [("", false), ("none", false), ("auto", true), ("verw", true)] {
+        let rule = Rule {
+            level: Level::Required,
+            mitigate: mitigate.parse().unwrap_or_default(),
+            ..Policy::default().default
+        };
+        assert_eq!(rule.requires_protection(false), wanted, "{mitigate}");
+        assert!(rule.requires_protection(true));
+    }
+    assert!(!sample().requires_any(false, true));
 }
 
 #[test]

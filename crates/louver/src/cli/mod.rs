@@ -60,7 +60,7 @@ pub enum Command {
         /// The policy [default: /etc/louver/policy.toml, if there is one]
         #[arg(long, value_name = "FILE")]
         policy: Option<PathBuf>,
-        /// Only check the policy
+        /// Only check the policy, and say which rule each running VM gets
         #[arg(long)]
         check: bool,
     },

@@ -12,7 +12,7 @@ pub enum VmCommand {
     /// Isolate a guest's kernel, now or as soon as it boots
     Protect {
         #[command(flatten)]
-        target: Target,
+        targets: Targets,
         /// Insist on one mode [default: gates where they fit, else trap]
         #[arg(long)]
         mode: Option<ModeChoice>,
@@ -28,11 +28,19 @@ pub enum VmCommand {
         dry_run: bool,
     },
     /// Return a guest to stock KVM's behaviour
-    Unprotect(Target),
+    Unprotect(Targets),
+    /// Return the whole host to stock KVM's behaviour, until the daemon is next started or reloaded
+    StandDown,
     /// Show a VM's state, mode, gates and exits
-    Status(Target),
-    /// List the supervisor memory that user mode can reach
-    Audit(Target),
+    Status(Targets),
+    /// List the supervisor memory that user mode can reach, and give a verdict for each flaw
+    Audit {
+        #[command(flatten)]
+        targets: Targets,
+        /// Give the form to hand over, which has none of the guest's addresses
+        #[arg(long)]
+        for_auditor: bool,
+    },
     /// Gather what a bug report needs, with none of the guest's memory
     Report(Target),
 }
@@ -42,6 +50,17 @@ pub struct Target {
     /// A process id, UUID, QEMU -name or libvirt domain
     #[arg(value_parser = vm_name)]
     pub vm: String,
+}
+
+#[derive(Args)]
+#[group(required = true, multiple = false)]
+pub struct Targets {
+    /// Each a process id, UUID, QEMU -name or libvirt domain
+    #[arg(value_name = "VM", value_parser = vm_name)]
+    pub vms: Vec<String>,
+    /// Every VM on this machine
+    #[arg(long)]
+    pub all: bool,
 }
 
 fn vm_name(text: &str) -> Result<String, String> {
@@ -78,7 +97,8 @@ pub enum TrackingChoice {
     Cr3,
     /// The same, but not among a vCPU's last four
     Cr3Targets,
-    /// The paper's rule, for comparison only: it can miss a table
+    /// The paper's rule, which only the benchmark's modules have
+    #[value(hide = true)]
     L3,
 }
 

@@ -36,7 +36,11 @@ impl Render for Check {
             (None, _) => writeln!(out, "louver vm  ready, with gates"),
             (Some(problem), true) => writeln!(out, "louver vm  ready, but {problem}"),
             (Some(problem), false) => writeln!(out, "louver vm  unavailable: {problem}"),
+        }?;
+        if self.vm.arming {
+            writeln!(out, "arming     on: new VMs start with protection")?;
         }
+        Ok(())
     }
 }
 

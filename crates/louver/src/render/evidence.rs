@@ -3,12 +3,12 @@
 use std::cmp::Reverse;
 use std::io::{Result, Write};
 
-use louver_vm::audit::{Audit, Content, Region};
+use louver_vm::audit::{Content, Region};
 use louver_vm::evidence::{Evidence, Origin};
 use louver_vm::report::Bundle;
+use louver_vm::status::State;
 
-use super::Render;
-use super::vm::title;
+use super::{Render, printable, title};
 
 const MAX_REGIONS_SHOWN: usize = 16;
 
@@ -23,6 +23,7 @@ fn size(bytes: u64) -> String {
 fn describe(content: Content) -> &'static str {
     match content {
         Content::Kernel => "kernel memory",
+        Content::SharedCode => "a process's page that is also kernel code",
         Content::Gdt => "the guest's GDT",
         Content::Ldt => "the process's LDT",
         Content::Louver => "Louver's own pages",
@@ -30,49 +31,134 @@ fn describe(content: Content) -> &'static str {
     }
 }
 
-impl Render for Audit {
-    fn render(&self, out: &mut impl Write) -> Result<()> {
-        let verdict = match (self.isolated, self.guest_kpti) {
-            (true, false) => "isolated; user mode can reach only".to_owned(),
-            (true, true) => "isolated by its own KPTI; user mode can reach only".to_owned(),
-            (false, _) => format!(
-                "exposed; user mode can reach {} of kernel mappings",
-                size(self.exposed_bytes)
-            ),
-        };
-        writeln!(out, "{}: {verdict}", title(&self.process))?;
-
-        let mut shown: Vec<&Region> = self.reachable.iter().collect();
-        shown.sort_by_key(|region| (region.content != Content::Kernel, Reverse(region.size)));
-        shown.truncate(MAX_REGIONS_SHOWN);
-        shown.sort_by_key(|region| region.start);
-        for region in &shown {
-            writeln!(
-                out,
-                "  {:#018x}  {:>9}  {}",
-                region.start,
-                size(region.size),
-                describe(region.content)
-            )?;
+fn headline(evidence: &Evidence) -> String {
+    let audit = &evidence.audit;
+    match (evidence.state, audit.isolated) {
+        (State::Armed, true) => "armed; it is isolated from its first process on".to_owned(),
+        (State::GuestKpti, true) => "isolated by its own KPTI; user mode can reach only".to_owned(),
+        (_, true) => "isolated; user mode can reach only".to_owned(),
+        _ if evidence.is_safe() => {
+            "not affected; this processor is not open to Meltdown, so it needs no isolation"
+                .to_owned()
         }
-        match self.reachable.len() - shown.len() {
-            0 => Ok(()),
-            more => writeln!(out, "  and {more} smaller regions; --json lists all"),
+        _ if audit.reachable_bytes.contains_key(&Content::SharedCode) => {
+            "exposed; a process has a page of kernel code, and can run it with the kernel mapped"
+                .to_owned()
         }
+        _ => format!(
+            "exposed; user mode can reach {} of kernel mappings",
+            size(audit.exposed_bytes)
+        ),
     }
+}
+
+fn render_regions(out: &mut impl Write, regions: &[Region]) -> Result<()> {
+    let mut shown: Vec<&Region> = regions.iter().collect();
+    shown.sort_by_key(|region| {
+        let content = region.content;
+        (
+            content != Content::SharedCode,
+            content != Content::Kernel,
+            Reverse(region.size),
+        )
+    });
+    shown.truncate(MAX_REGIONS_SHOWN);
+    shown.sort_by_key(|region| region.start);
+    for region in &shown {
+        writeln!(
+            out,
+            "  {:#018x}  {:>9}  {}",
+            region.start,
+            size(region.size),
+            describe(region.content)
+        )?;
+    }
+    match regions.len() - shown.len() {
+        0 => Ok(()),
+        more => writeln!(out, "  and {more} smaller regions; --json lists all"),
+    }
+}
+
+fn render_guest(out: &mut impl Write, evidence: &Evidence) -> Result<()> {
+    let mode = evidence
+        .mode
+        .map_or(String::new(), |mode| format!(", {}", mode.name()));
+    let since = evidence.since.as_deref().unwrap_or("an unknown time");
+    let kernel = evidence
+        .guest_kernel
+        .as_deref()
+        .unwrap_or("an unknown kernel");
+    let host = printable(Some(&evidence.origin.host_name));
+    writeln!(out, "  guest     {kernel}, on the host {host}")?;
+    writeln!(
+        out,
+        "  state     {}{mode}, since {since}",
+        evidence.state.name()
+    )?;
+    writeln!(
+        out,
+        "  policy    {}",
+        evidence.policy.unwrap_or("none, since no daemon runs")
+    )
+}
+
+/// All that the JSON has, since an auditor cannot ask for that.
+fn render_for_auditor(out: &mut impl Write, evidence: &Evidence) -> Result<()> {
+    for (content, bytes) in evidence
+        .audit
+        .reachable_bytes
+        .iter()
+        .filter(|_| lists_memory(evidence))
+    {
+        writeln!(out, "  {:>9}  {}", size(*bytes), describe(*content))?;
+    }
+    render_guest(out, evidence)?;
+    writeln!(
+        out,
+        "  uuid      {}",
+        printable(evidence.audit.process.uuid.as_deref())
+    )?;
+    writeln!(out, "Host")?;
+    evidence.origin.render(out)?;
+    writeln!(out, "Verdicts")?;
+    evidence.cves.iter().try_for_each(|cve| {
+        let line = format!(
+            "  {:15} {:16} {:13} {}",
+            cve.id,
+            cve.flaw,
+            cve.verdict.name(),
+            cve.note.unwrap_or_default()
+        );
+        writeln!(out, "{}", line.trim_end())
+    })
+}
+
+/// On a processor that is not open to Meltdown, a list of kernel memory would only alarm.
+fn lists_memory(evidence: &Evidence) -> bool {
+    evidence.audit.isolated || !evidence.is_safe()
 }
 
 impl Render for Evidence {
     fn render(&self, out: &mut impl Write) -> Result<()> {
-        self.audit.render(out)?;
-        let left = (self.cves.iter()).filter(|cve| self.remaining.contains(&cve.id));
-        let mut flaws: Vec<_> = left.map(|cve| cve.flaw).collect();
-        flaws.dedup();
-        if flaws.is_empty() {
-            return Ok(());
+        writeln!(out, "{}: {}", title(&self.audit.process), headline(self))?;
+        let Some(regions) = &self.audit.reachable else {
+            return render_for_auditor(out, self);
+        };
+        if lists_memory(self) {
+            render_regions(out, regions)?;
         }
-        let flaws = flaws.join(", ");
-        writeln!(out, "  not wholly covered: {flaws}; --json has each CVE")
+        render_guest(out, self)?;
+
+        let left = (self.cves.iter()).filter(|cve| self.remaining.contains(&cve.id));
+        let mut flaws: Vec<_> = left.map(|cve| cve.flaw.as_str()).collect();
+        flaws.dedup();
+        if !flaws.is_empty() {
+            writeln!(out, "  not wholly covered: {}", flaws.join(", "))?;
+        }
+        writeln!(
+            out,
+            "  --for-auditor has each verdict, and none of the guest's addresses"
+        )
     }
 }
 
@@ -81,6 +167,7 @@ impl Render for Origin {
         for (name, value) in [
             ("date", Some(self.date.as_str())),
             ("louver", Some(self.louver)),
+            ("name", Some(&printable(Some(&self.host_name)))),
             ("module", self.module_build.as_deref()),
             ("kernel", Some(&self.host_kernel)),
             ("processor", self.processor.as_deref()),

@@ -1,6 +1,7 @@
 //! Reports, as people read them.
 
 mod check;
+mod daemon;
 mod evidence;
 mod ghosts;
 mod libraries;
@@ -11,6 +12,7 @@ use std::io::{Result, Write};
 use serde::Serialize;
 
 pub use check::WholeCheck;
+pub use vm::title;
 
 pub trait Render {
     fn render(&self, out: &mut impl Write) -> Result<()>;

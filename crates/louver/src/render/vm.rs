@@ -5,7 +5,8 @@ use std::io::{Result, Write};
 use louver_vm::discover::VmProcess;
 use louver_vm::forecast::{Forecast, Uncovered};
 use louver_vm::mitigate::{Cover, Report};
-use louver_vm::status::{Mode, State, Status, Summary, Tracking};
+use louver_vm::status::{Mode, State, Status, Tracking};
+use louver_vm::summary::Summary;
 
 use super::{Render, printable};
 
@@ -19,6 +20,7 @@ pub fn title(process: &VmProcess) -> String {
 fn state_word(state: State) -> &'static str {
     match state {
         State::GuestKpti => "left to its own KPTI",
+        State::NotAffected => "not affected by Meltdown",
         _ => state.name(),
     }
 }
@@ -67,22 +69,27 @@ impl Render for Vec<Summary> {
     fn render(&self, out: &mut impl Write) -> Result<()> {
         writeln!(
             out,
-            "PID      VCPUS  STATE        MODE   {:36}  NAME",
+            "PID      VCPUS  STATE         MODE     {:36}  NAME",
             "UUID"
         )?;
         for Summary {
             process,
             state,
             mode,
+            standby,
         } in self
         {
             writeln!(
                 out,
-                "{:<7}  {:<5}  {:11}  {:5}  {:36}  {}",
+                "{:<7}  {:<5}  {:12}  {:7}  {:36}  {}",
                 process.pid,
                 process.vcpus,
-                state.map_or("unknown", state_word),
-                mode_word(*mode),
+                state.map_or("unknown", State::name),
+                if *standby {
+                    "standby"
+                } else {
+                    mode_word(*mode)
+                },
                 printable(process.uuid.as_deref()),
                 printable(process.name.as_deref()),
             )?;
@@ -96,7 +103,11 @@ impl Render for Status {
         let Self { gates, exits, .. } = self;
         writeln!(out, "{}: {}", title(&self.process), state_word(self.state))?;
         render_notes(out, self.reason.as_deref(), &self.warnings)?;
-        let Some(tracking) = self.tracking.map(Tracking::name) else {
+        let Some(tracking) = self
+            .tracking
+            .filter(|_| self.mode.is_some())
+            .map(Tracking::name)
+        else {
             return render_mitigations(out, &self.mitigations);
         };
 

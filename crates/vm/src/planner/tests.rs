@@ -22,6 +22,7 @@ fn kernel(code: &[&[u8]]) -> TestMemory {
 fn vcpu() -> abi::VcpuState {
     abi::VcpuState {
         lstar: TEXT,
+        own_entry: TEXT,
         levels: 4,
         ..FromZeros::new_zeroed()
     }

@@ -1,0 +1,57 @@
+//! `louver daemon --check`: whether a policy is right, and what it would give each running VM.
+
+use std::path::Path;
+
+use louver_vm::discover::{self, VmProcess};
+use louver_vm::host;
+use serde::Serialize;
+
+pub use crate::matches::Unmatched;
+use crate::store::Source;
+use crate::{Result, intent, matches};
+
+#[derive(Debug, Serialize)]
+pub struct Assignment {
+    #[serde(flatten)]
+    pub process: VmProcess,
+    pub protection: &'static str,
+    /// `default`, or the section's `name=TEXT` or `uuid=TEXT`.
+    pub rule: String,
+    pub line: Option<usize>,
+    /// Whether its libvirt metadata asks for more than that rule gives.
+    pub by_metadata: bool,
+}
+
+#[derive(Debug, Serialize)]
+pub struct PolicyCheck {
+    /// None without the privilege to see them.
+    pub vms: Option<Vec<Assignment>>,
+    pub unmatched: Vec<Unmatched>,
+    pub open_to_meltdown: bool,
+}
+
+pub fn check_policy(file: Option<&Path>) -> Result<PolicyCheck> {
+    let policy = Source::new(file).load_edited()?.policy;
+    let vms = discover::all().ok();
+    let assign = |process: VmProcess| {
+        let (name, uuid) = (process.name.as_deref(), process.uuid.as_deref());
+        let (entry, level) = (
+            policy.entry_for(name, uuid),
+            intent::rule_for(&policy, &process).level,
+        );
+        Assignment {
+            protection: level.name(),
+            rule: entry.map_or("default".into(), |entry| entry.selector.to_string()),
+            line: entry.map(|entry| entry.line),
+            by_metadata: level != policy.rule_for(name, uuid, None).level,
+            process,
+        }
+    };
+    Ok(PolicyCheck {
+        unmatched: vms
+            .as_ref()
+            .map_or(Vec::new(), |vms| matches::unmatched(&policy, vms)),
+        vms: vms.map(|vms| vms.into_iter().map(assign).collect()),
+        open_to_meltdown: host::is_open_to_meltdown(),
+    })
+}

@@ -1,0 +1,67 @@
+//! The locks that the daemon, libvirt's hook and the commands share. Each lasts until its file is dropped.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use rustix::fs::{FlockOperation, fcntl_lock, flock};
+use rustix::io::Errno;
+use rustix::process::{Flock, FlockType, fcntl_getlk};
+
+use crate::{Error, Result};
+
+pub const RUNTIME: &str = "/run/louver";
+const DAEMON: &str = "daemon.lock";
+const TURNS: &str = "turns.lock";
+
+fn open(name: &str) -> Result<File> {
+    // Whoever can open it can hold it.
+    let mut options = File::options();
+    options.create(true).append(true).mode(0o600);
+    let opened =
+        fs::create_dir_all(RUNTIME).and_then(|()| options.open(Path::new(RUNTIME).join(name)));
+    opened.map_err(|error| match error.kind() {
+        ErrorKind::PermissionDenied => louver_vm::Error::Privilege.into(),
+        _ => Error::at(RUNTIME)(error),
+    })
+}
+
+fn lock(name: &str, operation: FlockOperation) -> Result<File> {
+    let file = open(name)?;
+    flock(&file, operation).map_err(|error| Error::at(RUNTIME)(error.into()))?;
+    Ok(file)
+}
+
+/// This one is a POSIX lock, since others can test for those without taking them.
+pub fn be_the_only_daemon() -> Result<File> {
+    let file = open(DAEMON)?;
+    match fcntl_lock(&file, FlockOperation::NonBlockingLockExclusive) {
+        Ok(()) => Ok(file),
+        Err(Errno::AGAIN | Errno::ACCESS) => Err(Error::Running),
+        Err(error) => Err(Error::at(RUNTIME)(error.into())),
+    }
+}
+
+/// The daemon itself must not ask: closing the file would end its lock. Only root can see it.
+pub fn is_daemon_running() -> bool {
+    let holder =
+        |file| -> io::Result<_> { Ok(fcntl_getlk(file, &Flock::from(FlockType::WriteLock))?) };
+    (File::open(Path::new(RUNTIME).join(DAEMON)).and_then(holder)).is_ok_and(|lock| lock.is_some())
+}
+
+/// Keeps the daemon from turning arming off between a hook's wish and its own turning it on,
+/// and either from turning it on again after a stand-down.
+pub fn lock_arming() -> Result<File> {
+    lock("arming.lock", FlockOperation::LockExclusive)
+}
+
+/// For a keeper, from before it reads its VM's rule until it has acted on it.
+pub fn take_turn() -> Result<File> {
+    lock(TURNS, FlockOperation::LockShared)
+}
+
+/// Waits until no keeper is still acting on an earlier rule.
+pub fn await_turns() -> Result<File> {
+    lock(TURNS, FlockOperation::LockExclusive)
+}

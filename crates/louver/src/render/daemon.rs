@@ -1,0 +1,65 @@
+//! What a policy gives each VM, and a host's return to stock behaviour.
+
+use std::io::{Result, Write};
+
+use louver_daemon::check::PolicyCheck;
+use louver_daemon::stand_down::StoodDown;
+
+use super::{Render, printable, title};
+
+impl Render for PolicyCheck {
+    fn render(&self, out: &mut impl Write) -> Result<()> {
+        writeln!(out, "The policy is valid.")?;
+        let Some(vms) = &self.vms else {
+            return writeln!(out, "Only root can see which rule each running VM gets.");
+        };
+        for vm in vms {
+            let wish = if vm.by_metadata {
+                "by its metadata, over "
+            } else {
+                ""
+            };
+            let rule = match vm.line {
+                Some(line) => format!("line {line}, {}", printable(Some(&vm.rule))),
+                None => "[default]".to_owned(),
+            };
+            writeln!(
+                out,
+                "{}: {} ({wish}{rule})",
+                title(&vm.process),
+                vm.protection
+            )?;
+        }
+        for it in &self.unmatched {
+            let [rule, reason] = [&it.rule, &it.reason].map(|text| printable(Some(text)));
+            writeln!(out, "unmatched: line {}, {rule}: {reason}", it.line)?;
+        }
+        if !self.open_to_meltdown {
+            writeln!(
+                out,
+                "This processor is not open to Meltdown, so only a rule with `mitigate` protects a VM."
+            )?;
+        }
+        Ok(())
+    }
+}
+
+impl Render for StoodDown {
+    fn render(&self, out: &mut impl Write) -> Result<()> {
+        for vm in &self.vms {
+            match &vm.error {
+                None => writeln!(out, "{}: as on stock KVM", title(&vm.process))?,
+                Some(error) => writeln!(out, "{}: unchanged: {error}", title(&vm.process))?,
+            }
+        }
+        let command = if self.daemon_running {
+            "reload"
+        } else {
+            "start"
+        };
+        writeln!(
+            out,
+            "New VMs start unprotected, even required ones. `systemctl {command} louver` brings the policy back."
+        )
+    }
+}

@@ -1,0 +1,263 @@
+//! A verdict for each flaw of the processor that the host's kernel knows of.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+
+use serde::Serialize;
+
+use crate::mitigate::{Cover, Report};
+
+const DIRECTORY: &str = "/sys/devices/system/cpu/vulnerabilities";
+pub(crate) const MELTDOWN_FILE: &str = "meltdown";
+pub(crate) const NOT_AFFECTED: &str = "Not affected";
+const MELTDOWN: &str = "Meltdown";
+
+struct Flaw {
+    name: &'static str,
+    file: &'static str,
+    ids: &'static [&'static str],
+    /// How the file starts when the host has closed the flaw for its guests too.
+    closed_by_host: &'static [&'static str],
+}
+
+const fn flaw(
+    name: &'static str,
+    file: &'static str,
+    ids: &'static [&'static str],
+    closed_by_host: &'static [&'static str],
+) -> Flaw {
+    Flaw {
+        name,
+        file,
+        ids,
+        closed_by_host,
+    }
+}
+
+const UNKNOWN: Flaw = flaw("an unknown flaw", "", &[], &[]);
+const TSX_OFF: &str = "Mitigation: TSX disabled";
+const MICROCODE: &str = "Mitigation: Microcode";
+
+/// The last two are attacks by a guest on its host, which only the host can stop.
+#[rustfmt::skip]
+const FLAWS: [Flaw; 19] = [
+    flaw(MELTDOWN, MELTDOWN_FILE, &["CVE-2017-5754"], &[]),
+    flaw("MDS", "mds", &["CVE-2018-12126", "CVE-2018-12127", "CVE-2018-12130", "CVE-2019-11091"], &[]),
+    flaw("TAA", "tsx_async_abort", &["CVE-2019-11135"], &[TSX_OFF]),
+    flaw("RFDS", "reg_file_data_sampling", &["CVE-2023-28746"], &[]),
+    flaw("BHI", "spectre_v2", &["CVE-2022-0001"], &[]),
+    flaw("Spectre v1", "spectre_v1", &["CVE-2017-5753"], &[]),
+    flaw("Spectre v2", "spectre_v2", &["CVE-2017-5715"], &[]),
+    flaw("L1TF", "l1tf", &["CVE-2018-3620"], &[]),
+    flaw("SSB", "spec_store_bypass", &["CVE-2018-3639"], &[]),
+    flaw("SRBDS", "srbds", &["CVE-2020-0543"], &[MICROCODE, TSX_OFF]),
+    flaw("MMIO stale data", "mmio_stale_data", &["CVE-2022-21123", "CVE-2022-21125", "CVE-2022-21166"], &[]),
+    flaw("Retbleed", "retbleed", &["CVE-2022-29900", "CVE-2022-29901"], &[]),
+    flaw("GDS", "gather_data_sampling", &["CVE-2022-40982"], &[MICROCODE]),
+    flaw("SRSO", "spec_rstack_overflow", &["CVE-2023-20569"], &[]),
+    flaw("ITS", "indirect_target_selection", &["CVE-2024-28956"], &[]),
+    flaw("TSA", "tsa", &["CVE-2024-36350", "CVE-2024-36357"], &[]),
+    flaw("GhostWrite", "ghostwrite", &["CVE-2024-44067"], &[]),
+    flaw("iTLB multihit", "itlb_multihit", &["CVE-2018-12207"], &["KVM: Mitigation: Split huge pages"]),
+    flaw("VMScape", "vmscape", &["CVE-2025-40300"], &["Mitigation: IBPB"]),
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    NotAffected,
+    Mitigated,
+    Partial,
+    Exposed,
+    /// Louver does nothing about it, and cannot tell whether the guest does.
+    NotCovered,
+}
+
+impl Verdict {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::NotAffected => "not_affected",
+            Self::Mitigated => "mitigated",
+            Self::Partial => "partial",
+            Self::Exposed => "exposed",
+            Self::NotCovered => "not_covered",
+        }
+    }
+}
+
+#[derive(Debug, Serialize)]
+pub struct Cve {
+    /// For a file with no CVE that we know, its name.
+    pub id: String,
+    pub flaw: String,
+    pub verdict: Verdict,
+    pub note: Option<&'static str>,
+    pub file: String,
+    pub host_says: Option<String>,
+}
+
+/// What is known of the guest.
+pub(crate) struct Findings {
+    /// What keeps its kernel from its processes, if anything does.
+    pub isolated_by: Option<&'static str>,
+    pub mitigations: Vec<Report>,
+}
+
+/// The host kernel's own verdict in one of its files.
+pub(crate) fn host_says(file: &str) -> Option<String> {
+    let text = fs::read_to_string(Path::new(DIRECTORY).join(file)).ok()?;
+    Some(text.trim().to_owned())
+}
+
+fn judge(flaw: &Flaw, host_says: &str, guest: &Findings) -> (Verdict, Option<&'static str>) {
+    if host_says == NOT_AFFECTED || host_says.contains(&format!("{}: {NOT_AFFECTED}", flaw.name)) {
+        return (Verdict::NotAffected, None);
+    }
+    if (flaw.closed_by_host.iter()).any(|start| host_says.starts_with(start)) {
+        return (Verdict::Mitigated, Some("by the host"));
+    }
+    if flaw.name == MELTDOWN {
+        return match guest.isolated_by {
+            Some(note) => (Verdict::Mitigated, Some(note)),
+            None => (Verdict::Exposed, None),
+        };
+    }
+    let mut reports = guest.mitigations.iter();
+    match reports.find(|report| report.against.contains(&flaw.name)) {
+        Some(report) if report.cover == Cover::Full => (Verdict::Mitigated, Some("by Louver")),
+        Some(report) if report.cover == Cover::Partial => (Verdict::Partial, report.note),
+        report => (Verdict::NotCovered, report.and_then(|report| report.note)),
+    }
+}
+
+/// `files` has what the host says in each, or None if that could not be read.
+fn judge_files(files: &BTreeMap<String, Option<String>>, guest: &Findings) -> Vec<Cve> {
+    let cve = |id: &str, name: &str, file: &str, flaw: &Flaw| {
+        let host_says = files.get(file).cloned().flatten();
+        let (verdict, note) = judge(flaw, host_says.as_deref().unwrap_or_default(), guest);
+        Cve {
+            id: id.into(),
+            flaw: name.into(),
+            verdict,
+            note,
+            file: file.into(),
+            host_says,
+        }
+    };
+    // Without the directory nothing is known, so each flaw remains.
+    let is_judged =
+        |flaw: &&Flaw| files.is_empty() || files.contains_key(flaw.file) || flaw.name == MELTDOWN;
+    let known = (FLAWS.iter().filter(is_judged)).flat_map(|flaw| {
+        flaw.ids
+            .iter()
+            .map(|id| cve(id, flaw.name, flaw.file, flaw))
+    });
+    let others = (files.keys())
+        .filter(|file| FLAWS.iter().all(|flaw| flaw.file != *file))
+        .map(|file| cve(file, file, file, &UNKNOWN));
+    known.chain(others).collect()
+}
+
+pub(crate) fn judge_all(guest: &Findings) -> Vec<Cve> {
+    let files = fs::read_dir(DIRECTORY)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|file| {
+            let name = file.file_name().to_string_lossy().into_owned();
+            let says = host_says(&name);
+            (name, says)
+        });
+    judge_files(&files.collect(), guest)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Verdict::*;
+    use super::*;
+    use crate::mitigate::Mitigation;
+
+    fn guest(isolated: bool, cover: Cover) -> Findings {
+        let verw = Report {
+            name: Mitigation::Verw,
+            applied: cover != Cover::None,
+            against: vec!["MDS"],
+            cover,
+            note: None,
+        };
+        Findings {
+            isolated_by: isolated.then_some("by Louver"),
+            mitigations: vec![verw],
+        }
+    }
+
+    #[test]
+    fn claims_only_what_is_covered() {
+        let spectre = "Mitigation: Retpolines; PBRSB-eIBRS: Not affected; BHI: Not affected";
+        for (name, host_says, isolated, cover, expected) in [
+            (MELTDOWN, "Mitigation: PTI", true, Cover::None, Mitigated),
+            (MELTDOWN, "Mitigation: PTI", false, Cover::Full, Exposed),
+            (MELTDOWN, "", false, Cover::None, Exposed),
+            (MELTDOWN, "Not affected", false, Cover::None, NotAffected),
+            ("MDS", "Vulnerable", true, Cover::Full, Mitigated),
+            ("MDS", "Vulnerable", true, Cover::Partial, Partial),
+            ("MDS", "Mitigation: Clear", true, Cover::None, NotCovered),
+            ("TAA", "Vulnerable", true, Cover::Full, NotCovered),
+            ("TAA", TSX_OFF, false, Cover::None, Mitigated),
+            (
+                "TAA",
+                "Mitigation: Clear CPU buffers",
+                true,
+                Cover::None,
+                NotCovered,
+            ),
+            (
+                "GDS",
+                "Mitigation: Microcode (locked)",
+                false,
+                Cover::None,
+                Mitigated,
+            ),
+            (
+                "GDS",
+                "Mitigation: AVX disabled, no microcode",
+                true,
+                Cover::None,
+                NotCovered,
+            ),
+            (
+                "iTLB multihit",
+                "KVM: Vulnerable",
+                true,
+                Cover::None,
+                NotCovered,
+            ),
+            ("BHI", spectre, true, Cover::None, NotAffected),
+            ("Spectre v2", spectre, true, Cover::Full, NotCovered),
+        ] {
+            let flaw = FLAWS.iter().find(|flaw| flaw.name == name).unwrap();
+            let (verdict, _) = judge(flaw, host_says, &guest(isolated, cover));
+            assert_eq!(verdict, expected, "{name}, {host_says}");
+        }
+    }
+
+    #[test]
+    fn a_file_that_is_new_or_unreadable_gets_a_verdict_too() {
+        let files = [
+            ("srbds", None),
+            ("novel", Some("Mitigation: Something")),
+            ("absent", Some(NOT_AFFECTED)),
+        ];
+        let files = files.map(|(name, says)| (name.to_owned(), says.map(str::to_owned)));
+        let cves = judge_files(&files.into(), &guest(true, Cover::Full));
+        let verdicts: Vec<_> = cves.iter().map(|cve| (&*cve.id, cve.verdict)).collect();
+        let expected = [
+            ("CVE-2017-5754", Mitigated),
+            ("CVE-2020-0543", NotCovered),
+            ("absent", NotAffected),
+            ("novel", NotCovered),
+        ];
+        assert_eq!(verdicts, expected);
+    }
+}

@@ -1,0 +1,88 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/*
+ * What a VM and its attendant, the daemon, say to each other.
+ *
+ * The attendant says whether the guest is required. No process of such a guest
+ * may run without views, so if one would, the whole guest is held.
+ *
+ * The VM calls at each new kernel's first process. By then the kernel has patched
+ * its text, so that is the moment to plan its gates, or to find its own KPTI.
+ * The process waits a little for the answer. Without one it runs in trap mode,
+ * so isolation never rests on the attendant.
+ */
+#include "louver.h"
+
+bool louver_has_called(struct louver_vm *vm)
+{
+	return READ_ONCE(vm->calls) != READ_ONCE(vm->answered);
+}
+
+/* For how many jiffies the vCPUs still wait for the attendant. */
+long louver_answer_remaining(struct louver_vm *vm)
+{
+	if (!louver_has_called(vm) || !atomic_read(&vm->attendants))
+		return 0;
+	return READ_ONCE(vm->answer_due) - jiffies;
+}
+
+static void call(struct louver_vm *vm, unsigned long patience)
+{
+	WRITE_ONCE(vm->answer_due, jiffies + patience);
+	WRITE_ONCE(vm->calls, vm->calls + 1);
+	louver_stop_vcpus(vm);
+	wake_up_all(&vm->wakeup);
+}
+
+/* A guest that has migrated in does not wait, since that would add to its downtime. */
+void louver_note_first_process(struct louver_vm *vm)
+{
+	if (vm->ran_process)
+		return;
+	vm->ran_process = true;
+	if (vm->kernel_changes || vm->first_process_waits)
+		call(vm, vm->first_process_waits ? msecs_to_jiffies(LOUVER_ANSWER_MS) : 0);
+	vm->first_process_waits = false;
+}
+
+void louver_hold_guest(struct louver_vm *vm)
+{
+	if (vm->held)
+		return;
+	WRITE_ONCE(vm->held, true);
+	louver_note(vm, LOUVER_EVENT_HELD);
+	call(vm, 0);
+}
+
+void louver_release_guest(struct louver_vm *vm)
+{
+	if (!vm->held)
+		return;
+	WRITE_ONCE(vm->held, false);
+	louver_note(vm, LOUVER_EVENT_RELEASED);
+	wake_up_all(&vm->wakeup);
+}
+
+int louver_attend(struct louver_vm *vm, const struct louver_attend *request)
+{
+	if (request->required > 1 || request->action > LOUVER_ATTEND_HOLD ||
+	    (request->action && !request->required))
+		return -EINVAL;
+
+	guard(mutex)(&vm->lock);
+	if (request->required != vm->required) {
+		WRITE_ONCE(vm->required, request->required);
+		louver_stop_vcpus(vm);
+	}
+	if (!vm->required)
+		louver_release_guest(vm);
+
+	if (request->kernel_changes == vm->kernel_changes) {
+		if (request->action == LOUVER_ATTEND_HOLD)
+			louver_hold_guest(vm);
+		else if (request->action == LOUVER_ATTEND_ENFORCE && !vm->protected)
+			louver_turn_on(vm, LOUVER_EVENT_PROTECTED);
+	}
+	WRITE_ONCE(vm->answered, request->answered);
+	wake_up_all(&vm->wakeup);
+	return 0;
+}

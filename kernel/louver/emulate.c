@@ -1,0 +1,55 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/*
+ * Runs whatever instruction is at RIP in KVM's emulator, which works on RAM and the guest's
+ * own tables, as if there were no views. The guest chooses the instruction, and may have
+ * changed it since the exit, so it is decoded just once.
+ */
+#include "louver.h"
+#include "kvm_emulate.h"
+
+#define RESUME 1
+
+#define OPCODE_MOVS	0xa4
+#define OPCODE_STOS	0xaa
+
+/* The emulator logs a page for each of up to 1,024 repeats, and a dirty ring has room for 64. */
+static bool could_overrun_dirty_ring(struct kvm_vcpu *vcpu)
+{
+	const struct x86_emulate_ctxt *ctxt = vcpu->arch.emulate_ctxt;
+	u8 opcode = ctxt->b & ~1;
+
+	return vcpu->kvm->dirty_ring_size && ctxt->rep_prefix && ctxt->opcode_len == 1 &&
+	       (opcode == OPCODE_MOVS || opcode == OPCODE_STOS) &&
+	       (kvm_rcx_read(vcpu) & GENMASK(8 * ctxt->ad_bytes - 1, 0)) > 1;
+}
+
+/* As if an interrupt had come after it. */
+static int emulate_one_repeat(struct kvm_vcpu *vcpu)
+{
+	struct x86_emulate_ctxt *ctxt = vcpu->arch.emulate_ctxt;
+	int r;
+
+	ctxt->rep_prefix = 0;
+	ctxt->_eip = ctxt->eip;
+	r = kvm_emulate_instruction(vcpu, EMULTYPE_NO_DECODE);
+	if (!ctxt->have_exception)
+		kvm_rcx_write(vcpu, kvm_rcx_read(vcpu) - 1);
+	return r;
+}
+
+/* Returns as an exit's handler does. */
+int louver_emulate(struct kvm_vcpu *vcpu)
+{
+	struct x86_emulate_ctxt *ctxt = vcpu->arch.emulate_ctxt;
+
+	louver_request_l1_flush(vcpu);
+	if (x86_decode_emulated_instruction(vcpu, 0, NULL, 0) == EMULATION_OK)
+		return could_overrun_dirty_ring(vcpu) ? emulate_one_repeat(vcpu) :
+							kvm_emulate_instruction(vcpu, EMULTYPE_NO_DECODE);
+
+	if (ctxt->have_exception && ctxt->exception.vector == PF_VECTOR)
+		kvm_inject_emulated_page_fault(vcpu, &ctxt->exception);
+	else
+		kvm_queue_exception(vcpu, UD_VECTOR);
+	return RESUME;
+}

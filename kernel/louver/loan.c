@@ -1,0 +1,84 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/*
+ * Lends a stepping vCPU rights to frames that the views withhold: to write a watched
+ * frame, or to run a user page in the kernel view.
+ *
+ * All vCPUs share the views, so the others wait in louver_serve() while a loan lasts.
+ * A borrower may halt, or wait for one of them. So they wait only until the loan is
+ * due, and then one of them ends it. The borrower just exits and borrows again.
+ */
+#include "louver.h"
+
+#define LOAN_JIFFIES	2
+
+void louver_lend(struct louver_vcpu *lv, gfn_t gfn, u8 rights)
+{
+	struct louver_vm *vm = lv->vm;
+	struct louver_frame *frame;
+
+	/* This vCPU has been stopped for another's loan, and will wait before it tries again. */
+	if (vm->borrower && vm->borrower != lv->vcpu)
+		return;
+	if (vm->lent_count == ARRAY_SIZE(vm->lent))
+		louver_end_loan(vm);
+	if (!vm->borrower) {
+		WRITE_ONCE(vm->loan_due, jiffies + LOAN_JIFFIES);
+		WRITE_ONCE(vm->borrower, lv->vcpu);
+		louver_stop_vcpus(vm);
+	}
+
+	frame = louver_frame_get(vm, gfn);
+	if (!frame->lent)
+		vm->lent[vm->lent_count++] = gfn;
+	frame->lent |= rights;
+	louver_frame_update(vm, frame);
+}
+
+/* Returns the rights that the frame was lent with. */
+static u8 take_back(struct louver_vm *vm, gfn_t gfn)
+{
+	struct louver_frame *frame = louver_frame_get(vm, gfn);
+	u8 rights = frame->lent;
+
+	frame->lent = 0;
+	louver_frame_update(vm, frame);
+	return rights;
+}
+
+static void end(struct louver_vm *vm, bool refresh)
+{
+	if (!vm->borrower)
+		return;
+	louver_stop_vcpus(vm);
+	while (vm->lent_count) {
+		gfn_t gfn = vm->lent[--vm->lent_count];
+
+		if ((take_back(vm, gfn) & LOUVER_LEND_WRITE) && refresh)
+			louver_refresh(vm, gfn);
+	}
+	WRITE_ONCE(vm->borrower, NULL);
+	wake_up_all(&vm->wakeup);
+}
+
+/* Also derives again whatever rests on the frames that may have been written. */
+void louver_end_loan(struct louver_vm *vm)
+{
+	end(vm, true);
+}
+
+/* For a caller that is dropping all that rests on the guest's memory. */
+void louver_drop_loan(struct louver_vm *vm)
+{
+	end(vm, false);
+}
+
+/* A loan may have begun since the vCPU last looked. Unless it is due, the vCPU goes back to waiting. */
+void louver_respect_loan(struct louver_vm *vm, struct kvm_vcpu *vcpu)
+{
+	if (!vm->borrower || vm->borrower == vcpu)
+		return;
+	if (time_before(jiffies, vm->loan_due))
+		kvm_make_request(KVM_REQ_LOUVER, vcpu);
+	else
+		louver_end_loan(vm);
+}

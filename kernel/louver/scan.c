@@ -1,0 +1,63 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/* Searches a guest's memory for its processes' root tables. */
+#include <linux/highmem.h>
+
+#include "louver.h"
+
+/* For one call, which must end soon: it cannot be killed, and the VM's other calls wait. */
+#define MAX_FRAMES	32768
+
+/* The memslot that holds @gfn, or else the next above it, or NULL. */
+static struct kvm_memory_slot *slot_from(struct kvm *kvm, gfn_t gfn)
+{
+	struct kvm_memslot_iter iter;
+
+	kvm_for_each_memslot_in_gfn_range(&iter, kvm_memslots(kvm), gfn,
+					  gpa_to_gfn(LOUVER_ADDRESS_MASK))
+		if (kvm_is_visible_memslot(iter.slot))
+			return iter.slot;
+	return NULL;
+}
+
+/* Passes over a page that is not resident: faulting each in would bloat the VM, and read its swap. */
+static void search_page(struct louver_roots *search, struct kvm_memory_slot *slot, gfn_t gfn,
+			unsigned int root_entries)
+{
+	gfn_t wanted = louver_linked_table(search->last_entry);
+	struct page *page;
+	u64 *entries;
+
+	if (!get_user_page_fast_only(__gfn_to_hva_memslot(slot, gfn), 0, &page))
+		return;
+	entries = kmap_local_page(page);
+	for (unsigned int first = 0; first < PTRS_PER_PTE; first += root_entries)
+		if (louver_linked_table(READ_ONCE(entries[first + root_entries - 1])) == wanted)
+			search->roots[search->count++] = gfn_to_gpa(gfn) + first * sizeof(*entries);
+	kunmap_local(entries);
+	put_page(page);
+}
+
+/* Runs in the VM's address space. */
+int louver_find_roots(struct louver_vm *vm, struct louver_roots *search)
+{
+	unsigned int root_entries = search->is_pae ? LOUVER_PDPTES : PTRS_PER_PTE;
+	gfn_t gfn = gpa_to_gfn(search->gpa), end;
+	struct kvm_memory_slot *slot;
+
+	if (!(search->last_entry & _PAGE_PRESENT) || (search->gpa & ~LOUVER_ADDRESS_MASK) || search->is_pae > 1)
+		return -EINVAL;
+
+	guard(srcu)(&vm->kvm->srcu);
+	slot = gfn < gpa_to_gfn(LOUVER_ADDRESS_MASK) ? slot_from(vm->kvm, gfn) : NULL;
+	if (!slot)
+		return -ENXIO;
+	gfn = max(gfn, slot->base_gfn);
+	end = min_t(gfn_t, gfn + MAX_FRAMES, slot->base_gfn + slot->npages);
+
+	for (search->count = 0; gfn < end && search->count + PTRS_PER_PTE / root_entries <= LOUVER_MAX_ROOTS; gfn++) {
+		search_page(search, slot, gfn, root_entries);
+		cond_resched();
+	}
+	search->gpa = gfn_to_gpa(gfn);
+	return 0;
+}

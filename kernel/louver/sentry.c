@@ -1,0 +1,88 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/*
+ * Catches the first process of a required guest whose kernel can have no views,
+ * such as one without PAE. Such a kernel cannot be told from a boot loader until
+ * it enters user mode, and no VMX control exits on that.
+ *
+ * So for each run the sentry takes away what those entries need: the GDT and LDT
+ * for IRET and far returns, and the MSRs' settings for SYSEXIT and SYSRET. Whatever
+ * then faults is run again as a step, with the guest's own values. If the step ends
+ * in user mode, louver_catch_up() holds the guest before it has run anything there.
+ *
+ * LAR, LSL, VERR and VERW do not fault, so meanwhile they find no descriptor.
+ */
+#include "louver.h"
+#include "smm.h"
+
+/* Without paging there are no supervisor pages, so loaders that use ring 3 may go on. */
+bool louver_is_watched_for_processes(struct louver_vcpu *lv)
+{
+	return READ_ONCE(lv->vm->required) && !lv->in_kernel && is_paging(lv->vcpu) &&
+	       !is_smm(lv->vcpu);
+}
+
+static void hide_sysret(struct kvm_vcpu *vcpu, struct louver_sentry *own)
+{
+	struct vcpu_vmx *vmx = to_vmx(vcpu);
+
+	own->efer = vmcs_read64(GUEST_IA32_EFER);
+	own->entry_controls = vm_entry_controls_get(vmx);
+	own->exit_controls = vm_exit_controls_get(vmx);
+
+	vmcs_write64(GUEST_IA32_EFER, vcpu->arch.efer & ~EFER_SCE);
+	vmcs_write64(HOST_IA32_EFER, kvm_host.efer);
+	vm_entry_controls_setbit(vmx, VM_ENTRY_LOAD_IA32_EFER);
+	vm_exit_controls_setbit(vmx, VM_EXIT_LOAD_IA32_EFER);
+}
+
+/* This and the next bracket the run itself, so the rest of KVM sees only the guest's values. */
+void louver_post_sentry(struct louver_vcpu *lv)
+{
+	struct louver_sentry *own = &lv->sentry;
+
+	own->is_posted = true;
+	own->gdt_limit = vmcs_read32(GUEST_GDTR_LIMIT);
+	own->ldt_base = vmcs_readl(GUEST_LDTR_BASE);
+	own->ldt_limit = vmcs_read32(GUEST_LDTR_LIMIT);
+	own->ldt_rights = vmcs_read32(GUEST_LDTR_AR_BYTES);
+	own->sysenter_cs = vmcs_read32(GUEST_SYSENTER_CS);
+	own->exceptions = vmcs_read32(EXCEPTION_BITMAP);
+
+	vmcs_write32(GUEST_GDTR_LIMIT, 0);
+	vmcs_write32(GUEST_LDTR_AR_BYTES, VMX_AR_UNUSABLE_MASK);
+	vmcs_write32(GUEST_SYSENTER_CS, 0);
+	vmcs_write32(EXCEPTION_BITMAP, own->exceptions | BIT(GP_VECTOR) | BIT(TS_VECTOR));
+	vmx_set_intercept_for_msr(lv->vcpu, MSR_IA32_SYSENTER_CS, MSR_TYPE_RW, true);
+
+	own->hides_sysret = is_long_mode(lv->vcpu) && (lv->vcpu->arch.efer & EFER_SCE);
+	if (own->hides_sysret)
+		hide_sysret(lv->vcpu, own);
+}
+
+void louver_lift_sentry(struct louver_vcpu *lv)
+{
+	const struct louver_sentry *own = &lv->sentry;
+
+	vmcs_write32(GUEST_GDTR_LIMIT, own->gdt_limit);
+	vmcs_writel(GUEST_LDTR_BASE, own->ldt_base);
+	vmcs_write32(GUEST_LDTR_LIMIT, own->ldt_limit);
+	vmcs_write32(GUEST_LDTR_AR_BYTES, own->ldt_rights);
+	vmcs_write32(GUEST_SYSENTER_CS, own->sysenter_cs);
+	vmcs_write32(EXCEPTION_BITMAP, own->exceptions);
+	vmx_set_intercept_for_msr(lv->vcpu, MSR_IA32_SYSENTER_CS, MSR_TYPE_RW, false);
+
+	if (own->hides_sysret) {
+		vmcs_write64(GUEST_IA32_EFER, own->efer);
+		vm_entry_controls_set(to_vmx(lv->vcpu), own->entry_controls);
+		vm_exit_controls_set(to_vmx(lv->vcpu), own->exit_controls);
+	}
+}
+
+/* Whether the last exit was for a fault that the sentry may have caused. */
+bool louver_met_sentry(struct louver_vcpu *lv)
+{
+	u32 event = vmx_get_intr_info(lv->vcpu);
+
+	return lv->sentry.is_posted &&
+	       (is_gp_fault(event) || is_invalid_opcode(event) || is_exception_n(event, TS_VECTOR));
+}

@@ -1,0 +1,116 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/*
+ * Has the processor itself run an instruction that Louver made exit, and exit
+ * again straight after it, by the monitor trap flag. KVM's emulator knows only
+ * some instructions, and neither watchpoints nor alignment checks.
+ *
+ * A step lifts only the restriction that caused the exit. It never gives user
+ * mode the kernel view, since the processor speculates past the one instruction.
+ */
+#include "louver.h"
+
+/* Enough for a string instruction to fill a page. A longer one exits, and starts a new step. */
+#define MAX_STEPS	PAGE_SIZE
+
+#define PENDING_BREAKPOINT	BIT(12)
+
+/* An instruction may need several things lifted, one exit after another, so this adds to any step. */
+static void start(struct louver_vcpu *lv, int cause, unsigned int steps, unsigned long rip_mask)
+{
+	if (lv->step.left)
+		return;
+	lv->step = (struct louver_step){
+		.left = steps,
+		.cause = cause,
+		.user = vmx_get_cpl(lv->vcpu) == 3,
+		.rip = kvm_rip_read(lv->vcpu),
+		.rip_mask = rip_mask,
+	};
+}
+
+void louver_step(struct louver_vcpu *lv, int cause)
+{
+	start(lv, cause, 1, ULONG_MAX);
+}
+
+void louver_step_descriptor_access(struct louver_vcpu *lv)
+{
+	louver_step(lv, LOUVER_EXIT_DESCRIPTOR);
+	lv->step.reaches_descriptors = true;
+	/* A breakpoint on the instruction has been taken already, but the exit cleared RF. */
+	vmx_set_rflags(lv->vcpu, vmx_get_rflags(lv->vcpu) | X86_EFLAGS_RF);
+}
+
+/* Lets ring 0 run a page that a process could run too, for as long as it stays there. Needs vm->lock. */
+void louver_step_user_page(struct louver_vcpu *lv, gfn_t gfn)
+{
+	start(lv, LOUVER_EXIT_EXECUTE, MAX_STEPS, PAGE_MASK);
+	if (!louver_mbec) {
+		louver_lend(lv, gfn, LOUVER_LEND_FETCH);
+	} else {
+		lv->step.runs_user_pages = true;
+		lv->window.stale = true;
+	}
+}
+
+/* Lets one instruction, or one event's delivery, write to a read-only frame. Needs vm->lock. */
+void louver_step_store(struct louver_vcpu *lv, gfn_t gfn)
+{
+	start(lv, LOUVER_EXIT_WRITE, MAX_STEPS, ULONG_MAX);
+	louver_lend(lv, gfn, LOUVER_LEND_WRITE);
+}
+
+/* Needs vm->lock if the vCPU has borrowed frames. */
+void louver_end_step(struct louver_vcpu *lv)
+{
+	if (lv->step.runs_user_pages)
+		lv->window.stale = true;
+	lv->step = (struct louver_step){};
+	if (READ_ONCE(lv->vm->borrower) == lv->vcpu)
+		louver_end_loan(lv->vm);
+}
+
+/* Ends the step if the vCPU has moved on, by the processor or by KVM's own emulation. */
+void louver_check_step(struct louver_vcpu *lv)
+{
+	const struct louver_step *step = &lv->step;
+
+	if (step->left && step->user == (vmx_get_cpl(lv->vcpu) == 3) &&
+	    !((kvm_rip_read(lv->vcpu) ^ step->rip) & step->rip_mask))
+		return;
+
+	guard(mutex)(&lv->vm->lock);
+	louver_end_step(lv);
+}
+
+/*
+ * The exit comes before the instruction's own debug traps, which the VMCS then holds.
+ * An entry that injects an interrupt would drop them, so they become KVM's to inject.
+ */
+static void queue_debug_traps(struct kvm_vcpu *vcpu)
+{
+	unsigned long pending = vmcs_readl(GUEST_PENDING_DBG_EXCEPTIONS);
+
+	if (!(pending & (DR6_BS | PENDING_BREAKPOINT)) || vcpu->guest_debug ||
+	    (vmx_get_interrupt_shadow(vcpu) & KVM_X86_SHADOW_INT_MOV_SS))
+		return;
+	vmcs_writel(GUEST_PENDING_DBG_EXCEPTIONS, 0);
+	kvm_queue_exception_p(vcpu, DB_VECTOR, pending & ~PENDING_BREAKPOINT);
+}
+
+/* Handles the exit of the monitor trap flag. */
+void louver_stepped(struct louver_vcpu *lv)
+{
+	struct louver_step *step = &lv->step;
+
+	queue_debug_traps(lv->vcpu);
+	/* One process's LDT may have the address and size of another's. */
+	if (step->reaches_descriptors && !step->user && lv->layout.ldt.size)
+		lv->must_rebuild = true;
+	if (step->reaches_descriptors && lv->in_kernel != louver_runs_high_kernel(lv->vcpu))
+		kvm_make_request(KVM_REQ_LOUVER, lv->vcpu);
+
+	step->reaches_descriptors = false;
+	step->left -= !!step->left;
+	louver_check_step(lv);
+}

@@ -1,0 +1,140 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/*
+ * Notices when a guest's kernel may have given way to another, by a boot, kexec,
+ * a resume from disk or a snapshot. All that is known of the old one is then
+ * dropped, and a standby ends.
+ *
+ * A false sign is costly: it puts a patched guest into trap mode, and fails its
+ * nested VMs. So what a running kernel or its VMM does as a matter of course is
+ * no sign: starting a processor, running VMs, or writing registers back.
+ */
+#include "louver.h"
+#include "smm.h"
+
+/* Bits of vmx->louver_signs, which the vCPU takes before its next entry. */
+#define SIGN_OF_BOOT	BIT(0)	/* the guest did what a kernel does as it starts */
+#define SIGN_OF_LOAD	BIT(1)	/* user space replaced the vCPU's state, and perhaps memory */
+
+/* vmx->louver_start: how far a vCPU has come since it last ran without paging. */
+enum start {
+	STARTED,
+	/* It left a kernel, or is the one that boots the others. That was a sign. */
+	BOOTING,
+	/* Another vCPU is starting it, so it will run the kernel which that one runs. */
+	JOINING,
+	JOINING_WITH_PAGING,
+};
+
+/* This takes no lock: the emulator can write an MSR while vm->lock is held. */
+static void note_sign(struct kvm_vcpu *vcpu, u8 sign)
+{
+	if (!to_louver_vm(vcpu->kvm))
+		return;
+	to_vmx(vcpu)->louver_signs |= sign;
+	kvm_make_request(KVM_REQ_LOUVER, vcpu);
+}
+
+/*
+ * A kernel sets its system-call entry before its first process, even after
+ * kexec or hibernation. One that runs VMs sets LSTAR for them too, and may put its
+ * own back only after it has left VMX. A VMM sets the TSC only along with a whole state.
+ */
+void louver_note_msr(struct kvm_vcpu *vcpu, const struct msr_data *msr)
+{
+	u32 entry_msr = is_long_mode(vcpu) ? MSR_LSTAR : MSR_IA32_SYSENTER_EIP;
+	struct vcpu_vmx *vmx = to_vmx(vcpu);
+	bool changes_lstar = msr->index == MSR_LSTAR &&
+			     msr->data != vmx->guest_uret_msrs[louver_lstar_slot].data;
+
+	if (changes_lstar && !msr->host_initiated && msr->data == vmx->louver_own_lstar)
+		return;
+	if (msr->index == MSR_LSTAR && (!vmx->nested.vmxon || (msr->host_initiated && changes_lstar)))
+		vmx->louver_own_lstar = msr->data;
+
+	if (msr->host_initiated) {
+		if (msr->index == MSR_IA32_TSC)
+			note_sign(vcpu, SIGN_OF_LOAD);
+	} else if (msr->index == entry_msr && !vmx->nested.vmxon) {
+		if (vmx->louver_start != JOINING && vmx->louver_start != JOINING_WITH_PAGING)
+			note_sign(vcpu, SIGN_OF_BOOT);
+		vmx->louver_start = STARTED;
+	}
+}
+
+/* QEMU writes the registers back after each look at them, but then RIP stays as it was. */
+void louver_setting_rip(struct kvm_vcpu *vcpu, unsigned long rip)
+{
+	if (!to_louver_vm(vcpu->kvm))
+		return;
+	vcpu_load(vcpu);
+	if (rip != kvm_rip_read(vcpu))
+		note_sign(vcpu, SIGN_OF_LOAD);
+	vcpu_put(vcpu);
+}
+
+/* Whether the vCPU has just begun to run without paging, as a 32-bit kernel does at its start. */
+static bool begins_without_paging(struct kvm_vcpu *vcpu)
+{
+	bool is_running = is_protmode(vcpu) && vcpu->arch.mp_state == KVM_MP_STATE_RUNNABLE;
+	u8 *start = &to_vmx(vcpu)->louver_start;
+
+	if (is_paging(vcpu)) {
+		if (*start == JOINING)
+			*start = JOINING_WITH_PAGING;
+		else if (*start == BOOTING)
+			*start = STARTED;
+		return false;
+	}
+	if (!is_running && !louver_is_boot_vcpu(vcpu))
+		*start = JOINING;
+	if (!is_running || *start == JOINING || *start == BOOTING)
+		return false;
+	*start = BOOTING;
+	return true;
+}
+
+void louver_expect_kernel(struct louver_vm *vm, bool is_booting)
+{
+	lockdep_assert_held(&vm->lock);
+	if (vm->ran_process || vm->standing_by)
+		louver_note(vm, LOUVER_EVENT_KERNEL_ENDED);
+	WRITE_ONCE(vm->kernel_changes, vm->kernel_changes + 1);
+	vm->ran_process = false;
+	vm->first_process_waits |= is_booting;
+
+	if (vm->protected)
+		louver_forget(vm);
+	else if (vm->standing_by || vm->required)
+		louver_turn_on(vm, LOUVER_EVENT_PROTECTED);
+}
+
+static void take_loaded_state(struct louver_vm *vm, struct kvm_vcpu *vcpu)
+{
+	struct louver_layout layout;
+
+	/* A processor that has just been plugged in has a new state too. */
+	louver_read_layout(vcpu, &layout);
+	if (!louver_is_boot_vcpu(vcpu) && louver_condition(vcpu, &layout) == LOUVER_VCPU_OFFLINE)
+		return;
+	if (vm->standing_by && louver_has_fingerprint(vcpu, &vm->fingerprint))
+		return;
+	louver_release_guest(vm);
+	louver_expect_kernel(vm, false);
+}
+
+/* Under vm->lock. The state of SMM says nothing of the kernel, so signs wait for RSM. */
+void louver_take_signs(struct kvm_vcpu *vcpu)
+{
+	struct louver_vm *vm = to_louver_vm(vcpu->kvm);
+	struct vcpu_vmx *vmx = to_vmx(vcpu);
+
+	if (is_smm(vcpu))
+		return;
+	if (!vmx->nested.vmxon && begins_without_paging(vcpu))
+		vmx->louver_signs |= SIGN_OF_BOOT;
+	if (vmx->louver_signs & SIGN_OF_LOAD)
+		take_loaded_state(vm, vcpu);
+	if (vmx->louver_signs & SIGN_OF_BOOT)
+		louver_expect_kernel(vm, true);
+	vmx->louver_signs = 0;
+}

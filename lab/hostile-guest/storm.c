@@ -1,0 +1,45 @@
+/* Returns to user mode with interrupts on, while another processor keeps sending them. */
+#include "hostile.h"
+
+#define APIC_EOI	0x80b
+#define APIC_COMMAND	0x830
+#define APIC_TIMER	0x832
+#define MASKED		0x10000
+#define STORM_VECTOR	0x71
+
+/* The frame that entry.S returns through with interrupts on, or NULL. */
+struct registers *open_frame;
+
+static volatile int storming;
+static volatile u64 received;
+
+/* The timer's handler needs the kernel's GS, which such a return has given up. */
+void open_returns(void)
+{
+	write_msr(APIC_TIMER, MASKED | TIMER_VECTOR);
+	asm volatile("sti; nop; cli");
+	open_frame = (struct registers *)current()->stack_top - 1;
+}
+
+u64 set_storm(int on)
+{
+	storming = on;
+	return received;
+}
+
+/* On any processor. Returns whether the event was one of the storm's. */
+int storm_event(struct registers *registers)
+{
+	/* Only the other processors still have a timer. */
+	while (registers->vector == TIMER_VECTOR && storming) {
+		write_msr(APIC_COMMAND, STORM_VECTOR);
+		for (volatile u64 pause = random() % 256; pause; pause--)
+			;
+	}
+	if (registers->vector != STORM_VECTOR)
+		return 0;
+	check_frame(registers);
+	received++;
+	write_msr(APIC_EOI, 0);
+	return 1;
+}

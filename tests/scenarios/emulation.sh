@@ -1,0 +1,18 @@
+# shellcheck shell=dash disable=SC2034,SC2154
+# A process sees the same of each instruction that Louver emulates as it does unprotected.
+# Takes $cpus, models of QEMU's: KVM itself emulates descriptor instructions for a guest with UMIP.
+
+for cpu in $cpus; do
+	boot_linux g 6.1 1 -cpu "$cpu"
+	must in_guest g "probe emulated"
+	mv /tmp/said /tmp/unprotected
+	expect "cases, on $cpu" 287 "$(grep -c memory= /tmp/unprotected)"
+	for mode in trap gates; do
+		must louver vm protect g --mode $mode
+		must in_guest g "probe emulated"
+		diff -U0 /tmp/unprotected /tmp/said || fail "a process can tell $mode from no protection"
+		expect_range "instructions that Louver took, with $mode" 100 100000 "$(status_field g descriptor)"
+		must louver vm unprotect g
+	done
+	stop_guest g
+done

@@ -1,0 +1,82 @@
+# shellcheck shell=dash disable=SC2034,SC2154
+# What loaders and kernels do only rarely must neither end the guest nor expose it.
+
+guest_patience=20
+
+ring_0_on_user_pages() {
+	boot_old g 1
+	checksum=$(in_guest g checksum)
+	stop_guest g
+	start_armed g old
+	for mode in trap gates; do
+		must louver vm protect g --mode $mode
+		expect "a checksum by a kernel whose pages are all user pages" "$checksum" "$(in_guest g as-loader)"
+		expect "a user page that the kernel has run, after VMFUNC" 0x4 "$(in_guest g reuse-user-page)"
+		expect_isolated g exposure
+		expect_workers g
+	done
+	stop_guest g
+}
+
+vsyscall_page() {
+	for mode in trap gates; do
+		boot_old g 1
+		must louver vm protect g --mode $mode
+		expect "the fault on the vsyscall page, with $mode" 0x0 "$(in_guest g own-root)"
+		expect_isolated g exposure
+		stop_guest g
+	done
+}
+
+read_only_code() {
+	boot_old g 1
+	must louver vm protect g --mode gates
+	expect "code that stays mapped, run after VMFUNC by who has written it" \
+		"kernel=0x4 fxsave=0x4 process=0x4" "$(in_guest g reuse-read-only)"
+	expect "processes that the tracer saw in the kernel view" 0 "$(findings user-in-kernel-view)"
+	expect_isolated g exposure
+	stop_guest g
+}
+
+# The host's kernel warns of a ring that has overrun, and that fails the run.
+dirty_ring() {
+	guest_accelerator=kvm,dirty-ring-size=1024 boot_old g "${vcpus:-1}"
+	must louver vm protect g
+	log_dirty_pages g
+	must in_guest g rep-stos
+	expect_range "exits for 2,048 repeats" 1 3000 "$(status_field g write)"
+	must in_guest g user-rep-stos
+	expect "warnings in the host's log" 0 "$(dmesg | grep -c WARNING:)"
+	expect_isolated g exposure
+	stop_guest g
+}
+
+# KVM asks for the flush whenever it has walked the guest's tables or emulated, and each grant walks them.
+l1_flush() {
+	local before setting=/sys/module/kvm_intel/parameters/vmentry_l1d_flush
+	echo cond >$setting
+	start_test_kernel g hostile 1
+	await_guest g
+	must louver vm protect g --mode gates
+	before=$(kvm_stat g l1d_flush)
+	must in_guest g "flood 6000"
+	expect_range "flushes for 6,000 grants" 6000 100000 $(($(kvm_stat g l1d_flush) - before))
+	stop_guest g
+	echo never >$setting
+}
+
+# Only with APICv, and on two processors, do the interrupts arrive without an exit.
+returns_with_interrupts_on() {
+	start_test_kernel g hostile 2
+	await_guest g
+	must in_guest g open-returns
+	must louver vm protect g --mode gates
+	must in_guest g "cycles 1"
+	must in_guest g "storm ${interrupts:-20}"
+	expect "rounds exposed" 0 "$(number exposed </tmp/said)"
+	must louver vm report g
+	expect_said return_unfit
+	stop_guest g
+}
+
+run_cases ring_0_on_user_pages vsyscall_page read_only_code dirty_ring l1_flush returns_with_interrupts_on
