@@ -14,6 +14,7 @@
 /* Bits of vmx->louver_signs, which the vCPU takes before its next entry. */
 #define SIGN_OF_BOOT	BIT(0)	/* the guest did what a kernel does as it starts */
 #define SIGN_OF_LOAD	BIT(1)	/* user space replaced the vCPU's state, and perhaps memory */
+#define SIGN_OF_REWRITE	BIT(2)	/* the guest wrote the system-call entry that it had */
 
 /* vmx->louver_start: how far a vCPU has come since it last ran without paging. */
 enum start {
@@ -56,7 +57,7 @@ void louver_note_msr(struct kvm_vcpu *vcpu, const struct msr_data *msr)
 			note_sign(vcpu, SIGN_OF_LOAD);
 	} else if (msr->index == entry_msr && !vmx->nested.vmxon) {
 		if (vmx->louver_start != JOINING && vmx->louver_start != JOINING_WITH_PAGING)
-			note_sign(vcpu, SIGN_OF_BOOT);
+			note_sign(vcpu, msr->index == MSR_LSTAR && !changes_lstar ? SIGN_OF_REWRITE : SIGN_OF_BOOT);
 		vmx->louver_start = STARTED;
 	}
 }
@@ -108,6 +109,11 @@ void louver_expect_kernel(struct louver_vm *vm, bool is_booting)
 		louver_turn_on(vm, LOUVER_EVENT_PROTECTED);
 }
 
+static bool stands_by_for_this_kernel(struct louver_vm *vm, struct kvm_vcpu *vcpu)
+{
+	return vm->standing_by && louver_has_fingerprint(vcpu, &vm->fingerprint);
+}
+
 static void take_loaded_state(struct louver_vm *vm, struct kvm_vcpu *vcpu)
 {
 	struct louver_layout layout;
@@ -116,7 +122,7 @@ static void take_loaded_state(struct louver_vm *vm, struct kvm_vcpu *vcpu)
 	louver_read_layout(vcpu, &layout);
 	if (!louver_is_boot_vcpu(vcpu) && louver_condition(vcpu, &layout) == LOUVER_VCPU_OFFLINE)
 		return;
-	if (vm->standing_by && louver_has_fingerprint(vcpu, &vm->fingerprint))
+	if (stands_by_for_this_kernel(vm, vcpu))
 		return;
 	louver_release_guest(vm);
 	louver_expect_kernel(vm, false);
@@ -134,6 +140,9 @@ void louver_take_signs(struct kvm_vcpu *vcpu)
 		vmx->louver_signs |= SIGN_OF_BOOT;
 	if (vmx->louver_signs & SIGN_OF_LOAD)
 		take_loaded_state(vm, vcpu);
+	/* Linux does that as it loads KVM. A new kernel at the same address has not patched its KPTI in yet. */
+	if ((vmx->louver_signs & SIGN_OF_REWRITE) && !stands_by_for_this_kernel(vm, vcpu))
+		vmx->louver_signs |= SIGN_OF_BOOT;
 	if (vmx->louver_signs & SIGN_OF_BOOT)
 		louver_expect_kernel(vm, true);
 	vmx->louver_signs = 0;

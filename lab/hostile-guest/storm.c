@@ -10,15 +10,20 @@
 /* The frame that entry.S returns through with interrupts on, or NULL. */
 struct registers *open_frame;
 
-static volatile int storming;
+static volatile int storming, has_sender;
 static volatile u64 received;
 
-/* The timer's handler needs the kernel's GS, which such a return has given up. */
+/*
+ * The timer's handler needs the kernel's GS, which such a return has given up. This waits
+ * until a second processor has left its workers, so that no return of theirs comes first.
+ */
 void open_returns(void)
 {
 	write_msr(APIC_TIMER, MASKED | TIMER_VECTOR);
 	asm volatile("sti; nop; cli");
 	open_frame = (struct registers *)current()->stack_top - 1;
+	while (!has_sender)
+		asm volatile("pause");
 }
 
 u64 set_storm(int on)
@@ -31,8 +36,10 @@ u64 set_storm(int on)
 int storm_event(struct registers *registers)
 {
 	/* Only the other processors still have a timer. */
-	while (registers->vector == TIMER_VECTOR && storming) {
-		write_msr(APIC_COMMAND, STORM_VECTOR);
+	while (registers->vector == TIMER_VECTOR) {
+		has_sender = 1;
+		if (storming)
+			write_msr(APIC_COMMAND, STORM_VECTOR);
 		for (volatile u64 pause = random() % 256; pause; pause--)
 			;
 	}

@@ -1,6 +1,9 @@
 # shellcheck shell=dash
 # A host that cannot run a cell says so, and `louver vm` and cells keep out of each other's way.
 
+# shellcheck source=tests/scenarios/parts/attend.sh
+. /in/scenarios/parts/attend.sh
+
 set_tracer counting
 cp -r /in/libraries /tmp/stage
 cd /tmp/stage || exit
@@ -34,7 +37,17 @@ expect "its call afterwards" 42 "$(cat /tmp/result)"
 echo 1 >/sys/module/kvm_intel/parameters/arm
 expect_unavailable vmfunc ".* this host gives each new VM the views of"
 expect "a call under pagetable, on a host that arms each VM" 42 "$(in_cell pagetable ./calls add)"
-echo 0 >/sys/module/kvm_intel/parameters/arm
+
+write_policy required
+start_daemon
+in_cell pagetable sh -c 'read -r _ </tmp/line; exec ./calls add' >/tmp/result &
+await_event "event=(protected|exposed|held) "
+sleep 2
+expect "cells that the daemon holds" 0 "$(louver vm list | grep -c held)"
+echo >/tmp/line
+wait $!
+expect "a call under pagetable, where every VM requires protection" 42 "$(cat /tmp/result)"
+stop_daemon
 
 mount --bind /dev/null /dev/kvm
 expect_unavailable pagetable "/dev/kvm does not answer as KVM"

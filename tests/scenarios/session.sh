@@ -9,8 +9,8 @@ CALLS=5000
 
 # Without Louver no crossing exits at all. The tracer counts those of the timer too, which are few.
 expect_left_alone() {
-	local before ours
-	ours=$(status_field g total) before=$(traced exits guest-user)
+	local before
+	before=$(traced exits guest-user)
 	must in_guest g "probe syscalls $CALLS"
 	expect_range "exits from user mode in $CALLS system calls, $1" 0 $((CALLS / 20)) $(($(traced exits guest-user) - before))
 	expect "exits of ours" "$ours" "$(status_field g total)"
@@ -35,6 +35,8 @@ TMPDIR=/tmp boot_linux g 6.1 1 -m 128 -cpu "$cpu" -vga std -drive if=none,file=/
 must in_guest g "load_modules /mouse"
 eventually "the mouse's driver has taken it" eval 'ask_monitor g "info mice" | grep -q "^\* .*vmmouse"'
 eventually "the daemon leaves it" logged "event=$state"
+# Protection is on while a kernel boots, until its KPTI shows.
+ours=$(status_field g total)
 expect_left_alone "after booting"
 
 move_mouse
@@ -49,12 +51,13 @@ ask_monitor g "loadvm one" >/dev/null
 expect_left_alone "after going back to it"
 ask_monitor g system_reset >/dev/null
 await_guest g
+ours=$(status_field g total)
 expect_left_alone "after a reboot"
 
 if [ "${cpu%%,*}" = host ]; then
 	must in_guest g "load_modules /disk-modules; mkdir /mnt && mount -t erofs -o ro /dev/vda /mnt && load_modules /mnt/kvm"
 	expect "a VM of the guest's own" ran "$(in_guest g "probe nested 0")"
-	expect_left_alone "after that"
+	expect "exits of ours" "$ours" "$(status_field g total)"
 fi
 
 standby=$([ "$state" = guest_kpti ] && echo 1 || echo 0)

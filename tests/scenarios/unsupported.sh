@@ -4,7 +4,7 @@
 expect "check's status" 3 "$(status_of louver check)"
 grep -q "$cause" /tmp/said || fail "check said: $(cat /tmp/said)"
 boot_old g 1
-expect "state in the list" unprotected "$(louver vm list --json | field state)"
+expect "state in the list" "$(is_open_to_meltdown && echo unprotected || echo not_affected)" "$(louver vm list --json | field state)"
 for command in protect unprotect status audit; do
 	expect_refusal 3 "$cause" louver vm $command g
 done

@@ -63,6 +63,16 @@ pub struct Subject {
     text: (u64, Page),
 }
 
+/// The gates' counts, and their code as user mode's EPT maps it.
+type Gates = (u32, u32, Vec<u8>);
+
+/// The module replaces an exit gate's probe whenever the guest first runs it.
+fn are_same_gates(before: &Gates, after: &Gates) -> bool {
+    const PROBE: u8 = 0xf1;
+    (before.0, before.1, before.2.len()) == (after.0, after.1, after.2.len())
+        && (before.2.iter().zip(&after.2)).all(|(was, is)| was == is || *was == PROBE)
+}
+
 fn expect_known(error: &io::Error) {
     assert!(
         error
@@ -103,8 +113,7 @@ impl Subject {
         self.control().set_plan(&self.good)
     }
 
-    /// The gates' counts, and their code as user mode's EPT maps it.
-    fn gates(&self) -> Result<(u32, u32, Vec<u8>)> {
+    fn gates(&self) -> Result<Gates> {
         let vcpu = self.control().vcpu(0)?;
         let view = UserView {
             control: self.control(),
@@ -136,7 +145,7 @@ impl Subject {
             Err(error) => {
                 expect_known(error);
                 assert!(
-                    self.gates()? == before,
+                    are_same_gates(&before, &self.gates()?),
                     "a refused plan has changed the gates"
                 );
             }

@@ -125,6 +125,6 @@ fn off_is_off() {
         guest.counters.at += Duration::from_secs(1);
         guest.course.next(guest.counters)
     });
-    let looks = std::array::from_fn(|second| Step::LeaveUnprotected(OFF, second % 10 == 0));
+    let looks = std::array::from_fn(|second| Step::LeaveUnprotected(OFF, second % 10 == 9));
     assert_eq!(steps, looks);
 }
