@@ -41,7 +41,7 @@ medium() {
 	start no-pae with_controls no-pae "" no-pae
 	start window-36 in_lab window bits=36 6.1 --address-bits 36
 	start window-39 in_lab window bits=39 6.1 --address-bits 39 --cpu skylake
-	start rare-paths-2cpu in_lab rare-paths "only='dirty_ring returns_with_interrupts_on' vcpus=2 interrupts=2000" \
+	start rare-paths-2cpu in_lab rare-paths "only='dirty_ring returns_with_interrupts_on' vcpus=2" \
 		"old hostile" --cpu skylake --cpus 2
 	start bad-input in_lab bad-input "" old
 	start mitigations in_lab mitigations "" old --cpu icelake

@@ -43,8 +43,8 @@ void clear_reference(void)
 	asm volatile("rep stosb" : "+D"(to), "+c"(count) : "a"(0) : "memory");
 }
 
-/* Maps the table above its image for the shell, at USER_CODE. All but its last entries are empty. */
+/* Maps the table above its stacks for the shell, at USER_CODE. All but its first entry are empty. */
 void share_table(void)
 {
-	map(current()->root, USER_CODE, (reference_root[511] & ADDRESS) | USER_PAGE);
+	map(current()->root, USER_CODE, (reference_root[(VMALLOC >> 39) % 512] & ADDRESS) | USER_PAGE);
 }

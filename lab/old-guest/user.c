@@ -46,11 +46,12 @@ static void reuse_read_only_pages(void)
 
 static void clear_shared_table(void)
 {
-	u64 to = USER_CODE, count = PAGE / 2;
+	u64 to = USER_CODE + PAGE / 2, count = PAGE / 2;
 
 	call(SYS_SHARE_TABLE, 0);
 	asm volatile("rep stosb" : "+D"(to), "+c"(count) : "a"(0) : "memory");
-	expect(to + count, USER_CODE + PAGE / 2);
+	expect(to, USER_CODE + PAGE);
+	expect(count, 0);
 }
 
 /* Each exits, and no gate can change that. */

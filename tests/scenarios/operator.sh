@@ -83,6 +83,8 @@ the_way_back() {
 		[ $daemon_is = running ] || kill_daemon
 
 		must louver vm stand-down
+		must louver vm list
+		expect_said "the host has been stood down"
 		expect "new VMs are armed" N "$(cat /sys/module/kvm_intel/parameters/arm)"
 		ask_monitor a system_reset >/dev/null
 		await_guest a

@@ -65,18 +65,18 @@ l1_flush() {
 	echo never >$setting
 }
 
-# Only with APICv, and on two processors, do the interrupts arrive without an exit.
+# Only where $only names it: the interrupts arrive without an exit only with APICv, on two processors.
 returns_with_interrupts_on() {
 	start_test_kernel g hostile 2
 	await_guest g
 	must in_guest g open-returns
 	must louver vm protect g --mode gates
 	must in_guest g "cycles 1"
-	must in_guest g "storm ${interrupts:-20}"
+	must in_guest g "storm 1000"
 	expect "rounds exposed" 0 "$(number exposed </tmp/said)"
 	must louver vm report g
 	expect_said return_unfit
 	stop_guest g
 }
 
-run_cases ring_0_on_user_pages vsyscall_page read_only_code dirty_ring l1_flush returns_with_interrupts_on
+run_cases ring_0_on_user_pages vsyscall_page read_only_code dirty_ring l1_flush

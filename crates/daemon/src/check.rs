@@ -7,6 +7,7 @@ use louver_vm::host;
 use serde::Serialize;
 
 pub use crate::matches::Unmatched;
+use crate::stand_down::is_stood_down;
 use crate::store::Source;
 use crate::{Result, intent, matches};
 
@@ -24,6 +25,9 @@ pub struct Assignment {
 
 #[derive(Debug, Serialize)]
 pub struct PolicyCheck {
+    /// The host has no policy file, and has never had one.
+    pub is_built_in: bool,
+    pub stood_down: bool,
     /// None without the privilege to see them.
     pub vms: Option<Vec<Assignment>>,
     pub unmatched: Vec<Unmatched>,
@@ -31,7 +35,8 @@ pub struct PolicyCheck {
 }
 
 pub fn check_policy(file: Option<&Path>) -> Result<PolicyCheck> {
-    let policy = Source::new(file).load_edited()?.policy;
+    let loaded = Source::new(file).load_edited()?;
+    let (is_built_in, policy) = (loaded.is_built_in(), loaded.policy);
     let vms = discover::all().ok();
     let assign = |process: VmProcess| {
         let (name, uuid) = (process.name.as_deref(), process.uuid.as_deref());
@@ -48,6 +53,8 @@ pub fn check_policy(file: Option<&Path>) -> Result<PolicyCheck> {
         }
     };
     Ok(PolicyCheck {
+        is_built_in,
+        stood_down: is_stood_down(),
         unmatched: vms
             .as_ref()
             .map_or(Vec::new(), |vms| matches::unmatched(&policy, vms)),

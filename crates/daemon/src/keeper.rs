@@ -207,7 +207,10 @@ impl Keeper {
                 self.note_left_alone(reason);
             }
         } else if is_off && self.ledger.state() == Some(State::Protected) {
-            self.note(State::untouched(), None);
+            self.note(
+                State::untouched(),
+                Some("protection was turned off by hand"),
+            );
         }
 
         let finding = match step {

@@ -27,7 +27,7 @@ pub struct StoodDown {
     pub daemon_running: bool,
 }
 
-pub(crate) fn is_stood_down() -> bool {
+pub fn is_stood_down() -> bool {
     Path::new(MARK).exists()
 }
 

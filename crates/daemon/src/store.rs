@@ -115,6 +115,10 @@ impl Source {
 }
 
 impl Loaded {
+    pub fn is_built_in(&self) -> bool {
+        self.text.is_none()
+    }
+
     /// Tells the hook and the commands that the daemon goes by this.
     pub fn publish(&self) -> Result<()> {
         match &self.text {

@@ -46,6 +46,10 @@ pub fn run<R: Render + Serialize>(
         several => discover::find_each(several)?,
     };
 
+    if processes.is_empty() && !json {
+        eprintln!("note: no VM is running");
+    }
+
     let (mut outcomes, mut worst) = (Vec::new(), Verdict::Good);
     for process in processes {
         let (outcome, verdict) = match Vm::open(process.clone()).and_then(|vm| act(&vm)) {

@@ -1,7 +1,7 @@
 //! The commands of `louver vm`.
 
 use louver_daemon::intent::intent;
-use louver_daemon::stand_down::stand_down;
+use louver_daemon::stand_down::{is_stood_down, stand_down};
 use louver_vm::evidence::{self, Evidence};
 use louver_vm::mitigate::Choice;
 use louver_vm::protect::{self, Options};
@@ -17,6 +17,7 @@ const WILL_PROTECT: &str = "the daemon will undo this within seconds; set this V
                             the policy, or run `louver vm stand-down` for the whole host";
 const WILL_UNPROTECT: &str =
     "the daemon will undo this within seconds; `louver daemon --check` shows this VM's rule";
+const STOOD_DOWN: &str = "the host has been stood down, so a running daemon keeps protection off; `systemctl reload-or-restart louver` brings the policy back";
 const WILL_PLAN: &str = "the daemon will go back to the mode and the mitigations of its policy";
 
 fn judged(status: Status) -> (Status, Verdict) {
@@ -30,6 +31,7 @@ fn judged(status: Status) -> (Status, Verdict) {
 fn protect(vm: &Vm, options: &Options) -> Result<(Status, Verdict)> {
     let mut status = protect::protect(vm, options)?;
     let warning = intent(&vm.process).and_then(|daemon| match daemon.protects {
+        false if is_stood_down() => Some(STOOD_DOWN),
         false => Some(WILL_UNPROTECT),
         true => (options.mode == Some(Mode::Trap) || options.mitigate != Choice::Unstated)
             .then_some(WILL_PLAN),
@@ -61,6 +63,13 @@ fn audit(vm: &Vm, for_auditor: bool) -> Result<(Evidence, Verdict)> {
 }
 
 pub fn run(command: VmCommand, json: bool) -> louver_daemon::Result<Verdict> {
+    let is_a_look = matches!(
+        command,
+        VmCommand::List | VmCommand::Status(_) | VmCommand::Audit { .. }
+    );
+    if is_a_look && !json && is_stood_down() {
+        eprintln!("note: {STOOD_DOWN}");
+    }
     Ok(match command {
         VmCommand::List => {
             let verdict = show(&summary::list()?, json, Verdict::Good);

@@ -89,7 +89,7 @@ impl Selector {
         } else if uuid(text).is_some() {
             Some("this `name` is a UUID, so give it as `uuid`, or put its first digit in brackets")
         } else if has_wildcard(text) && pattern.is_none() {
-            Some("this `name` is no pattern, so close each [, and write ** as *")
+            Some("this `name` is no pattern, since it has `**`, or a `[` without its `]`")
         } else {
             None
         }

@@ -9,7 +9,20 @@ use super::{Render, printable, title};
 
 impl Render for PolicyCheck {
     fn render(&self, out: &mut impl Write) -> Result<()> {
-        writeln!(out, "The policy is valid.")?;
+        if self.is_built_in {
+            writeln!(
+                out,
+                "There is no /etc/louver/policy.toml, so every VM is preferred."
+            )?;
+        } else {
+            writeln!(out, "The policy is valid.")?;
+        }
+        if self.stood_down {
+            writeln!(
+                out,
+                "The host has been stood down, so no rule holds until the daemon is reloaded or started."
+            )?;
+        }
         let Some(vms) = &self.vms else {
             return writeln!(out, "Only root can see which rule each running VM gets.");
         };

@@ -89,7 +89,8 @@ fn render_guest(out: &mut impl Write, evidence: &Evidence) -> Result<()> {
         .as_deref()
         .unwrap_or("an unknown kernel");
     let host = printable(Some(&evidence.origin.host_name));
-    writeln!(out, "  guest     {kernel}, on the host {host}")?;
+    writeln!(out, "  host      {host}")?;
+    writeln!(out, "  guest     {kernel}")?;
     writeln!(
         out,
         "  state     {}{mode}, since {since}",
