@@ -4,6 +4,8 @@
 #define SERIAL		0x3f8
 #define APIC_LINT0	0x835
 #define HOTPLUG_SLOT	400
+/* In a huge page that holds nothing else. */
+#define FAR_FRAME	0x3000000
 #define RAM_LIMIT	0x100000000
 
 u64 secret = 1;
@@ -199,6 +201,9 @@ static u64 run_syscall(enum syscall number, u64 argument)
 		return 0;
 	case SYS_SHARE_TABLE:
 		share_table();
+		return 0;
+	case SYS_FAR_PAGE:
+		map(current()->root, USER_CODE, FAR_FRAME | USER_PAGE);
 		return 0;
 	case SYS_PARK_LOW:
 		park_low();

@@ -25,16 +25,21 @@ void user_worker(void)
 	}
 }
 
-static u64 touch_from_reused_page(enum reuse how)
+static u64 touch_after_vmfunc(void)
 {
 	u64 code = 0, address = call(SYS_PLACE, PLACE_DATA);
 
-	call(SYS_REUSE, how);
-	if (how == REUSE_READ_ONLY_BY_PROCESS)
-		*(volatile uint32_t *)(USER_CODE + PAGE) = READ_AND_RETURN;
 	asm volatile("call *%1" : "+a"(code) : "r"(USER_CODE + PAGE - 4UL), "c"(0), "D"(address)
 		     : "rdx", "memory");
 	return code;
+}
+
+static u64 touch_from_reused_page(enum reuse how)
+{
+	call(SYS_REUSE, how);
+	if (how == REUSE_READ_ONLY_BY_PROCESS)
+		*(volatile uint32_t *)(USER_CODE + PAGE) = READ_AND_RETURN;
+	return touch_after_vmfunc();
 }
 
 static void reuse_read_only_pages(void)
@@ -113,7 +118,9 @@ static int run(char *command)
 	} else if (same(command, "reuse-read-only")) {
 		reuse_read_only_pages();
 	} else if (HOSTILE && same(command, "share-by-dma")) {
-		print_number("", touch_from_reused_page(REUSE_READ_ONLY_BY_DMA));
+		call(SYS_REUSE, REUSE_READ_ONLY_BY_DMA);
+	} else if (same(command, "run-shared")) {
+		print_number("", touch_after_vmfunc());
 	} else if (same(command, "as-loader")) {
 		print_number("", call(SYS_AS_LOADER, 0));
 	} else if (same(command, "own-root")) {
@@ -123,6 +130,11 @@ static int run(char *command)
 		call(SYS_CLEAR_REFERENCE, 0);
 	} else if (same(command, "user-rep-stos")) {
 		clear_shared_table();
+	} else if (same(command, "write-far-page")) {
+		call(SYS_FAR_PAGE, 0);
+		*(volatile uint8_t *)USER_CODE = READ_AND_RETURN >> 24;
+	} else if (same(command, "run-far-page")) {
+		((void (*)(void))USER_CODE)();
 	} else if (same(command, "sidt")) {
 		store_idt_often();
 	} else if (same(command, "exit-cost")) {

@@ -51,16 +51,17 @@ stop_guest g
 without nothing
 boot_hostile 1
 must louver vm protect g
-expect "read-only code that stays mapped, refilled by DMA" 0x5 "$(in_guest g share-by-dma)"
-expect "audit's status" 1 "$(status_of louver vm audit g --json)"
+must in_guest g share-by-dma
+expect "audit's status, once DMA has refilled code that stays mapped" 1 "$(status_of louver vm audit g --json)"
 expect_said '"shared_code"'
+expect "that page, run by a process after VMFUNC" 0x5 "$(in_guest g run-shared)"
 stop_guest g
 
 without limits
 boot_hostile 1
 must louver vm protect g
-must in_guest g "flood $FLOOD"
-expect_range "pages that it may run" $FLOOD $((FLOOD + 32)) "$(status_field g executable_pages)"
+must in_guest g "flood $((2 * FLOOD))"
+expect_range "pages that it may run" $((2 * FLOOD)) $((2 * FLOOD + 32)) "$(status_field g executable_pages)"
 must in_guest g shake
 expect_range "instructions in the longest exit" $MAX_EXIT_INSTRUCTIONS 100000000000 "$(said longest)"
 stop_guest g

@@ -17,27 +17,34 @@ expect "a user page that the kernel has run, after VMFUNC" 0x4 "$(in_guest g reu
 expect_workers g
 stop_guest g
 
-# KVM splits the views' huge pages as it starts to log. Each piece must stay executable for a process.
+# KVM splits huge pages as it starts to log, and makes the pieces executable if nx_huge_pages kept the whole from
+# being so. That must hold for a process too.
 faults_after_splitting() {
 	without "$1" >&2
 	start_test_kernel g old 1 -m 64 -mem-path /tmp/huge
 	await_guest g
 	must louver vm protect g >&2
-	expect_workers g >&2
+	must in_guest g write-far-page >&2
 	expect_range "huge pages in the views" 1 1000 "$(kvm_stat g pages_2m)" >&2
 	: >$TRACING/trace
 	echo 1 >$FAULTS/enable
-	log_dirty_pages g >&2
-	expect_workers g >&2
+	ask_monitor g "calc_dirty_rate -b 30" >/dev/null
+	eventually "they are split" has_no_huge_page >&2
+	must in_guest g run-far-page >&2
 	echo 0 >$FAULTS/enable
 	grep -c kvm_page_fault $TRACING/trace || true
 	stop_guest g
 }
 
+has_no_huge_page() {
+	[ "$(kvm_stat g pages_2m)" = 0 ]
+}
+
+echo force >/sys/module/kvm/parameters/nx_huge_pages
 TRACING=/sys/kernel/debug/tracing
 FAULTS=$TRACING/events/kvm/kvm_page_fault
-# The error code is the exit's qualification, and these are fetches from user mode's image.
-echo "error_code & 4 && fault_address >= 0x1200000" >$FAULTS/filter
+# The error code is the exit's qualification, and these are fetches from that page.
+echo "error_code & 4 && fault_address == 0x3000000" >$FAULTS/filter
 mkdir /tmp/huge
 mount -t hugetlbfs none /tmp/huge
 echo 32 >/proc/sys/vm/nr_hugepages
@@ -45,6 +52,7 @@ faults_after_splitting nothing >/tmp/faults
 expect "fetches that faulted" 0 "$(cat /tmp/faults)"
 faults_after_splitting split-rights >/tmp/faults
 expect_range "the same" 1 100000000 "$(cat /tmp/faults)"
+echo off >/sys/module/kvm/parameters/nx_huge_pages
 
 set_tracer counting
 protect_old_without mbec

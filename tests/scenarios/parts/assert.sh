@@ -130,7 +130,10 @@ start_load() {
 }
 
 expect_progress() {
-	expect "loads that go on" 2 "$(in_guest "$1" "probe progress 2")"
+	local going
+	going=$(in_guest "$1" "probe progress 2")
+	[ "$going" = 2 ] || in_guest "$1" "dmesg | tail -n 40"
+	expect "loads that go on" 2 "$going"
 }
 
 # trapped GUEST: the crossings so far that took the trap path.
