@@ -86,14 +86,28 @@ static int handle_gates_region(struct louver_vcpu *lv, const struct violation *v
 	return v->in_event ? shut_down(lv) : emulate(lv, LOUVER_EXIT_READ);
 }
 
+static int emulate_port_access(struct louver_vcpu *lv)
+{
+	kvm_clear_exception_queue(lv->vcpu);
+	count(lv, LOUVER_EXIT_DESCRIPTOR);
+	return louver_emulate_port_access(lv->vcpu);
+}
+
+/*
+ * Our copy of the TSS permits no port, but the guest's may. Wherever the delivery of that #GP
+ * exits, even at a GDT that the view has yet to map, KVM must not inject it again.
+ */
+static bool is_refused_port(struct louver_vcpu *lv, const struct violation *v)
+{
+	const struct kvm_queued_exception *exception = &lv->vcpu->arch.exception;
+
+	return v->in_event && v->user && v->view == LOUVER_USER_VIEW && exception->injected &&
+	       exception->vector == GP_VECTOR && !exception->error_code &&
+	       louver_decode_port_access(lv->vcpu);
+}
+
 static int handle_window(struct louver_vcpu *lv, const struct violation *v)
 {
-	struct kvm_vcpu *vcpu = lv->vcpu;
-	struct kvm_queued_exception *exception = &vcpu->arch.exception;
-	/* Our copy of the TSS permits no port, but the guest's may. */
-	bool is_refused_port = exception->injected && exception->vector == GP_VECTOR &&
-			       !exception->error_code;
-
 	if (is_claimed_by_guest(lv, v))
 		return make_way(lv);
 	if (v->view == LOUVER_KERNEL_VIEW)
@@ -101,15 +115,12 @@ static int handle_window(struct louver_vcpu *lv, const struct violation *v)
 	if (louver_window_link_directory(&lv->window, v->gpa))
 		return resume(lv, LOUVER_EXIT_READ);
 
-	if (!v->user || (v->in_event && !is_refused_port))
+	if (!v->user || v->in_event)
 		return resume(lv, LOUVER_EXIT_ENTRY);
-	if (louver_decode_port_access(vcpu)) {
-		kvm_clear_exception_queue(vcpu);
-		count(lv, LOUVER_EXIT_DESCRIPTOR);
-		return louver_emulate_port_access(vcpu);
-	}
+	if (louver_decode_port_access(lv->vcpu))
+		return emulate_port_access(lv);
 	/* Any other instruction has read a GDT that shares its page with both the IDT and the TSS. */
-	return v->in_event ? resume(lv, LOUVER_EXIT_ENTRY) : emulate(lv, LOUVER_EXIT_DESCRIPTOR);
+	return emulate(lv, LOUVER_EXIT_DESCRIPTOR);
 }
 
 static int handle_kernel_fetch(struct louver_vcpu *lv, const struct violation *v)
@@ -202,6 +213,8 @@ static int handle_violation(struct louver_vcpu *lv, bool in_gate)
 
 	if (in_gate)
 		return handle_gate_violation(lv, &v, &mapping);
+	if (is_refused_port(lv, &v))
+		return emulate_port_access(lv);
 	if (louver_in_window(&lv->window, v.gpa))
 		return handle_window(lv, &v);
 	if (permits(&mapping, v.qualification))

@@ -14,5 +14,13 @@ for cpu in $cpus; do
 		expect_range "instructions that Louver took, with $mode" 100 100000 "$(status_field g descriptor)"
 		must louver vm unprotect g
 	done
+
+	must in_guest g "probe port >/dev/null 2>&1 &"
+	for _ in 1 2 3; do
+		must louver vm protect g --mode gates
+		sleep 0.05
+		must louver vm unprotect g
+	done
+	expect "processes that have gone on using their port" 1 "$(in_guest g "pidof probe | wc -w")"
 	stop_guest g
 done

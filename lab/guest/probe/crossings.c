@@ -47,6 +47,15 @@ static void use_io_bitmap(void)
 	ioperm(UNUSED_PORT, 1, 0);
 }
 
+/* Runs until killed, so that an OUT is the first thing that it does under new views. */
+int keep_using_port(long unused)
+{
+	if (ioperm(UNUSED_PORT, 1, 1))
+		err(2, "ioperm");
+	for (;;)
+		outb(0, UNUSED_PORT);
+}
+
 /* A 16-bit stack segment from the LDT sends the return through espfix. */
 static void use_ldt(void)
 {

@@ -62,6 +62,7 @@ static const struct {
 #ifdef __x86_64__
 	{ "crossings", cross_oddly },
 	{ "emulated", show_emulated },
+	{ "port", keep_using_port },
 	{ "vsyscall", use_vsyscall },
 #endif
 	{ "nmis", set_nmi_rate },

@@ -29,6 +29,7 @@ int await_progress(long loads);
 int show_rounds(long unused);
 
 int cross_oddly(long rounds);
+int keep_using_port(long unused);
 int show_emulated(long unused);
 int use_vsyscall(long unused);
 int set_nmi_rate(long per_second);
