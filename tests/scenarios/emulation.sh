@@ -2,6 +2,17 @@
 # A process sees the same of each instruction that Louver emulates as it does unprotected.
 # Takes $cpus, models of QEMU's: KVM itself emulates descriptor instructions for a guest with UMIP.
 
+# KVM drops all its mappings when this changes, so the next #GP finds the GDT unmapped.
+empty_views() {
+	for setting in force off; do
+		echo $setting >/sys/module/kvm/parameters/nx_huge_pages
+		sleep 0.01
+	done
+}
+
+# Otherwise a neighbour's fault would map the GDT too.
+echo never >/sys/kernel/mm/transparent_hugepage/enabled
+
 for cpu in $cpus; do
 	boot_linux g 6.1 1 -cpu "$cpu"
 	must in_guest g "probe emulated"
@@ -16,10 +27,9 @@ for cpu in $cpus; do
 	done
 
 	must in_guest g "probe port >/dev/null 2>&1 &"
-	for _ in 1 2 3; do
-		must louver vm protect g --mode gates
-		sleep 0.05
-		must louver vm unprotect g
+	must louver vm protect g --mode gates
+	for _ in $(seq 20); do
+		empty_views
 	done
 	expect "processes that have gone on using their port" 1 "$(in_guest g "pidof probe | wc -w")"
 	stop_guest g
