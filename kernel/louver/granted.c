@@ -51,13 +51,14 @@ int louver_get_code(struct louver_vm *vm, struct louver_code *code)
 	unsigned long index = gpa_to_gfn(code->gpa) / FRAMES;
 	struct region *region;
 
-	guard(read_lock)(&vm->kvm->mmu_lock);
+	read_lock(&vm->kvm->mmu_lock);
 	region = xa_find(&vm->granted, &index, ULONG_MAX, XA_PRESENT);
-	if (!region)
-		return -ENXIO;
-	code->gpa = gfn_to_gpa(index * FRAMES);
-	bitmap_to_arr64(code->frames, region->granted, FRAMES);
-	return 0;
+	if (region) {
+		code->gpa = gfn_to_gpa(index * FRAMES);
+		bitmap_to_arr64(code->frames, region->granted, FRAMES);
+	}
+	read_unlock(&vm->kvm->mmu_lock);
+	return region ? 0 : -ENXIO;
 }
 
 /* The frames lie within one huge page. */

@@ -9,13 +9,14 @@
 
 static bool has_memory_in(struct kvm *kvm, gpa_t window)
 {
+	int index = srcu_read_lock(&kvm->srcu);
 	struct kvm_memslot_iter iter;
+	bool found;
 
-	guard(srcu)(&kvm->srcu);
-	kvm_for_each_memslot_in_gfn_range(&iter, kvm_memslots(kvm), gpa_to_gfn(window),
-					  gpa_to_gfn(window + LOUVER_WINDOW_SIZE))
-		return true;
-	return false;
+	kvm_memslot_iter_start(&iter, kvm_memslots(kvm), gpa_to_gfn(window));
+	found = kvm_memslot_iter_is_valid(&iter, gpa_to_gfn(window + LOUVER_WINDOW_SIZE));
+	srcu_read_unlock(&kvm->srcu, index);
+	return found;
 }
 
 /*
@@ -39,8 +40,11 @@ gpa_t louver_find_window(struct kvm *kvm, gpa_t taken)
 
 static u64 slots_generation(struct kvm *kvm)
 {
-	guard(srcu)(&kvm->srcu);
-	return kvm_memslots(kvm)->generation;
+	int index = srcu_read_lock(&kvm->srcu);
+	u64 generation = kvm_memslots(kvm)->generation;
+
+	srcu_read_unlock(&kvm->srcu, index);
+	return generation;
 }
 
 /* Without any room the vCPUs lose their views, and a required guest is held. */

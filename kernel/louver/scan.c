@@ -37,18 +37,13 @@ static void search_page(struct louver_roots *search, struct kvm_memory_slot *slo
 	put_page(page);
 }
 
-/* Runs in the VM's address space. */
-int louver_find_roots(struct louver_vm *vm, struct louver_roots *search)
+static int search_slot(struct kvm *kvm, struct louver_roots *search)
 {
 	unsigned int root_entries = search->is_pae ? LOUVER_PDPTES : PTRS_PER_PTE;
 	gfn_t gfn = gpa_to_gfn(search->gpa), end;
 	struct kvm_memory_slot *slot;
 
-	if (!(search->last_entry & _PAGE_PRESENT) || (search->gpa & ~LOUVER_ADDRESS_MASK) || search->is_pae > 1)
-		return -EINVAL;
-
-	guard(srcu)(&vm->kvm->srcu);
-	slot = gfn < gpa_to_gfn(LOUVER_ADDRESS_MASK) ? slot_from(vm->kvm, gfn) : NULL;
+	slot = gfn < gpa_to_gfn(LOUVER_ADDRESS_MASK) ? slot_from(kvm, gfn) : NULL;
 	if (!slot)
 		return -ENXIO;
 	gfn = max(gfn, slot->base_gfn);
@@ -60,4 +55,18 @@ int louver_find_roots(struct louver_vm *vm, struct louver_roots *search)
 	}
 	search->gpa = gfn_to_gpa(gfn);
 	return 0;
+}
+
+/* Runs in the VM's address space. */
+int louver_find_roots(struct louver_vm *vm, struct louver_roots *search)
+{
+	int index, r;
+
+	if (!(search->last_entry & _PAGE_PRESENT) || (search->gpa & ~LOUVER_ADDRESS_MASK) || search->is_pae > 1)
+		return -EINVAL;
+
+	index = srcu_read_lock(&vm->kvm->srcu);
+	r = search_slot(vm->kvm, search);
+	srcu_read_unlock(&vm->kvm->srcu, index);
+	return r;
 }

@@ -7,8 +7,12 @@
 
 static bool is_special(struct louver_vm *vm, gfn_t gfn)
 {
-	guard(read_lock)(&vm->kvm->mmu_lock);
-	return xa_load(&vm->frames, gfn) || louver_is_granted(vm, gfn);
+	bool special;
+
+	read_lock(&vm->kvm->mmu_lock);
+	special = xa_load(&vm->frames, gfn) || louver_is_granted(vm, gfn);
+	read_unlock(&vm->kvm->mmu_lock);
+	return special;
 }
 
 /* KVM has written to @gfn for the vCPU, which no EPT sees. This may be called under vm->lock. */

@@ -92,7 +92,7 @@ static u64 cheapest_exit(void)
 	return least;
 }
 
-static int run(char *command)
+static int run_command(char *command)
 {
 	if (same(command, "exposure")) {
 		print_number("text=", touch(call(SYS_PLACE, PLACE_TEXT)));
@@ -191,6 +191,6 @@ void user_shell(void)
 	print("guest-status=0\n");
 	for (;;) {
 		read_line(line, sizeof(line));
-		print(run(line) ? "\nguest-status=0\n" : "guest-status=127\n");
+		print(run_command(line) ? "\nguest-status=0\n" : "guest-status=127\n");
 	}
 }
