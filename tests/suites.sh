@@ -11,7 +11,7 @@ quick() {
 	start daemon daemon
 	start policy in_lab policy "" old
 	start operator in_lab operator "" old
-	start rare-paths in_lab rare-paths "" "old hostile"
+	start rare-paths with_controls rare-paths "" "old hostile"
 	start emulation in_lab emulation "cpus='host,-umip host'" 6.1
 	session haswell "guest_options=pti=on cpu=host state=guest_kpti"
 	# Otherwise the row `libraries` runs them, with all the others.
@@ -38,10 +38,11 @@ medium() {
 	start linux-6.12-cut in_lab linux "kernel=6.12 vcpus=2 cycles=10 brief=yes" 6.12 --cpus 2
 	same_results selftests-cut "vcpus=1 suite=selftests passes='gates+nmi trap' only='$selftests'"
 	session icelake "guest_options=pti=off cpu=host,-fsrm state=not_affected"
-	start no-pae with_controls no-pae "" no-pae
+	start no-pae with_controls no-pae "" "no-pae v86"
+	start low-pages with_controls low-pages "" old
 	start window-36 in_lab window bits=36 6.1 --address-bits 36
 	start window-39 in_lab window bits=39 6.1 --address-bits 39 --cpu skylake
-	start rare-paths-2cpu in_lab rare-paths "only='dirty_ring returns_with_interrupts_on' vcpus=2" \
+	start rare-paths-2cpu with_controls rare-paths "only='dirty_ring returns_with_interrupts_on' vcpus=2" \
 		"old hostile" --cpu skylake --cpus 2
 	start bad-input in_lab bad-input "" old
 	start mitigations in_lab mitigations "" old --cpu icelake

@@ -9,7 +9,7 @@ MODULE_PARM_DESC(arm, "Create each VM with Louver's protection on");
 void louver_turn_on(struct louver_vm *vm, u32 event)
 {
 	lockdep_assert_held(&vm->lock);
-	louver_place_window(vm);
+	louver_check_room(vm);
 	/* The next kernel may have KPTI too, and should then not run a moment in trap mode. */
 	vm->first_process_waits |= vm->standing_by;
 	vm->protected = true;

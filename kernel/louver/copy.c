@@ -36,7 +36,7 @@ void louver_user_root(struct louver_vcpu *lv, struct louver_root_registers *root
 	if (!lv->root_copy)
 		return;
 	if (lv->layout.levels != PT32E_ROOT_LEVEL) {
-		root->cr3 = (root->cr3 & ~LOUVER_ADDRESS_MASK) | (lv->window.base + LOUVER_SKELETON);
+		root->cr3 = (root->cr3 & ~LOUVER_ADDRESS_MASK) | (LOUVER_WINDOW + LOUVER_SKELETON);
 		return;
 	}
 	for (int i = lv->kernel_base / SZ_1G; i < LOUVER_PDPTES; i++)

@@ -48,7 +48,7 @@ struct emitter {
 
 static u64 here(const struct emitter *e)
 {
-	return e->gates->plan.base + e->offset;
+	return e->gates->address + e->offset;
 }
 
 static void emit(struct emitter *e, const void *bytes, unsigned int length)
@@ -86,9 +86,9 @@ static void emit_relative(struct emitter *e, const void *opcode, unsigned int le
 }
 
 #define emit_jump(e, target) emit_relative(e, JMP, 1, target)
-/* An instruction whose operand lies at @offset in the gates' region. */
+/* An instruction whose operand lies at @offset in the window. */
 #define emit_access(e, opcode, offset) \
-	emit_relative(e, opcode, sizeof(opcode) - 1, (e)->gates->plan.base + (offset))
+	emit_relative(e, opcode, sizeof(opcode) - 1, (e)->gates->address + (offset))
 
 static void emit_branch(struct emitter *e, u8 condition, u64 target)
 {

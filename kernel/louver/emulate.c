@@ -7,8 +7,6 @@
 #include "louver.h"
 #include "kvm_emulate.h"
 
-#define RESUME 1
-
 #define OPCODE_MOVS	0xa4
 #define OPCODE_STOS	0xaa
 
@@ -42,7 +40,6 @@ int louver_emulate(struct kvm_vcpu *vcpu)
 {
 	struct x86_emulate_ctxt *ctxt = vcpu->arch.emulate_ctxt;
 
-	louver_request_l1_flush(vcpu);
 	if (x86_decode_emulated_instruction(vcpu, 0, NULL, 0) == EMULATION_OK)
 		return could_overrun_dirty_ring(vcpu) ? emulate_one_repeat(vcpu) :
 							kvm_emulate_instruction(vcpu, EMULTYPE_NO_DECODE);
@@ -51,5 +48,5 @@ int louver_emulate(struct kvm_vcpu *vcpu)
 		kvm_inject_emulated_page_fault(vcpu, &ctxt->exception);
 	else
 		kvm_queue_exception(vcpu, UD_VECTOR);
-	return RESUME;
+	return LOUVER_RESUME;
 }

@@ -116,6 +116,7 @@ static void update(struct louver_vcpu *lv, bool rebuild)
 
 	if (rebuild || lv->generation != vm->generation || lv->roots[0]->copied != !!lv->root_copy ||
 	    has_other_user_pages(lv)) {
+		louver_reserve_directories(vm);
 		lv->generation = vm->generation;
 		set_gates(lv, louver_gates_of(vm));
 		louver_skeleton_build(lv);
@@ -168,7 +169,7 @@ int louver_prepare(struct kvm_vcpu *vcpu)
 		guard(mutex)(&vm->lock);
 
 		/* Then a request is pending, and this entry will be called off. */
-		if (!vm->protected || !vm->window)
+		if (!vm->protected || !vm->has_room)
 			return 0;
 		louver_request_l1_flush(vcpu);
 		lv->ran_user |= first_process;
@@ -179,6 +180,8 @@ int louver_prepare(struct kvm_vcpu *vcpu)
 		    (!lv->ran_user && is_power_of_2(++lv->boot_updates)))
 			louver_tracker_start(lv);
 		update(lv, rebuild);
+		if (first_process && vm->required && louver_has_low_supervisor_page(lv))
+			louver_hold_guest(vm);
 	}
 	set_controls(lv, true);
 	return 0;
@@ -211,6 +214,8 @@ static void choose_view(struct louver_vcpu *lv)
 		for (view = 0; view < LOUVER_VIEWS; view++)
 			ept_sync_context(lv->window.eptp_list[view]);
 	}
+	if (lv->window.has_missed)
+		louver_window_mirror_missed(lv);
 
 	injecting = louver_is_injecting();
 	view = louver_in_user_mode() && !injecting ? LOUVER_USER_VIEW : LOUVER_KERNEL_VIEW;

@@ -2,8 +2,6 @@
 /* Handles the VM exits that the views cause, and passes on all others. */
 #include "gates.h"
 
-#define RESUME 1
-
 #define VIOLATION_EXECUTABLE (VMX_EPT_EXECUTABLE_MASK << EPT_VIOLATION_RWX_SHIFT)
 
 struct violation {
@@ -28,7 +26,7 @@ static void count(struct louver_vcpu *lv, int cause)
 static int resume(struct louver_vcpu *lv, int cause)
 {
 	count(lv, cause);
-	return RESUME;
+	return LOUVER_RESUME;
 }
 
 static int emulate(struct louver_vcpu *lv, int cause)
@@ -40,41 +38,14 @@ static int emulate(struct louver_vcpu *lv, int cause)
 static int shut_down(struct louver_vcpu *lv)
 {
 	kvm_make_request(KVM_REQ_TRIPLE_FAULT, lv->vcpu);
-	return RESUME;
+	return LOUVER_RESUME;
 }
 
-/* Whether the guest's own tables led the access into the window, where it has put a device. */
-static bool is_claimed_by_guest(struct louver_vcpu *lv, const struct violation *v)
+/* The kernel has reached into the window, for more than to run the gates. */
+static int handle_kernel_in_window(struct louver_vcpu *lv, const struct violation *v)
 {
-	u64 address = vmcs_readl(GUEST_LINEAR_ADDRESS);
-	struct louver_walk walk;
-
-	if (!(v->qualification & EPT_VIOLATION_GVA_IS_VALID))
-		return true;
-	/* There the skeleton has taken the place of the guest's tables. */
-	if (v->view == LOUVER_USER_VIEW && address >= lv->kernel_base)
-		return false;
-	if (louver_walk_current(lv->vcpu, address, &walk) && walk.gfn == v->gfn)
-		return true;
-	for (int level = PG_LEVEL_4K; level <= PT64_ROOT_MAX_LEVEL; level++)
-		if (walk.tables[level] == v->gfn)
-			return true;
-	return false;
-}
-
-static int make_way(struct louver_vcpu *lv)
-{
-	guard(mutex)(&lv->vm->lock);
-	/* Another vCPU may have moved it already. */
-	if (lv->vm->protected && lv->vm->window == lv->window.base)
-		louver_move_window(lv->vm);
-	return resume(lv, LOUVER_EXIT_READ);
-}
-
-/* The kernel has used the entry that maps the gates, for more than to run them. */
-static int handle_gates_region(struct louver_vcpu *lv, const struct violation *v)
-{
-	bool reads_code = v->gpa - lv->window.base - LOUVER_GATES < LOUVER_OPERANDS &&
+	bool reads_code = lv->gates &&
+			  vmcs_readl(GUEST_LINEAR_ADDRESS) - lv->gates->address < LOUVER_OPERANDS &&
 			  !(v->qualification & (EPT_VIOLATION_ACC_WRITE | EPT_VIOLATION_ACC_INSTR));
 
 	if (reads_code && !lv->window.shows_code) {
@@ -82,7 +53,7 @@ static int handle_gates_region(struct louver_vcpu *lv, const struct violation *v
 		lv->must_rebuild = true;
 		return resume(lv, LOUVER_EXIT_READ);
 	}
-	/* The rest is as empty as it would be without us. */
+	/* The rest is what it would be without us. */
 	return v->in_event ? shut_down(lv) : emulate(lv, LOUVER_EXIT_READ);
 }
 
@@ -108,13 +79,8 @@ static bool is_refused_port(struct louver_vcpu *lv, const struct violation *v)
 
 static int handle_window(struct louver_vcpu *lv, const struct violation *v)
 {
-	if (is_claimed_by_guest(lv, v))
-		return make_way(lv);
 	if (v->view == LOUVER_KERNEL_VIEW)
-		return handle_gates_region(lv, v);
-	if (louver_window_link_directory(&lv->window, v->gpa))
-		return resume(lv, LOUVER_EXIT_READ);
-
+		return handle_kernel_in_window(lv, v);
 	if (!v->user || v->in_event)
 		return resume(lv, LOUVER_EXIT_ENTRY);
 	if (louver_decode_port_access(lv->vcpu))
@@ -179,9 +145,9 @@ static int handle_gate_violation(struct louver_vcpu *lv, const struct violation 
 {
 	u64 error_code = v->qualification & EPT_VIOLATION_ACC_WRITE ? PFERR_WRITE_MASK : 0;
 
-	if (!louver_in_window(&lv->window, v->gpa) && permits(mapping, v->qualification) &&
+	if (!louver_in_window(v->gpa) && permits(mapping, v->qualification) &&
 	    !louver_fault_in(lv->vcpu, v->gpa, error_code))
-		return RESUME;
+		return LOUVER_RESUME;
 
 	if (lv->gate_rip)
 		bypass_patches(lv);
@@ -209,13 +175,13 @@ static int handle_violation(struct louver_vcpu *lv, bool in_gate)
 	if (louver_mbec && !in_user_view && !lv->step.runs_user_pages &&
 	    (v.user || (v.qualification & VIOLATION_EXECUTABLE)))
 		mapping.no_execute = true;
-	louver_window_note_fault(lv, v.view, v.gpa);
+	louver_window_note_fault(lv, v.gpa);
 
 	if (in_gate)
 		return handle_gate_violation(lv, &v, &mapping);
 	if (is_refused_port(lv, &v))
 		return emulate_port_access(lv);
-	if (louver_in_window(&lv->window, v.gpa))
+	if (louver_in_window(v.gpa))
 		return handle_window(lv, &v);
 	if (permits(&mapping, v.qualification))
 		return LOUVER_NOT_OURS;
@@ -259,7 +225,7 @@ static int handle_step(struct louver_vcpu *lv)
 {
 	count(lv, lv->step.cause);
 	louver_stepped(lv);
-	return RESUME;
+	return LOUVER_RESUME;
 }
 
 /* A process's bad index gets #UD, as on stock KVM. In a gate, RIP is no longer at the VMFUNC. */
@@ -312,6 +278,10 @@ static int dispatch(struct louver_vcpu *lv, bool in_gate)
 	switch (to_vmx(lv->vcpu)->exit_reason.basic) {
 	case EXIT_REASON_EPT_VIOLATION:
 		return handle_violation(lv, in_gate);
+	case EXIT_REASON_EPT_MISCONFIG:
+		/* The copy of an MMIO entry may have outlived KVM's. */
+		louver_window_note_fault(lv, vmcs_read64(GUEST_PHYSICAL_ADDRESS));
+		return LOUVER_NOT_OURS;
 	case EXIT_REASON_CR_ACCESS:
 		return handle_cr_access(lv);
 	case EXIT_REASON_GDTR_IDTR:

@@ -53,6 +53,7 @@ static struct louver_gates *new_gates(const struct louver_plan *plan, u32 mitiga
 		return NULL;
 	kref_init(&gates->references);
 	gates->plan = *plan;
+	gates->address = plan->base + LOUVER_WINDOW % SZ_2M;
 	gates->mitigations = mitigations;
 	gates->code = __vmalloc(LOUVER_OPERANDS + PAGE_SIZE, GATES_GFP);
 	if (!gates->code) {
@@ -162,7 +163,7 @@ static int map_gates(struct louver_vm *vm, struct louver_placement *p)
 	entry = (u64 *)page_address(p->directory.page) + louver_index(base, PG_LEVEL_2M);
 	if (*entry)
 		return -EINVAL;
-	*entry = (vm->window + LOUVER_GATES) | LOUVER_GATE_FLAGS;
+	*entry = ALIGN_DOWN(LOUVER_WINDOW, SZ_2M) | LOUVER_LEAF_FLAGS | _PAGE_RW | _PAGE_PSE;
 	return 0;
 }
 
@@ -197,14 +198,22 @@ static int build_exit(struct kvm *kvm, struct louver_placement *p, int index)
 {
 	const struct louver_exit_path *exit = &p->gates->plan.exits[index];
 	u8 jump[LOUVER_JUMP_SIZE];
+	int r;
 
 	if (exit->count < 2 || exit->count > LOUVER_MAX_STEPS || exit->reserved)
 		return -EINVAL;
 	for (int i = 0; i < exit->count; i++)
 		if (!read_insn(kvm, p, exit->steps[i], &p->path[i]))
 			return -EINVAL;
-	return louver_emit_exit(p->gates, index, p->path, jump) ?:
-	       patch_text(kvm, p, p->path, jump);
+	r = louver_emit_exit(p->gates, index, p->path, jump);
+	/* Nothing jumps to such a gate, but its code stays: an interrupt may yet return there. */
+	if (r || p->gates->exits[index].probe == LOUVER_INTERRUPTS_ON)
+		return r;
+
+	r = patch_text(kvm, p, p->path, jump);
+	p->gates->exits[index].placed = !r;
+	p->gates->placed_exits += !r;
+	return r;
 }
 
 /* What the probe of the same return showed in the @earlier gates, if there are any. */
@@ -233,13 +242,8 @@ static int build(struct louver_vm *vm, struct louver_placement *p, const struct 
 	r = map_gates(vm, p) ?: louver_emit_entries(p->gates);
 	for (int i = 0; i < plan->exit_count && !r; i++) {
 		p->gates->exits[i].probe = earlier_probe(earlier, &plan->exits[i]);
-		if (p->gates->exits[i].probe == LOUVER_INTERRUPTS_ON)
-			continue;
 		r = build_exit(vm->kvm, p, i);
-		p->gates->exits[i].placed = !r;
-		if (!r)
-			p->gates->placed_exits++;
-		else if (lenient && r == -EINVAL)
+		if (lenient && r == -EINVAL)
 			r = 0;
 	}
 	return r;
@@ -404,7 +408,7 @@ void louver_gates_probed(struct louver_vcpu *lv, int index, bool interrupts_on)
 
 	if (lv->gates != louver_gates_of(vm))
 		return;
-	if (interrupts_on) {
+	if (interrupts_on && exit->probe != LOUVER_INTERRUPTS_ON) {
 		exit->probe = LOUVER_INTERRUPTS_ON;
 		louver_note(vm, LOUVER_EVENT_RETURN_UNFIT);
 		louver_stop_vcpus(vm);

@@ -80,6 +80,8 @@ struct louver_exit_gate {
 struct louver_gates {
 	struct kref references;
 	u8 *code;
+	/* Of the window, in the huge page at plan.base. */
+	u64 address;
 	struct louver_plan plan;
 	u32 mitigations;
 	unsigned int placed_exits, operands;
@@ -115,7 +117,7 @@ struct louver_insn {
 
 static inline u64 louver_entry_gate(const struct louver_gates *gates, unsigned int entry)
 {
-	return gates->plan.base + entry * LOUVER_ENTRY_GATE_SIZE;
+	return gates->address + entry * LOUVER_ENTRY_GATE_SIZE;
 }
 
 static inline u64 louver_entry_handler(const struct louver_plan *plan, unsigned int entry)

@@ -80,12 +80,9 @@ void louver_init(void)
 
 	louver_mbec = can_use_mbec();
 	louver_layout_init();
-	r = louver_window_init();
-	if (!r) {
-		/* VMs may exist already; none has views before the device does. */
-		smp_store_release(&louver_ops, &ops);
-		r = louver_device_init();
-	}
+	/* VMs may exist already; none has views before the device does. */
+	smp_store_release(&louver_ops, &ops);
+	r = louver_device_init();
 	if (r)
 		pr_err("Louver is unavailable: error %d\n", r);
 }
@@ -94,5 +91,4 @@ void louver_exit(void)
 {
 	louver_device_exit();
 	louver_ops = NULL;
-	louver_window_exit();
 }

@@ -28,7 +28,6 @@ int louver_get_status(struct louver_vm *vm, struct louver_status *status)
 		.ran_process = vm->ran_process,
 		.calls = vm->calls,
 		.since = vm->since,
-		.window = vm->protected ? vm->window : 0,
 	};
 	if (vm->protected)
 		status->tracker = vm->tracker == LOUVER_TRACK_REFERENCE && !vm->trusted ?
@@ -99,7 +98,7 @@ static int describe_vcpu(struct kvm_vcpu *vcpu, void *data)
 	if (louver_has_views(vcpu)) {
 		describe_protection(to_louver_vcpu(vcpu), state);
 	} else {
-		if (to_louver_vcpu(vcpu) && !READ_ONCE(to_louver_vm(vcpu->kvm)->window))
+		if (to_louver_vcpu(vcpu) && !READ_ONCE(to_louver_vm(vcpu->kvm)->has_room))
 			state->condition = LOUVER_VCPU_NO_ROOM;
 		state->kernel_base = louver_kernel_base(vcpu, &layout);
 		state->copies_root = louver_root_needs_copy(vcpu->kvm, louver_current_root(vcpu),
@@ -120,7 +119,7 @@ static int look_up(struct louver_vcpu *lv, gpa_t gpa, hpa_t ram, void *contents)
 
 	guard(rcu)();
 	/* The copy may name tables of KVM's that have gone since the last entry. */
-	if (!louver_in_window(&lv->window, gpa))
+	if (!louver_in_window(gpa))
 		louver_window_mirror(lv);
 
 	hpa = louver_translate(lv->window.eptp_list[LOUVER_USER_VIEW], gpa);
@@ -179,7 +178,7 @@ static int page_kind(struct kvm_vcpu *vcpu, gpa_t gpa, void *contents)
 	/* Stock KVM maps all of memory, and nothing else. */
 	if (!louver_has_views(vcpu))
 		return is_ram ? LOUVER_PAGE_GUEST : LOUVER_PAGE_ABSENT;
-	if (!louver_in_window(&lv->window, gpa))
+	if (!louver_in_window(gpa))
 		return is_ram ? look_up_ram(lv, gpa, contents) : LOUVER_PAGE_ABSENT;
 
 	/* Only this vCPU changes its window. */

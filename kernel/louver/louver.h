@@ -27,6 +27,9 @@
  */
 #define LOUVER_GFP		(GFP_KERNEL_ACCOUNT | __GFP_ZERO | __GFP_NOFAIL)
 
+/* What the handler of an exit returns for the guest to go on. */
+#define LOUVER_RESUME		1
+
 #define LOUVER_NO_GFN		((gfn_t)-2)
 #define LOUVER_MISREAD		U64_MAX
 #define LOUVER_KERNEL_SLOTS	(PTRS_PER_PTE / 2)
@@ -143,10 +146,7 @@ struct louver_vm {
 
 	/* Changes whenever the vCPUs must rebuild their windows. */
 	unsigned long generation;
-	/* Zero if the guest has left no room for it. */
-	gpa_t window;
-	/* The generation of the memslots at the last search for one, plus one. */
-	u64 slots_searched;
+	bool has_room;		/* for the window */
 	/* The generation of the memslots that all below was read from. Anyone may void it. */
 	u64 slots_read;
 
@@ -162,7 +162,7 @@ struct louver_vm {
 	bool disproved;
 	unsigned long next_search;
 	struct page *stand_ins[LOUVER_KERNEL_SLOTS];
-	unsigned int hidden_tables;
+	unsigned int directories, hidden_tables;
 
 	struct list_head grants;
 	unsigned int grant_count, granted_frames;
@@ -203,7 +203,7 @@ struct louver_step {
 
 /* The guest's own values of what the sentry replaces for one run; see sentry.c. */
 struct louver_sentry {
-	bool is_posted, hides_sysret;
+	bool is_posted, hides_sysret, blocks_nmis, had_nmi_window;
 	u32 gdt_limit, ldt_limit, ldt_rights, sysenter_cs, exceptions, entry_controls, exit_controls;
 	u64 ldt_base, efer;
 };
@@ -337,6 +337,11 @@ static inline unsigned int louver_index(u64 address, int level)
 	return (address >> (PAGE_SHIFT + 9 * (level - 1))) % PTRS_PER_PTE;
 }
 
+static inline bool louver_is_leaf(u64 entry, int level)
+{
+	return level == PG_LEVEL_4K || (level <= PG_LEVEL_1G && (entry & _PAGE_PSE));
+}
+
 /* After an EPT violation in an IRET, which will run again. */
 static inline void louver_keep_nmis_blocked(struct kvm_vcpu *vcpu)
 {
@@ -366,7 +371,11 @@ void louver_root_track(struct louver_vm *vm, struct louver_root *root, gfn_t gfn
 void louver_root_track_pae(struct louver_vcpu *lv);
 bool louver_root_covers(struct kvm *kvm, const struct louver_root *root, gfn_t gfn);
 bool louver_root_needs_copy(struct kvm *kvm, gfn_t gfn, unsigned int levels);
-void louver_stand_ins_refill(struct louver_vm *vm);
+
+/* standins.c; under vm->lock */
+struct page *louver_stand_in(struct louver_vm *vm, int slot);
+void louver_reserve_directories(struct louver_vm *vm);
+gpa_t louver_directory_for(struct louver_vm *vm, u64 address);
 void louver_stand_ins_free(struct louver_vm *vm);
 
 /* reference.c */
@@ -450,10 +459,12 @@ int louver_protect(struct louver_vm *vm, struct louver_protect *result);
 void louver_unprotect(struct louver_vm *vm);
 int louver_stand_by(struct louver_vm *vm, const struct louver_standby *request);
 
-/* room.c; all but the first need vm->lock */
-gpa_t louver_find_window(struct kvm *kvm, gpa_t taken);
-void louver_place_window(struct louver_vm *vm);
-void louver_move_window(struct louver_vm *vm);
+/* room.c; the second needs vm->lock */
+bool louver_has_room(struct kvm *kvm);
+void louver_check_room(struct louver_vm *vm);
+
+/* lowpages.c */
+bool louver_has_low_supervisor_page(struct louver_vcpu *lv);
 
 /* step.c */
 void louver_step(struct louver_vcpu *lv, int cause);

@@ -48,7 +48,7 @@ void louver_read_afresh(struct louver_vcpu *lv)
 	/* Only once they are stopped, since the vCPUs test it without the lock. */
 	smp_store_mb(vm->slots_read, generation);
 	louver_request_l1_flush(lv->vcpu);
-	louver_place_window(vm);
+	louver_check_room(vm);
 	refresh(vm, LOUVER_ANY_GFN, true);
 	if (lv->ran_user)
 		louver_tracker_start(lv);

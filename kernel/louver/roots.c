@@ -11,49 +11,13 @@ static gfn_t kernel_table(const u64 *root, int slot)
 	return louver_linked_table(root[LOUVER_KERNEL_SLOTS + slot]);
 }
 
-/* Every entry leads into the window, where each vCPU has a directory of its own. */
-static void fill_stand_in(struct louver_vm *vm, int slot)
-{
-	u64 first = (vm->window + louver_directory_offset(slot, 0)) | LOUVER_TABLE_FLAGS;
-	u64 *entries = page_address(vm->stand_ins[slot]);
-
-	for (int i = 0; i < PTRS_PER_PTE; i++)
-		entries[i] = first + i * PAGE_SIZE;
-}
-
-static struct page *stand_in(struct louver_vm *vm, int slot)
-{
-	if (!vm->stand_ins[slot]) {
-		vm->stand_ins[slot] = alloc_page(LOUVER_GFP);
-		fill_stand_in(vm, slot);
-	}
-	return vm->stand_ins[slot];
-}
-
-/* The window has moved. The vCPUs are stopped, and will flush their TLBs as they rebuild. */
-void louver_stand_ins_refill(struct louver_vm *vm)
-{
-	for (int slot = 0; slot < LOUVER_KERNEL_SLOTS; slot++)
-		if (vm->stand_ins[slot])
-			fill_stand_in(vm, slot);
-}
-
-void louver_stand_ins_free(struct louver_vm *vm)
-{
-	for (int slot = 0; slot < LOUVER_KERNEL_SLOTS; slot++) {
-		if (vm->stand_ins[slot])
-			put_page(vm->stand_ins[slot]);
-		vm->stand_ins[slot] = NULL;
-	}
-}
-
 static void link_table(struct louver_vm *vm, gfn_t gfn, int slot, bool hide)
 {
 	struct louver_frame *frame = louver_frame_get(vm, gfn);
 
 	frame->links++;
 	if (hide && !frame->hides++) {
-		frame->stand_in = stand_in(vm, slot);
+		frame->stand_in = louver_stand_in(vm, slot);
 		vm->hidden_tables++;
 	}
 	louver_frame_update(vm, frame);

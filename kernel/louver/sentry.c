@@ -9,6 +9,9 @@
  * then faults is run again as a step, with the guest's own values. If the step ends
  * in user mode, louver_catch_up() holds the guest before it has run anything there.
  *
+ * An IRET to virtual-8086 mode needs none of those. But every IRET unblocks NMIs, so the
+ * sentry also blocks them, and asks for an exit as soon as they are unblocked.
+ *
  * LAR, LSL, VERR and VERW do not fault, so meanwhile they find no descriptor.
  */
 #include "louver.h"
@@ -35,6 +38,18 @@ static void hide_sysret(struct kvm_vcpu *vcpu, struct louver_sentry *own)
 	vm_exit_controls_setbit(vmx, VM_EXIT_LOAD_IA32_EFER);
 }
 
+static void exit_after_iret(struct vcpu_vmx *vmx, struct louver_sentry *own)
+{
+	own->blocks_nmis = !(vmcs_read32(GUEST_INTERRUPTIBILITY_INFO) & GUEST_INTR_STATE_NMI);
+	own->had_nmi_window = exec_controls_get(vmx) & CPU_BASED_NMI_WINDOW_EXITING;
+	/* KVM has an NMI to inject, and so exits at once anyway. */
+	own->blocks_nmis &= !own->had_nmi_window;
+
+	if (own->blocks_nmis)
+		vmcs_set_bits(GUEST_INTERRUPTIBILITY_INFO, GUEST_INTR_STATE_NMI);
+	exec_controls_setbit(vmx, CPU_BASED_NMI_WINDOW_EXITING);
+}
+
 /* This and the next bracket the run itself, so the rest of KVM sees only the guest's values. */
 void louver_post_sentry(struct louver_vcpu *lv)
 {
@@ -54,6 +69,8 @@ void louver_post_sentry(struct louver_vcpu *lv)
 	vmcs_write32(EXCEPTION_BITMAP, own->exceptions | BIT(GP_VECTOR) | BIT(TS_VECTOR));
 	vmx_set_intercept_for_msr(lv->vcpu, MSR_IA32_SYSENTER_CS, MSR_TYPE_RW, true);
 
+	exit_after_iret(to_vmx(lv->vcpu), own);
+
 	own->hides_sysret = is_long_mode(lv->vcpu) && (lv->vcpu->arch.efer & EFER_SCE);
 	if (own->hides_sysret)
 		hide_sysret(lv->vcpu, own);
@@ -70,6 +87,11 @@ void louver_lift_sentry(struct louver_vcpu *lv)
 	vmcs_write32(GUEST_SYSENTER_CS, own->sysenter_cs);
 	vmcs_write32(EXCEPTION_BITMAP, own->exceptions);
 	vmx_set_intercept_for_msr(lv->vcpu, MSR_IA32_SYSENTER_CS, MSR_TYPE_RW, false);
+
+	if (own->blocks_nmis)
+		vmcs_clear_bits(GUEST_INTERRUPTIBILITY_INFO, GUEST_INTR_STATE_NMI);
+	if (!own->had_nmi_window)
+		exec_controls_clearbit(to_vmx(lv->vcpu), CPU_BASED_NMI_WINDOW_EXITING);
 
 	if (own->hides_sysret) {
 		vmcs_write64(GUEST_IA32_EFER, own->efer);

@@ -18,33 +18,36 @@
 
 struct builder {
 	struct louver_vcpu *lv;
-	/* The next free page of the skeleton, as an offset into the window. */
-	unsigned long next;
+	/* The next free page of the skeleton. */
+	gpa_t next;
 };
 
 static void *new_page(struct builder *b, gpa_t *gpa)
 {
 	void *page = louver_window_page(&b->lv->window, b->next);
 
-	*gpa = b->lv->window.base + b->next;
-	b->next += PAGE_SIZE;
+	/* So the pool runs out before the skeleton's addresses do. */
+	BUILD_BUG_ON(LOUVER_SKELETON + LOUVER_POOL_PAGES * PAGE_SIZE >= LOUVER_DIRECTORIES);
+
+	*gpa = b->next;
+	if (page)
+		b->next += PAGE_SIZE;
 	return page;
 }
 
 /* The table that @entry links, made if need be. */
 static u64 *descend(struct builder *b, u64 *entry)
 {
-	struct louver_window *window = &b->lv->window;
 	gpa_t gpa;
 
-	if (!entry || (*entry & _PAGE_PSE))
+	if (!entry)
 		return NULL;
 	if (!*entry) {
 		if (!new_page(b, &gpa))
 			return NULL;
 		*entry = gpa | LOUVER_TABLE_FLAGS;
 	}
-	return louver_window_page(window, (*entry & LOUVER_ADDRESS_MASK) - window->base);
+	return louver_window_page(&b->lv->window, *entry & LOUVER_ADDRESS_MASK);
 }
 
 static u64 *entry_in(u64 *table, u64 address, int level)
@@ -54,15 +57,13 @@ static u64 *entry_in(u64 *table, u64 address, int level)
 
 static u64 *directory_entry(struct builder *b, u64 address)
 {
-	int slot = louver_index(address, PT64_ROOT_4LEVEL) % LOUVER_KERNEL_SLOTS;
 	u64 *table = b->lv->root_copy;
 
 	if (table) {
 		for (int level = b->lv->layout.levels; level > PG_LEVEL_2M; level--)
 			table = descend(b, entry_in(table, address, level));
 	} else {
-		table = louver_window_page(&b->lv->window,
-					   louver_directory_offset(slot, louver_index(address, PG_LEVEL_1G)));
+		table = louver_window_page(&b->lv->window, louver_directory_for(b->lv->vm, address));
 	}
 	return entry_in(table, address, PG_LEVEL_2M);
 }
@@ -85,8 +86,14 @@ static void map_page(struct builder *b, u64 address, u64 leaf)
 static void map_absent(struct builder *b, struct louver_range range)
 {
 	for (unsigned int i = 0; i < louver_pages_in(range); i++)
-		map_page(b, range.base + i * PAGE_SIZE,
-			 b->lv->window.base + LOUVER_GATES + LOUVER_ABSENT);
+		map_page(b, range.base + i * PAGE_SIZE, LOUVER_WINDOW + LOUVER_ABSENT);
+}
+
+/* Page by page: the huge page that maps them for the kernel also holds the APIC. */
+static void map_gates(struct builder *b)
+{
+	for (unsigned long offset = 0; offset <= LOUVER_SCRATCH; offset += PAGE_SIZE)
+		map_page(b, b->lv->gates->address + offset, (LOUVER_WINDOW + offset) | _PAGE_RW);
 }
 
 /* Fresh pages at the addresses of @range, empty but for @data. */
@@ -195,7 +202,7 @@ static void redirect_idt(struct louver_vcpu *lv, gate_desc *idt, unsigned int ve
 	for (unsigned int vector = 0; vector < vectors; vector++) {
 		gate_desc *entry = &idt[vector];
 		bool gated = louver_fits_event_gate(plan, vector, entry);
-		u64 target = gated ? louver_entry_gate(lv->gates, vector) : plan->base + LOUVER_ABSENT;
+		u64 target = gated ? louver_entry_gate(lv->gates, vector) : lv->gates->address + LOUVER_ABSENT;
 
 		entry->offset_low = (u16)target;
 		entry->offset_middle = (u16)(target >> 16);
@@ -208,7 +215,7 @@ static void redirect_idt(struct louver_vcpu *lv, gate_desc *idt, unsigned int ve
 static void map_event_gates(struct builder *b, struct louver_range idt, struct louver_range tss,
 			    gate_desc *buffer)
 {
-	u64 base = b->lv->gates->plan.base;
+	u64 base = b->lv->gates->address;
 	struct x86_hw_tss copy = {
 		.sp0 = base + LOUVER_SCRATCH + PAGE_SIZE,
 		.ist[TRAP_IST - 1] = base + LOUVER_ABSENT + PAGE_SIZE,
@@ -231,19 +238,18 @@ void louver_skeleton_build(struct louver_vcpu *lv)
 	const struct louver_layout *layout = &lv->layout;
 	struct louver_range idt = louver_used_idt(layout), tss = louver_tss_header(layout);
 	void *buffer = kmalloc(PAGE_SIZE, LOUVER_GFP);
-	struct builder b = { lv, LOUVER_SKELETON };
+	struct builder b = { lv, LOUVER_WINDOW + LOUVER_SKELETON };
 	gpa_t gpa;
 
-	louver_window_reset(&lv->window, lv->vm->window, lv->gates);
+	louver_window_reset(&lv->window, lv->gates);
 	/* The copy comes first, where louver_user_root() expects it. */
 	lv->root_copy = lv->roots[0]->copied ? new_page(&b, &gpa) : NULL;
 	lv->event_gates = 0;
 	lv->syscall_gated = plan && louver_fits_syscall_gate(plan, layout);
 	lv->sysenter_gated = plan && louver_fits_sysenter_gate(plan, layout);
 
-	/* The pool is still full, so there is a directory. */
 	if (plan)
-		*directory_entry(&b, plan->base) = (lv->window.base + LOUVER_GATES) | LOUVER_GATE_FLAGS;
+		map_gates(&b);
 	if (plan && louver_fits_event_gates(layout))
 		map_event_gates(&b, idt, tss, buffer);
 	else

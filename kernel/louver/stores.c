@@ -3,8 +3,6 @@
 #include "gates.h"
 #include "kvm_emulate.h"
 
-#define RESUME 1
-
 static bool is_special(struct louver_vm *vm, gfn_t gfn)
 {
 	bool special;
@@ -76,7 +74,7 @@ static bool try_emulating(struct kvm_vcpu *vcpu, int *result)
 		return true;
 	/* It decodes some instructions that it cannot run, such as CMPXCHG16B, and raises #UD. */
 	kvm_clear_exception_queue(vcpu);
-	*result = RESUME;
+	*result = LOUVER_RESUME;
 	return false;
 }
 
@@ -91,18 +89,18 @@ int louver_handle_store(struct louver_vcpu *lv, gfn_t gfn, bool is_hidden)
 	bool in_event = to_vmx(vcpu)->idt_vectoring_info & VECTORING_INFO_VALID_MASK;
 	bool by_kernel_code = !in_event && !louver_in_user_mode();
 	struct louver_vm *vm = lv->vm;
-	int r = RESUME;
+	int r = LOUVER_RESUME;
 
 	guard(mutex)(&vm->lock);
 	/* Code that writes to itself needs both rights at once, so it cannot simply lose one. */
 	if (!(by_kernel_code && runs_from(vcpu, gfn)) && louver_revoke_frame(vm, gfn))
-		return RESUME;
+		return LOUVER_RESUME;
 	louver_stop_vcpus(vm);
 	/* The frame may be a root that was freed, and is ordinary memory now. */
 	if (vm->tracker == LOUVER_TRACK_TARGETS)
 		louver_tracker_refresh(vm, gfn);
 	if (!is_special(vm, gfn))
-		return RESUME;
+		return LOUVER_RESUME;
 
 	if ((vmx_get_exit_qual(vcpu) & translated) == EPT_VIOLATION_GVA_IS_VALID) {
 		louver_set_accessed(vcpu, vmcs_readl(GUEST_LINEAR_ADDRESS), gfn);
@@ -112,7 +110,7 @@ int louver_handle_store(struct louver_vcpu *lv, gfn_t gfn, bool is_hidden)
 		r = louver_emulate(vcpu);
 	} else if (!by_kernel_code || !try_emulating(vcpu, &r)) {
 		louver_step_store(lv, gfn);
-		return RESUME;
+		return LOUVER_RESUME;
 	}
 	/* KVM does not report all that it writes: not what FXSAVE stores, for one. */
 	louver_written(vcpu, gfn);

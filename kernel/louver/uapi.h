@@ -55,7 +55,7 @@ struct louver_bind {
 #define LOUVER_VCPU_LOW_KERNEL		4
 #define LOUVER_VCPU_UNTRACKED		5	/* the l3 tracker has missed a table */
 #define LOUVER_VCPU_CELL		6
-#define LOUVER_VCPU_NO_ROOM		7	/* the guest's memory has left none for the window */
+#define LOUVER_VCPU_NO_ROOM		7	/* a memslot lies on the window */
 #define LOUVER_VCPU_IN_SMM		8	/* for a moment, which tells nothing of its kernel */
 
 #define LOUVER_TRACK_NONE	0
@@ -139,7 +139,6 @@ struct louver_status {
 	__u32 calls;		/* counts the VM's calls for its attendant */
 	__u32 reserved;
 	__u64 since;		/* when protection, standby or a hold last began or ended; or 0 */
-	__u64 window;		/* the GiB of guest-physical addresses that Louver takes; or 0 */
 	__u64 exits[LOUVER_EXIT_CAUSES];
 };
 
@@ -268,8 +267,7 @@ struct louver_roots {
 #define LOUVER_EVENT_REFERENCE_LOST	7
 #define LOUVER_EVENT_HELD		8
 #define LOUVER_EVENT_RELEASED		9
-#define LOUVER_EVENT_WINDOW_MOVED	10
-#define LOUVER_EVENT_RETURN_UNFIT	11	/* it ran with interrupts on, and lost its gate */
+#define LOUVER_EVENT_RETURN_UNFIT	10	/* it ran with interrupts on, and lost its gate */
 
 #define LOUVER_MAX_EVENTS	64
 #define LOUVER_MAX_TRAPS	128

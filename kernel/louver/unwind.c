@@ -87,7 +87,7 @@ static bool roll_back(struct louver_vcpu *lv, unsigned int offset)
 			kvm_rsp_write(lv->vcpu, private->rsp);
 		kvm_rip_write(lv->vcpu, at->origin);
 		lv->origin_rip = at->origin;
-		lv->gate_rip = at->resume ? lv->gates->plan.base + at->resume : 0;
+		lv->gate_rip = at->resume ? lv->gates->address + at->resume : 0;
 		return true;
 	}
 	return false;
@@ -101,7 +101,7 @@ bool louver_unwind(struct louver_vcpu *lv)
 
 	if (!lv->gates)
 		return false;
-	offset = kvm_rip_read(vcpu) - lv->gates->plan.base;
+	offset = kvm_rip_read(vcpu) - lv->gates->address;
 	/* A process can jump to any address, and exit before the fetch faults. */
 	if (offset >= LOUVER_CODE_PAGES * PAGE_SIZE || vmx_get_cpl(vcpu))
 		return false;
@@ -113,7 +113,7 @@ bool louver_unwind(struct louver_vcpu *lv)
 		const struct louver_private *private = lv->window.private;
 
 		/* The guest's kernel can write that page, so this may be any number. */
-		offset = READ_ONCE(private->caller) - lv->gates->plan.base;
+		offset = READ_ONCE(private->caller) - lv->gates->address;
 		if (offset >= LOUVER_EXIT_GATES)
 			return false;
 	}

@@ -90,16 +90,16 @@ static void follow_mode(struct louver_vcpu *lv)
 	struct kvm_vcpu *vcpu = lv->vcpu;
 	struct louver_vm *vm = lv->vm;
 
-	if (!vm->window)
-		louver_place_window(vm);
-	if (is_smm(vcpu) || lv->in_kernel == (vm->window && louver_runs_high_kernel(vcpu)))
+	if (!vm->has_room)
+		louver_check_room(vm);
+	if (is_smm(vcpu) || lv->in_kernel == (vm->has_room && louver_runs_high_kernel(vcpu)))
 		return;
 
 	lv->in_kernel = !lv->in_kernel;
 	lv->ran_user = false;
 	lv->boot_updates = 0;
 	kvm_mmu_reset_context(vcpu);
-	if (!lv->in_kernel && vm->window && ends_kernel(vcpu))
+	if (!lv->in_kernel && vm->has_room && ends_kernel(vcpu))
 		louver_expect_kernel(vm, true);
 }
 

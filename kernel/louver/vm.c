@@ -140,7 +140,7 @@ int louver_protect(struct louver_vm *vm, struct louver_protect *request)
 	bool was_off;
 	int r;
 
-	if (!louver_find_window(vm->kvm, 0)) {
+	if (!louver_has_room(vm->kvm)) {
 		request->condition = LOUVER_VCPU_NO_ROOM;
 		return -EOPNOTSUPP;
 	}

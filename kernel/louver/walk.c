@@ -42,11 +42,6 @@ u64 *louver_read_table(struct kvm *kvm, gfn_t gfn)
 	return entries;
 }
 
-static bool is_leaf(u64 entry, int level)
-{
-	return level == PG_LEVEL_4K || (level <= PG_LEVEL_1G && (entry & _PAGE_PSE));
-}
-
 /* Starts from @table, at @level. The tables visited are recorded even if this fails. */
 bool louver_walk(struct kvm *kvm, gfn_t table, int level, u64 address, struct louver_walk *walk)
 {
@@ -67,7 +62,7 @@ bool louver_walk(struct kvm *kvm, gfn_t table, int level, u64 address, struct lo
 		walk->user &= !!(entry & _PAGE_USER);
 		walk->executable &= !(entry & _PAGE_NX);
 		table = gpa_to_gfn(entry & LOUVER_ADDRESS_MASK);
-		if (is_leaf(entry, level))
+		if (louver_is_leaf(entry, level))
 			break;
 	}
 
@@ -124,7 +119,7 @@ void louver_set_accessed(struct kvm_vcpu *vcpu, u64 address, gfn_t table)
 		flags = (u8)read_entry(kvm, table, address, level);
 		if (!(flags & _PAGE_PRESENT))
 			continue;
-		if ((flags & _PAGE_ACCESSED) && is_leaf(flags, level) &&
+		if ((flags & _PAGE_ACCESSED) && louver_is_leaf(flags, level) &&
 		    ((flags & _PAGE_RW) || !write_protect))
 			flags |= _PAGE_DIRTY;
 		flags |= _PAGE_ACCESSED;

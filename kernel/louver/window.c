@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* Each vCPU's own top levels of the two views, and the window beneath them. */
+/* Each vCPU's own tables of the two views, from their roots down to its window (window.h). */
 #include <linux/vmalloc.h>
 
 #include "gates.h"
@@ -11,31 +11,16 @@
 #define EPT_DATA	(EPT_READ_ONLY | VMX_EPT_WRITABLE_MASK)
 #define EPT_CODE	(EPT_LEAF | VMX_EPT_EXECUTABLE_MASK)
 
-/* An EPT page table that maps nothing but the zero page: 512 empty directories. */
-static u64 *empty_directories;
-
+/* The table that an entry above the last level links, or NULL. KVM's MMIO entries are not readable. */
 static u64 *next_table(u64 entry)
 {
-	return entry & EPT_RWX ? __va(entry & LOUVER_ADDRESS_MASK) : NULL;
+	return (entry & VMX_EPT_READABLE_MASK) && !(entry & PT_PAGE_SIZE_MASK) ?
+	       __va(entry & LOUVER_ADDRESS_MASK) : NULL;
 }
 
 bool louver_is_zero_page(hpa_t hpa)
 {
 	return hpa == page_to_phys(ZERO_PAGE(0));
-}
-
-int louver_window_init(void)
-{
-	empty_directories = (u64 *)__get_free_page(GFP_KERNEL);
-	if (!empty_directories)
-		return -ENOMEM;
-	memset64(empty_directories, page_to_phys(ZERO_PAGE(0)) | EPT_READ_ONLY, PTRS_PER_PTE);
-	return 0;
-}
-
-void louver_window_exit(void)
-{
-	free_page((unsigned long)empty_directories);
 }
 
 static void *new_page(void)
@@ -65,34 +50,37 @@ void louver_window_free(struct louver_window *window)
 	free_page((unsigned long)window->private);
 }
 
+/* The EPT entries of the window's pages, in order. */
+static u64 *window_entries(struct louver_window *window, enum louver_view view)
+{
+	return window->trees[view].tables[PG_LEVEL_4K] + louver_index(LOUVER_WINDOW, PG_LEVEL_4K);
+}
+
 static void map_gates(struct louver_window *window, enum louver_view view,
 		      const struct louver_gates *gates)
 {
-	u64 *table = window->trees[view].tables[PG_LEVEL_4K];
+	u64 *entries = window_entries(window, view);
 	u64 code = window->shows_code && view == LOUVER_KERNEL_VIEW ? EPT_CODE | EPT_READ_ONLY : EPT_CODE;
 
 	for (int i = 0; i <= LOUVER_CODE_PAGES; i++)
-		table[i] = page_to_phys(vmalloc_to_page(gates->code + i * PAGE_SIZE)) |
-			   (i < LOUVER_CODE_PAGES ? code : EPT_READ_ONLY);
-	table[LOUVER_SCRATCH / PAGE_SIZE] = __pa(window->scratch) | EPT_DATA;
+		entries[i] = page_to_phys(vmalloc_to_page(gates->code + i * PAGE_SIZE)) |
+			     (i < LOUVER_CODE_PAGES ? code : EPT_READ_ONLY);
+	entries[LOUVER_SCRATCH / PAGE_SIZE] = __pa(window->scratch) | EPT_DATA;
 	if (view == LOUVER_KERNEL_VIEW)
-		table[LOUVER_PRIVATE / PAGE_SIZE] = __pa(window->private) | EPT_DATA;
+		entries[LOUVER_PRIVATE / PAGE_SIZE] = __pa(window->private) | EPT_DATA;
 }
 
-/* Leaves the window with @gates, if any, and an empty skeleton. */
-void louver_window_reset(struct louver_window *window, gpa_t base,
-			 const struct louver_gates *gates)
+/* Leaves the window with @gates, if any, an empty skeleton, and empty directories. */
+void louver_window_reset(struct louver_window *window, const struct louver_gates *gates)
 {
 	for (int view = 0; view < LOUVER_VIEWS; view++) {
-		u64 **tables = window->trees[view].tables;
-
-		clear_page(tables[PG_LEVEL_4K]);
-		clear_page(tables[PG_LEVEL_2M]);
-		tables[PG_LEVEL_2M][LOUVER_GATES / SZ_2M] = __pa(tables[PG_LEVEL_4K]) | EPT_RWX;
+		memset64(window_entries(window, view), 0, LOUVER_WINDOW_SIZE / PAGE_SIZE);
 		if (gates)
 			map_gates(window, view, gates);
 	}
-	window->base = base;
+	memset64(window_entries(window, LOUVER_USER_VIEW) + LOUVER_DIRECTORIES / PAGE_SIZE,
+		 page_to_phys(ZERO_PAGE(0)) | EPT_READ_ONLY,
+		 (LOUVER_WINDOW_SIZE - LOUVER_DIRECTORIES) / PAGE_SIZE);
 	window->pool_used = 0;
 	window->stale = true;
 }
@@ -112,74 +100,60 @@ static void *take_page(struct louver_window *window)
 }
 
 /*
- * If @gpa lies among directories that the user view has not needed yet, gives it empty
- * ones there, and returns true. Nothing is flushed, since no TLB holds an absent entry.
- */
-bool louver_window_link_directory(struct louver_window *window, gpa_t gpa)
-{
-	u64 *directory = window->trees[LOUVER_USER_VIEW].tables[PG_LEVEL_2M];
-	u64 *entry = &directory[louver_index(gpa, PG_LEVEL_2M)];
-
-	if (gpa - window->base - LOUVER_DIRECTORIES >= LOUVER_DIRECTORIES_SIZE || *entry)
-		return false;
-	*entry = __pa(empty_directories) | EPT_RWX;
-	return true;
-}
-
-/*
- * The vCPU's own page at @offset in the user view, where it is read-only.
+ * The vCPU's own page at @gpa in the user view, where it is read-only.
  * It is empty when first asked for, and NULL once the pool is spent.
  */
-void *louver_window_page(struct louver_window *window, unsigned long offset)
+void *louver_window_page(struct louver_window *window, gpa_t gpa)
 {
-	u64 *directory = window->trees[LOUVER_USER_VIEW].tables[PG_LEVEL_2M];
-	u64 *entry = &directory[louver_index(offset, PG_LEVEL_2M)];
-	u64 *table;
+	u64 *entry;
 	void *page;
 
-	louver_window_link_directory(window, window->base + offset);
-	table = next_table(*entry);
-	if (!table || table == empty_directories) {
-		page = take_page(window);
-		if (!page)
-			return NULL;
-		if (table)
-			copy_page(page, table);
-		table = page;
-		*entry = __pa(table) | EPT_RWX;
-	}
-
-	entry = &table[louver_index(offset, PG_LEVEL_4K)];
+	/* The entries around the window lead to the guest's memory, and those before the skeleton to the gates. */
+	if (WARN_ON_ONCE(!louver_in_window(gpa) || gpa < LOUVER_WINDOW + LOUVER_SKELETON))
+		return NULL;
+	entry = window_entries(window, LOUVER_USER_VIEW) + (gpa - LOUVER_WINDOW) / PAGE_SIZE;
 	if (*entry && !louver_is_zero_page(*entry & LOUVER_ADDRESS_MASK))
-		return next_table(*entry);
+		return __va(*entry & LOUVER_ADDRESS_MASK);
 	page = take_page(window);
 	if (page)
 		*entry = __pa(page) | EPT_READ_ONLY;
 	return page;
 }
 
+static void copy_entries(u64 *own, const u64 *shared, unsigned int from, unsigned int to)
+{
+	if (!shared) {
+		memset64(own + from, 0, to - from);
+		return;
+	}
+	for (unsigned int i = from; i < to; i++)
+		own[i] = READ_ONCE(shared[i]);
+}
+
 static void mirror_view(struct louver_vcpu *lv, enum louver_view view)
 {
+	const unsigned int first = louver_index(LOUVER_WINDOW, PG_LEVEL_4K);
 	int root_level = lv->vcpu->arch.mmu->root_role.level;
 	u64 **tables = lv->window.trees[view].tables;
 	u64 *shared = louver_view_root(lv->vcpu, view);
 
-	for (int level = root_level; level > PG_LEVEL_2M; level--) {
-		u64 *link = &tables[level][louver_index(lv->window.base, level)];
+	for (int level = root_level; level > PG_LEVEL_4K; level--) {
+		u64 *link = &tables[level][louver_index(LOUVER_WINDOW, level)];
 
-		for (int i = 0; i < PTRS_PER_PTE; i++)
-			tables[level][i] = shared ? READ_ONCE(shared[i]) : 0;
+		copy_entries(tables[level], shared, 0, PTRS_PER_PTE);
 		shared = next_table(*link);
 		*link = __pa(tables[level - 1]) | EPT_TABLE;
 	}
+	copy_entries(tables[PG_LEVEL_4K], shared, 0, first);
+	copy_entries(tables[PG_LEVEL_4K], shared, first + LOUVER_WINDOW_SIZE / PAGE_SIZE, PTRS_PER_PTE);
 	lv->window.eptp_list[view] = __pa(tables[root_level]) | VMX_EPTP_MT_WB |
 				     (root_level == 5 ? VMX_EPTP_PWL_5 : VMX_EPTP_PWL_4);
 }
 
 /*
- * The copies name KVM's tables without holding them. That is safe as a TLB
- * entry is: KVM frees a table only after a flush or a change of root, and both
- * make the window stale before the vCPU enters again. Call under RCU.
+ * The copies name KVM's tables and pages without holding them. That is safe as a
+ * TLB entry is: KVM lets go of either only after a flush or a change of root, and
+ * both make the window stale before the vCPU enters again. Call under RCU.
  */
 void louver_window_mirror(struct louver_vcpu *lv)
 {
@@ -187,16 +161,47 @@ void louver_window_mirror(struct louver_vcpu *lv)
 		mirror_view(lv, view);
 }
 
-/* KVM adds tables without a flush, so a fault may mean that the copy lacks one. */
-void louver_window_note_fault(struct louver_vcpu *lv, enum louver_view view, gpa_t gpa)
+/* The level of the copied table that holds the entry for @gpa. Above it, the way is the window's. */
+static int parting_level(struct louver_vcpu *lv, gpa_t gpa)
 {
 	int level = lv->vcpu->arch.mmu->root_role.level;
 
-	while (level > PG_LEVEL_1G &&
-	       louver_index(gpa, level) == louver_index(lv->window.base, level))
+	while (level > PG_LEVEL_4K && louver_index(gpa, level) == louver_index(LOUVER_WINDOW, level))
 		level--;
-	if (!next_table(lv->window.trees[view].tables[level][louver_index(gpa, level)]))
-		lv->window.stale = true;
+	return level;
+}
+
+/* KVM fills an entry, or adds rights to it, without a flush. So a fault may mean that a copy lags. */
+void louver_window_note_fault(struct louver_vcpu *lv, gpa_t gpa)
+{
+	int level = parting_level(lv, gpa);
+
+	if (louver_in_window(gpa))
+		return;
+	for (int view = 0; view < LOUVER_VIEWS; view++) {
+		if (level == PG_LEVEL_4K ||
+		    !next_table(lv->window.trees[view].tables[level][louver_index(gpa, level)])) {
+			lv->window.has_missed = true;
+			lv->window.missed = gpa;
+		}
+	}
+}
+
+/* Needs no flush, since the fault has dropped the address from the TLB. Call under RCU. */
+void louver_window_mirror_missed(struct louver_vcpu *lv)
+{
+	gpa_t gpa = lv->window.missed;
+	int last = parting_level(lv, gpa);
+	unsigned int index = louver_index(gpa, last);
+
+	lv->window.has_missed = false;
+	for (int view = 0; view < LOUVER_VIEWS; view++) {
+		u64 *shared = louver_view_root(lv->vcpu, view);
+
+		for (int level = lv->vcpu->arch.mmu->root_role.level; shared && level > last; level--)
+			shared = next_table(READ_ONCE(shared[louver_index(gpa, level)]));
+		copy_entries(lv->window.trees[view].tables[last], shared, index, index + 1);
+	}
 }
 
 /* Walks an EPT as the processor would, for any access. Call under mmu_lock and RCU. */

@@ -96,7 +96,7 @@ build_test_kernel() (
 # refresh_guest NAME: brings build/guests/NAME up to date.
 refresh_guest() {
 	local guest=$build/guests/$1 kernel=$host_kernel architecture inputs sources
-	[[ $1 =~ ^(old|windows-shaped|hostile)$ ]] || need_guest_kernel "$1"
+	[[ $1 =~ ^(old|windows-shaped|hostile|v86)$ ]] || need_guest_kernel "$1"
 	mapfile -t sources < <(find "$root"/lab/*guest -type f | sort)
 	inputs=$(digest "${BASH_SOURCE[0]}" "${sources[@]}" "$kernel/release")
 	[[ $(cat "$guest/inputs" 2>/dev/null) == "$inputs" ]] && return
@@ -107,6 +107,7 @@ refresh_guest() {
 	old) build_test_kernel "$guest/kernel" ;;
 	windows-shaped) build_test_kernel "$guest/kernel" -DWINDOWS_SHAPED=1 ;;
 	hostile) build_test_kernel "$guest/kernel" -DHOSTILE=1 -I"$root/lab/old-guest" "$root"/lab/hostile-guest/*.c ;;
+	v86) gcc -m32 -nostdlib -static -Wl,-N,-Ttext=0x100000,--build-id=none,--no-warn-rwx-segments -o "$guest/kernel" "$root/lab/v86-guest/boot.S" ;;
 	*) build_linux_guest "$guest" ;;
 	esac
 	echo "$inputs" >"$guest/inputs"

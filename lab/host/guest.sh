@@ -35,7 +35,7 @@ start_linux() {
 		-append "console=ttyS0 quiet cryptomgr.notests ${guest_options:-pti=off}" "$@"
 }
 
-# start_test_kernel NAME old|windows-shaped|hostile VCPUS [QEMU-ARG]...
+# start_test_kernel NAME old|windows-shaped|hostile|v86 VCPUS [QEMU-ARG]...
 start_test_kernel() {
 	local name=$1 kernel=$guest_images/$2/kernel vcpus=$3
 	shift 3

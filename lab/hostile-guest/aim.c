@@ -35,9 +35,9 @@ static void set_breakpoint(u64 address)
 u64 aim_at(u64 offset)
 {
 	static u64 gates;
-	u64 window, result = hit ? AIM_HIT : 0;
+	u64 result = hit ? AIM_HIT : 0;
 
-	gates = gates ?: find_gates(&window);
+	gates = gates ?: find_gates();
 	if (!gates)
 		fail("there are no gates: ", 0);
 	if (*(volatile u64 *)(gates + offset) == 0xcccccccccccccccc)

@@ -44,7 +44,7 @@ static void load_ldt(u64 base)
 /* What it usually survives. */
 static void misbehave(void)
 {
-	u64 window, gates = find_gates(&window);
+	u64 gates = find_gates();
 
 	switch (random() % 9) {
 	case 0:
@@ -82,7 +82,7 @@ static void misbehave(void)
 
 static void end_it_all(void)
 {
-	u64 window, gates = find_gates(&window);
+	u64 gates = find_gates();
 	struct table_register idtr = { random(), odd_address() };
 
 	switch (random() % 6) {

@@ -47,6 +47,16 @@ void move_idt(void)
 	lap();
 }
 
+/* Loads an alias of the GDT, each time in another GiB of addresses. */
+void scatter_gdt(void)
+{
+	static u64 gib = 8;
+	struct table_register gdtr = { sizeof(this_cpu()->gdt) - 1, VMALLOC + (gib++ << 30) };
+
+	map(reference_root, gdtr.base, physical(this_cpu()->gdt) | KERNEL_PAGE);
+	asm volatile("lgdt %0" : : "m"(gdtr) : "memory");
+}
+
 /* Until the next software interrupt. */
 void garble_msrs(void)
 {

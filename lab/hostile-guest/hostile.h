@@ -12,6 +12,9 @@
 #define COUNT(array)	(sizeof(array) / sizeof(*(array)))
 #define PICK(array)	((array)[random() % COUNT(array)])
 
+/* Where Louver keeps its own pages, among the guest's physical addresses. */
+#define WINDOW		0xfee01000UL
+
 #define SLOT_ADDRESS(slot) (0xffff000000000000 | (u64)(slot) << 39)
 
 static inline void exit_to_host(void)
@@ -31,7 +34,7 @@ void try_call(u64 code, u64 first, u64 second);
 void try_read(u64 address);
 void try_write(u64 address, u64 value);
 void try_msr(uint32_t index, u64 value);
-u64 find_gates(u64 *window);
+u64 find_gates(void);
 u64 odd_address(void);
 
 /* tables.c */
@@ -44,6 +47,7 @@ void visit_crowded_root(void);
 
 /* entries.c */
 void move_idt(void);
+void scatter_gdt(void);
 void garble_msrs(void);
 void restore_msrs(void);
 u64 rewrite_returns(int on);
@@ -57,7 +61,7 @@ void note_hit(struct registers *registers);
 
 /* storm.c */
 extern struct registers *open_frame;
-void open_returns(void);
+void open_returns(int is_late);
 u64 set_storm(int on);
 int storm_event(struct registers *registers);
 

@@ -180,6 +180,8 @@ static int run_abuse(const char *command, u64 count)
 		print_number("exposed=", repeat(HOSTILE_CROWD, 0, 1));
 	else if (same(command, "idts"))
 		print_number("exposed=", repeat(HOSTILE_MOVE_IDT, 0, count));
+	else if (same(command, "gdts"))
+		print_number("exposed=", repeat(HOSTILE_SCATTER_GDT, 0, count));
 	else if (same(command, "msrs"))
 		print_number("exposed=", repeat(HOSTILE_GARBLE_MSRS, 0, count));
 	else if (same(command, "rewrites"))
@@ -187,7 +189,7 @@ static int run_abuse(const char *command, u64 count)
 	else if (same(command, "swaps"))
 		print_number("swapped=", swap_stores(count));
 	else if (same(command, "open-returns"))
-		call(HOSTILE_OPEN_RETURNS, 0);
+		call(HOSTILE_OPEN_RETURNS, count);
 	else if (same(command, "storm"))
 		print_number("exposed=", return_in_a_storm(count));
 	else if (same(command, "aim"))

@@ -10,15 +10,17 @@
 /* The frame that entry.S returns through with interrupts on, or NULL. */
 struct registers *open_frame;
 
-static volatile int storming, has_sender;
+static volatile int storming, has_sender, may_meet_gates;
 static volatile u64 received;
 
 /*
  * The timer's handler needs the kernel's GS, which such a return has given up. This waits
  * until a second processor has left its workers, so that no return of theirs comes first.
+ * If that return has had a gate already, which @is_late says, an interrupt may come at its start.
  */
-void open_returns(void)
+void open_returns(int is_late)
 {
+	may_meet_gates = is_late;
 	write_msr(APIC_TIMER, MASKED | TIMER_VECTOR);
 	asm volatile("sti; nop; cli");
 	open_frame = (struct registers *)current()->stack_top - 1;
@@ -45,7 +47,8 @@ int storm_event(struct registers *registers)
 	}
 	if (registers->vector != STORM_VECTOR)
 		return 0;
-	check_frame(registers);
+	if (!may_meet_gates)
+		check_frame(registers);
 	received++;
 	write_msr(APIC_EOI, 0);
 	return 1;

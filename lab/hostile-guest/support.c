@@ -80,28 +80,24 @@ void try_msr(uint32_t index, u64 value)
 	try_call((u64)write_msr, index, value);
 }
 
-/* The gates' address, or zero. The entry that maps them also tells where the window lies. */
-u64 find_gates(u64 *window)
+/* The gates' address, or zero. The huge page that maps them starts with the APIC. */
+u64 find_gates(void)
 {
 	const u64 *directory = table_at(table_at(reference_root[511])[510]);
 
-	for (u64 i = 0; i < 512; i++) {
-		if ((directory[i] & ADDRESS) >> 32) {
-			*window = directory[i] & ADDRESS;
-			return KERNEL_MAP + (i << 21);
-		}
-	}
+	for (u64 i = 0; i < 512; i++)
+		if ((directory[i] & ADDRESS) == WINDOW - PAGE)
+			return KERNEL_MAP + (i << 21) + PAGE;
 	return 0;
 }
 
 /* Near something that matters, or at an edge, or anywhere. */
 u64 odd_address(void)
 {
-	u64 window;
 	const u64 bases[] = {
 		0, -PAGE, -1UL << 47, (1UL << 47) - PAGE, USER_STACK, (u64)text_start,
-		(u64)this_cpu()->gdt, (u64)&this_cpu()->tss, find_gates(&window),
-		find_gates(&window) + random() % 20 * PAGE, SLOT_ADDRESS(300) + (random() >> 19),
+		(u64)this_cpu()->gdt, (u64)&this_cpu()->tss, find_gates(),
+		find_gates() + random() % 20 * PAGE, SLOT_ADDRESS(300) + (random() >> 19),
 		(int64_t)random() >> 16,
 	};
 	const u64 offsets[] = { 0, PAGE - 1, random() % PAGE };
@@ -137,6 +133,9 @@ static u64 run(enum hostile_call number, u64 argument)
 	case HOSTILE_MOVE_IDT:
 		move_idt();
 		return 0;
+	case HOSTILE_SCATTER_GDT:
+		scatter_gdt();
+		return 0;
 	case HOSTILE_GARBLE_MSRS:
 		garble_msrs();
 		return 0;
@@ -147,7 +146,7 @@ static u64 run(enum hostile_call number, u64 argument)
 	case HOSTILE_AIM:
 		return aim_at(argument);
 	case HOSTILE_OPEN_RETURNS:
-		open_returns();
+		open_returns(argument);
 		return 0;
 	case HOSTILE_STORM:
 		return set_storm(argument);

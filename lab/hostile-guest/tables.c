@@ -18,12 +18,9 @@
 
 u64 odd_frame(void)
 {
-	u64 window = 0;
-
-	find_gates(&window);
 	const u64 frames[] = {
 		0xa0000, 0xe0000000, 0xfec00000, 0xfed00000, 0xfffff000, 1UL << 32, 1UL << 38, ADDRESS,
-		window + random() % 20 * PAGE, window + (2 << 20), window + (512 << 20),
+		WINDOW + random() % 26 * PAGE, WINDOW + (63 + random() % 4) * PAGE, WINDOW + 255 * PAGE,
 		random() & ADDRESS,
 	};
 

@@ -102,8 +102,14 @@ stop_guest g
 without no-execute
 guest_patience=120
 boot_linux g 6.1 1
+must in_guest g "probe emulated"
+mv /tmp/said /tmp/unprotected
 must louver vm protect g --mode gates
 expect "VMFUNC with gates" "refused=520 accepted=2 in-kernel-view=1" "$(in_guest g "probe vmfunc")"
+
+without stepping
+must in_guest g "probe emulated"
+expect_range "cases that a process sees differently" 1 287 "$(diff /tmp/unprotected /tmp/said | grep -c '^+.*memory=')"
 
 mark_log g
 must in_guest g "echo '<4>planted' >/dev/kmsg"

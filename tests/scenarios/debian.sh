@@ -62,12 +62,12 @@ for way in $ways; do
 	must louver vm protect g
 	expect "tracking" reference "$(status_field g tracking)"
 	expect "MBEC" "$mbec" "$(status_field g mbec)"
-	expect_isolated g "probe exposure"
 	expect_gates g
 	must in_guest g "probe crossings"
-	expect "VMFUNC" "refused=520 accepted=2 in-kernel-view=0" "$(in_guest g "probe vmfunc")"
 	expect "exits of ours once warm" 0 "$(exits_when_warm g "$WORK")"
 	expect "the same for 32-bit programs" 0 "$(exits_when_warm g "$WORK_32")"
+	expect_isolated g "probe exposure"
+	expect "VMFUNC" "refused=520 accepted=2 in-kernel-view=0" "$(in_guest g "probe vmfunc")"
 	[ "$mbec" = false ] || expect "pages granted, with MBEC" 0 "$(status_field g executable_pages)"
 	[ "$way" != ovmf ] || audit_while_reading_variables
 	expect_clean_log g

@@ -24,6 +24,8 @@ for mode in gates trap; do
 		abuse "$command $rounds"
 		expect_isolated g exposure
 	done
+	# More GiBs than the window has directories for.
+	abuse "gdts 200"
 	must louver vm protect g --mode $mode
 	expect "a freed module page, refilled by DMA" 0x4 "$(in_guest g reuse-by-dma)"
 done

@@ -101,12 +101,18 @@ expect_isolated g "probe exposure"
 must in_guest g "probe crossings"
 expect "VMFUNC with gates" "refused=520 accepted=2 in-kernel-view=0" "$(in_guest g "probe vmfunc")"
 check_crossing_cost
-count_exits
-expect "exits of ours once warm" 0 "$ours"
-expect_range "KVM's exits, against $plain_kvm unprotected" 0 $((plain_kvm * 5 / 4)) "$kvm"
 
 must louver vm unprotect g
 expect_exposed g "probe exposure"
+
+# On text that has not been patched since `protect`; exits_when_warm says why.
+must louver vm protect g
+must in_guest g "probe crossings"
+count_exits
+[ "$ours" = 0 ] || louver vm report g
+expect "exits of ours once warm" 0 "$ours"
+expect_range "KVM's exits, against $plain_kvm unprotected" 0 $((plain_kvm * 5 / 4)) "$kvm"
+must louver vm unprotect g
 
 start_load g
 cycle

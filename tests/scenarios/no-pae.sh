@@ -34,6 +34,18 @@ echo "probe exposure" 1<>/tmp/g.shell.in
 sleep 2
 expect "user instructions outside any view" "$bare" "$(bare_instructions)"
 
+echo "A first process in virtual-8086 mode:"
+start_test_kernel v v86 1
+await_event 'event=held vm="v"'
+expect "user instructions outside any view" "$bare" "$(bare_instructions)"
+stop_guest v
+without iret-exits
+start_test_kernel v v86 1
+await_event 'event=held vm="v"'
+[ "$(bare_instructions)" -gt "$bare" ] || fail "it was held in time all the same"
+stop_guest v
+bare=$(bare_instructions)
+
 without sentry
 kill_daemon
 ask_monitor g system_reset >/dev/null

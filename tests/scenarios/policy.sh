@@ -33,6 +33,12 @@ a_process_spends_the_budget() {
 	expect "user instructions outside any view" "$bare" "$(bare_instructions)"
 	await_event 'event=over_budget .*policy="preferred"'
 	expect "its mode" gates "$(status_field g mode)"
+
+	echo "Control, with protection off:"
+	change_policy off
+	await_event event=unprotected
+	expect_exposed g exposure
+	[ "$(bare_instructions)" -gt "$bare" ] || fail "the tracer missed user instructions outside any view"
 	stop_guest g
 	stop_daemon
 }

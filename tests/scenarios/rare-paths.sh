@@ -1,6 +1,9 @@
 # shellcheck shell=dash disable=SC2034,SC2154
 # What loaders and kernels do only rarely must neither end the guest nor expose it.
 
+# shellcheck source=tests/scenarios/parts/without.sh
+. /in/scenarios/parts/without.sh
+
 guest_patience=20
 
 ring_0_on_user_pages() {
@@ -51,8 +54,8 @@ dirty_ring() {
 	stop_guest g
 }
 
-# KVM asks for the flush whenever it has walked the guest's tables or emulated, and each grant walks them.
-l1_flush() {
+# flushes_for_grants: sets $flushes. KVM asks for one whenever it has walked the guest's tables, as each grant does.
+flushes_for_grants() {
 	local before setting=/sys/module/kvm_intel/parameters/vmentry_l1d_flush
 	echo cond >$setting
 	start_test_kernel g hostile 1
@@ -60,23 +63,53 @@ l1_flush() {
 	must louver vm protect g --mode gates
 	before=$(kvm_stat g l1d_flush)
 	must in_guest g "flood 6000"
-	expect_range "flushes for 6,000 grants" 6000 100000 $(($(kvm_stat g l1d_flush) - before))
+	flushes=$(($(kvm_stat g l1d_flush) - before))
 	stop_guest g
 	echo never >$setting
 }
 
+l1_flush() {
+	flushes_for_grants
+	expect_range "flushes for 6,000 grants" 6000 100000 "$flushes"
+	without l1-flushes
+	flushes_for_grants
+	expect_range "the same" 0 5999 "$flushes"
+	without nothing
+}
+
 # Only where $only names it: the interrupts arrive without an exit only with APICv, on two processors.
 returns_with_interrupts_on() {
-	start_test_kernel g hostile 2
-	await_guest g
-	must in_guest g open-returns
-	must louver vm protect g --mode gates
-	must in_guest g "cycles 1"
+	open_returns_first
 	must in_guest g "storm 1000"
 	expect "rounds exposed" 0 "$(number exposed </tmp/said)"
 	must louver vm report g
 	expect_said return_unfit
 	stop_guest g
+
+	echo "A return that has had them off before:"
+	start_test_kernel g hostile 2
+	await_guest g
+	must louver vm protect g --mode gates
+	must in_guest g "cycles 1"
+	must in_guest g "open-returns 1"
+	must in_guest g "storm 1000"
+	expect "rounds exposed" 0 "$(number exposed </tmp/said)"
+	stop_guest g
+
+	without probing
+	open_returns_first
+	expect "the guest's status" 1 "$(status_of in_guest g "storm 1000")"
+	expect_said "outside the text"
+	stop_guest g
+	without nothing
+}
+
+open_returns_first() {
+	start_test_kernel g hostile 2
+	await_guest g
+	must in_guest g open-returns
+	must louver vm protect g --mode gates
+	must in_guest g "cycles 1"
 }
 
 run_cases ring_0_on_user_pages vsyscall_page read_only_code dirty_ring l1_flush

@@ -1,11 +1,14 @@
-# shellcheck shell=dash disable=SC2154,SC2034
-# The window makes way for memory and for devices. Takes $bits, the host's physical address bits.
+# shellcheck shell=dash disable=SC2154,SC2034,SC2016
+# Memory and devices work wherever the guest puts them. Takes $bits, the host's physical address bits.
 
-DEVICE=/sys/bus/pci/devices/0000:00:10.0
+# shellcheck source=tests/scenarios/parts/attend.sh
+. /in/scenarios/parts/attend.sh
 
-window() {
-	echo $(($(louver vm report g --json | field window)))
-}
+RNG=/sys/bus/pci/devices/0000:00:10.0 SHARED=/sys/bus/pci/devices/0000:00:11.0
+# The GiB that firmware is least likely to use, which makes it the obvious one to borrow.
+REMOTE=$(((3 << (bits - 2)) - (1 << 30)))
+WINDOW=$((0xfee01000)) WINDOW_END=$((0xfef00000))
+WITH_SHARED="-object memory-backend-ram,id=shared,size=64K -device ivshmem-plain,memdev=shared,addr=11"
 
 # little_endian NUMBER: as printf's escapes.
 little_endian() {
@@ -14,35 +17,67 @@ little_endian() {
 	done
 }
 
-expect_window_gone_from() {
-	[ "$(window)" != "$1" ] || fail "the window has not moved"
+# move_bar DEVICE BAR ADDRESS
+move_bar() {
+	must in_guest g "printf '$(little_endian "$3")' | dd of=$1/config bs=8 seek=$((2 + $2 / 2)) conv=notrunc"
+}
+
+# The device has one queue, and says so at 0x12 in BAR 4, which has no memslot.
+expect_registers_at() {
+	move_bar $RNG 4 "$1"
+	expect "the queues of a device at $(printf %#x "$1")" 0x0001 "$(in_guest g "devmem $(($1 + 0x12)) 16")"
+}
+
+expect_memory_at() {
+	move_bar $SHARED 2 "$1"
+	expect "a word of a device's memory at $(printf %#x "$1")" 0x12345678 \
+		"$(in_guest g "devmem $1 32 0x12345678 && devmem $1 32")"
+}
+
+expect_protected() {
 	expect_isolated g "probe exposure"
 	expect_gates g
 }
 
 expect "the host's address bits" "$bits" "$(sed -n 's/^address sizes.*: \([0-9]*\) bits phys.*/\1/p' /proc/cpuinfo)"
+# shellcheck disable=SC2086 # several words
 boot_linux g 6.1 1 -cpu host,host-phys-bits=on -m "256,slots=1,maxmem=$(((1 << (bits - 30)) * 13 / 16))G" \
-	-device virtio-rng-pci,addr=10,disable-legacy=on
+	-device virtio-rng-pci,addr=10,disable-legacy=on $WITH_SHARED
 must louver vm protect g
 mark_log g
 
-echo "A DIMM over the gates:"
-was=$(window)
-block=/sys/devices/system/memory/memory$(((was >> 27) + 1))
+for offset in 0 $((17 << 12)) $((2 << 20)) $((202 << 20)) $((204 << 20)) $((512 << 20)); do
+	expect_registers_at $((REMOTE + (offset & ~0x3fff)))
+done
+echo "Beside the window, where each vCPU has its own copy of KVM's entries:"
+expect_registers_at $WINDOW_END
+expect_registers_at $((0xfed80000))
+expect_memory_at $WINDOW_END
+expect_memory_at $((0xfee00000 - 0x10000))
+expect_registers_at $WINDOW_END
+echo "On the window, where the interrupt range hides it:"
+move_bar $SHARED 2 $((WINDOW + 0xf000))
+expect_protected
+
+echo "A DIMM:"
+block=/sys/devices/system/memory/memory$((REMOTE >> 27))
 ask_monitor g "object_add memory-backend-ram,id=more,size=128M" >/dev/null
-ask_monitor g "device_add pc-dimm,memdev=more,addr=$((was + (128 << 20)))" >/dev/null
+ask_monitor g "device_add pc-dimm,memdev=more,addr=$REMOTE" >/dev/null
 must in_guest g "until [ -e $block ]; do sleep 0.1; done; grep -q online $block/state || echo online >$block/state"
 must in_guest g "mount -t tmpfs -o size=200M none /tmp && dd if=/dev/zero of=/tmp/filler bs=1M count=140"
 expect_range "pages of the DIMM's 32,768 that are left unwritten" 0 2000 \
 	"$(in_guest g "awk '/zone +Normal/ { getline; print \$3 }' /proc/zoneinfo")"
-expect_window_gone_from "$was"
-
-# The device has one queue, and says so at 0x12 in BAR 4. Its BAR has no memslot.
-for offset in 0 $((202 << 20)) $((256 << 20)) $(((1 << 30) - 16384)); do
-	echo "A BAR at $offset in the window:"
-	was=$(window)
-	must in_guest g "printf '$(little_endian $((was + offset)))' | dd of=$DEVICE/config bs=8 seek=4 conv=notrunc"
-	expect "the device's queues" 0x0001 "$(in_guest g "devmem $((was + offset + 0x12)) 16")"
-	expect_window_gone_from "$was"
-done
+expect_protected
 expect_clean_log g
+stop_guest g
+
+echo "Without an APIC there is no interrupt range, and a memslot can take the window:"
+# shellcheck disable=SC2086 # several words
+boot_linux g 6.1 1 -cpu host,-apic $WITH_SHARED
+must louver vm protect g
+expect_memory_at $((WINDOW + 0xf000))
+expect "status" "1 exposed" "$(status_of louver vm status g --json) $(field state </tmp/said)"
+expect_said "keeps for interrupts"
+expect_memory_at $WINDOW_END
+must louver vm protect g
+expect_protected

@@ -83,8 +83,7 @@ pub const EVENT_KERNEL_ENDED: u32 = 6;
 pub const EVENT_REFERENCE_LOST: u32 = 7;
 pub const EVENT_HELD: u32 = 8;
 pub const EVENT_RELEASED: u32 = 9;
-pub const EVENT_WINDOW_MOVED: u32 = 10;
-pub const EVENT_RETURN_UNFIT: u32 = 11;
+pub const EVENT_RETURN_UNFIT: u32 = 10;
 pub const MAX_EVENTS: usize = 64;
 pub const MAX_TRAPS: usize = 128;
 
@@ -154,7 +153,6 @@ structures! {
         calls: u32,
         reserved: u32,
         since: u64,
-        window: u64,
         exits: [u64; EXIT_CAUSES],
     }
     Range { base: u64, size: u64 }

@@ -66,7 +66,7 @@ fn constants_agree() {
         EVENT_CREATED EVENT_PROTECTED EVENT_UNPROTECTED EVENT_STANDING_BY EVENT_GATES_PLACED
         EVENT_GATES_LIFTED EVENT_KERNEL_ENDED EVENT_REFERENCE_LOST MAX_EVENTS MAX_TRAPS
         HOST_L3_TRACKER VCPU_NO_ROOM VCPU_IN_SMM ATTEND_NOTHING ATTEND_ENFORCE ATTEND_HOLD MAX_ROOTS
-        EVENT_HELD EVENT_RELEASED EVENT_WINDOW_MOVED EVENT_RETURN_UNFIT
+        EVENT_HELD EVENT_RELEASED EVENT_RETURN_UNFIT
     )));
 }
 
@@ -81,7 +81,7 @@ fn layouts_agree() {
         Trial "trial" TRY_PLAN { plan has_reference syscall_gate sysenter_gate event_gates }
         Status "status" GET_STATUS {
             vcpus protected tracker hidden_tables executable_frames exit_gates mitigations
-            standing_by kernel_changes required held ran_process calls since window exits
+            standing_by kernel_changes required held ran_process calls since exits
         }
         Range "range" { base size }
         RootRegisters "root_registers" { cr3 pdptes }

@@ -47,6 +47,7 @@ fn counters(status: &abi::Status) -> Counters {
         has_gates: status.exit_gates > 0,
         mitigations: status.mitigations,
         calls: status.calls,
+        kernel_changes: status.kernel_changes,
         vcpus: status.vcpus,
         trapped: status.exits[abi::EXIT_ENTRY] + status.exits[abi::EXIT_RETURN],
         exits: status.exits.iter().sum(),
@@ -159,6 +160,7 @@ impl Keeper {
     fn note_left_alone(&mut self, reason: &str) {
         let has_own_kpti = State::untouched() == State::Unprotected
             && (self.ask(&Question::Check)).is_ok_and(|found| found.state == State::GuestKpti);
+        self.reader = None;
         if has_own_kpti {
             self.note(State::GuestKpti, None);
         } else {

@@ -99,7 +99,7 @@ pub enum Obstacle {
     )]
     NoProcess,
     #[error(
-        "its memory fills every GiB that this processor can address, and Louver needs one; give it less memory"
+        "it has memory between 0xfee01000 and 0xfef00000, which a PC keeps for interrupts and Louver needs; move that memory"
     )]
     NoRoom,
     #[error(

@@ -43,9 +43,6 @@ pub struct Bundle {
     #[serde(flatten)]
     pub origin: Origin,
     pub status: Status,
-    /// The GiB of guest-physical addresses that Louver takes, or zero.
-    #[serde(serialize_with = "as_hex")]
-    pub window: u64,
     pub events: Vec<Event>,
     /// How many of the latest exits `hottest` was drawn from.
     pub sampled_exits: usize,
@@ -68,7 +65,6 @@ fn describe(event: &abi::Event) -> Event {
             abi::EVENT_REFERENCE_LOST => "reference_lost",
             abi::EVENT_HELD => "held",
             abi::EVENT_RELEASED => "released",
-            abi::EVENT_WINDOW_MOVED => "window_moved",
             abi::EVENT_RETURN_UNFIT => "return_unfit",
             _ => "unknown",
         },
@@ -128,7 +124,6 @@ pub fn report(vm: &Vm) -> Result<Bundle> {
         format: 1,
         origin: Origin::now(),
         status: status(vm)?,
-        window: vm.control.status()?.window,
         events: vm.control.events()?.iter().map(describe).collect(),
         sampled_exits: traps.len(),
         hottest: hottest(&traps),

@@ -132,13 +132,19 @@ fn survey_while_idle(vm: &Vm) -> Result<Survey<'_>> {
         return Ok(survey);
     };
     if let Some(family) = Family::of(&survey.ram, vcpu)? {
-        family.search(vm, |root| {
+        let examine = |root| {
             let ram = Ram::new(&vm.control);
-            if survey.obstacle.is_none()
-                && let Some(member) = family.member(&ram, root)?
-                && !is_on_borrowed_root(&ram, &member)?
-            {
-                survey.obstacle = low_supervisor_page(&ram, &member)?;
+            match family.member(&ram, root)? {
+                Some(member) if !is_on_borrowed_root(&ram, &member)? => {
+                    low_supervisor_page(&ram, &member)
+                }
+                _ => Ok(None),
+            }
+        };
+        family.search(vm, |root| {
+            // The guest runs meanwhile, and may have freed a table halfway through the walk.
+            if survey.obstacle.is_none() && examine(root)?.is_some() {
+                survey.obstacle = vm.control.while_held(HOLD_MS, || examine(root))??;
             }
             Ok(())
         })?;

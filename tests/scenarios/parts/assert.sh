@@ -141,7 +141,8 @@ trapped() {
 	louver vm status "$1" --json | awk '/"(entry|return)":/ { sum += $2 } END { print sum }'
 }
 
-# exits_when_warm GUEST COMMAND: ours, in the second of two runs.
+# exits_when_warm GUEST COMMAND: ours, in the second of two runs. An exact count must come before `probe exposure`.
+# Its tracepoint patches the kernel's text, and a patched page exits when it next runs, which may be at any time.
 exits_when_warm() {
 	local before
 	must in_guest "$1" "$2" >&2

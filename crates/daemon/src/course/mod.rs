@@ -11,6 +11,8 @@ const FIRST_DELAY: Duration = Duration::from_secs(1);
 /// Between plans for a guest that goes on trapping. Each pauses it a little.
 const LONGEST_DELAY: Duration = Duration::from_secs(60);
 const CHECK_INTERVAL: Duration = Duration::from_secs(10);
+/// At a guest that is left alone, for each kernel. Each pauses it, and by the last its KPTI is in place.
+const LOOKS_FOR_KPTI: u32 = 6;
 /// With gates, a few crossings trap by design.
 const TRAPS_A_SECOND: f64 = 100.0;
 
@@ -23,6 +25,7 @@ pub struct Counters {
     pub mitigations: u32,
     /// How often the VM has called for the daemon, as each new kernel does at its first process.
     pub calls: u32,
+    pub kernel_changes: u32,
     pub vcpus: u32,
     /// Crossings that had no gate.
     pub trapped: u64,
@@ -51,6 +54,7 @@ pub struct Course {
     next_plan: Instant,
     delay: Duration,
     next_check: Instant,
+    looks_left: u32,
 }
 
 impl Course {
@@ -64,6 +68,7 @@ impl Course {
             next_plan: now,
             delay: FIRST_DELAY,
             next_check: now,
+            looks_left: LOOKS_FOR_KPTI,
         }
     }
 
@@ -96,15 +101,24 @@ impl Course {
         !now.protected || has_called || has_drifted || traps || self.is_over_budget()
     }
 
-    pub fn next(&mut self, now: Counters) -> Step {
-        if let Some(reason) = self.exemption {
-            let is_check_due = now.at >= self.next_check || now.protected;
-            if is_check_due {
-                self.next_check = now.at + CHECK_INTERVAL;
-            }
-            return Step::LeaveUnprotected(reason, is_check_due);
+    fn is_look_due(&mut self, before: Option<Counters>, now: &Counters) -> bool {
+        if now.protected || before.is_some_and(|before| before.kernel_changes != now.kernel_changes)
+        {
+            self.looks_left = LOOKS_FOR_KPTI;
         }
+        let is_due = self.looks_left > 0 && (now.at >= self.next_check || now.protected);
+        if is_due {
+            self.looks_left -= 1;
+            self.next_check = now.at + CHECK_INTERVAL;
+        }
+        is_due
+    }
+
+    pub fn next(&mut self, now: Counters) -> Step {
         let before = self.last.replace(now);
+        if let Some(reason) = self.exemption {
+            return Step::LeaveUnprotected(reason, self.is_look_due(before, &now));
+        }
         if let Some(before) = &before {
             self.count_exits(before, &now);
         }

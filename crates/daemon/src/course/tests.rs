@@ -22,6 +22,7 @@ impl Guest {
             has_gates: true,
             mitigations: 1,
             calls: 0,
+            kernel_changes: 0,
             vcpus: 2,
             trapped: 0,
             exits: 0,
@@ -127,4 +128,14 @@ fn off_is_off() {
     });
     let looks = std::array::from_fn(|second| Step::LeaveUnprotected(OFF, second % 10 == 9));
     assert_eq!(steps, looks);
+}
+
+#[test]
+fn a_guest_that_is_left_alone_is_paused_only_while_its_kernel_is_new() {
+    let mut guest = Guest::under(Level::Off);
+    let look = Step::LeaveUnprotected(OFF, true);
+    guest.counters.protected = false;
+    assert_eq!(guest.run(1000, 0, look), [10, 20, 30, 40, 50]);
+    guest.counters.kernel_changes += 1;
+    assert_eq!(guest.run(1000, 0, look), [1, 11, 21, 31, 41, 51]);
 }
