@@ -54,6 +54,7 @@ medium() {
 	start variants-6.12 in_lab variants kernel=6.12 6.12
 	start windows-shaped in_lab windows-shaped vcpus=2 "windows-shaped old"
 	start lab "$here/lab.sh"
+	start no-virtual-nmis in_lab unsupported "options=vnmi=0 cause='without virtual NMIs'" old
 	start stock-modules in_lab unsupported "cause='the stock ones'" old --stock
 }
 

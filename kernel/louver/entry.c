@@ -182,6 +182,9 @@ int louver_prepare(struct kvm_vcpu *vcpu)
 		update(lv, rebuild);
 		if (first_process && vm->required && louver_has_low_supervisor_page(lv))
 			louver_hold_guest(vm);
+		/* A table that could not be read counts as empty, so the next attempt searches again. */
+		if (first_process && READ_ONCE(vm->slots_read) == LOUVER_MISREAD)
+			lv->ran_user = false;
 	}
 	set_controls(lv, true);
 	return 0;

@@ -12,12 +12,14 @@
 MODULE_INFO(louver, __stringify(LOUVER_API_VERSION));
 
 bool louver_mbec __ro_after_init;
+/* The processor may have virtual NMIs while kvm_intel.vnmi=0 keeps them off. */
+static bool uses_virtual_nmis __ro_after_init;
 
 u32 louver_host_features(void)
 {
 	bool vmfunc = cpu_has_vmx_vmfunc() &&
 		      (__rdmsr(MSR_IA32_VMX_VMFUNC) & VMX_VMFUNC_EPTP_SWITCHING);
-	bool plain = cpu_has_virtual_nmis() && cpu_has_load_ia32_efer() && !kvm_is_using_evmcs() &&
+	bool plain = uses_virtual_nmis && cpu_has_load_ia32_efer() && !kvm_is_using_evmcs() &&
 		     (vmcs_config.cpu_based_exec_ctrl & CPU_BASED_MONITOR_TRAP_FLAG) &&
 		     louver_views_flush_by_request() && !allow_smaller_maxphyaddr &&
 		     !IS_ENABLED(CONFIG_KVM_INTEL_PROVE_VE);
@@ -74,10 +76,11 @@ static bool can_use_mbec(void)
 }
 
 /* KVM serves on without us if this fails. */
-void louver_init(void)
+void louver_init(bool enable_vnmi)
 {
 	int r;
 
+	uses_virtual_nmis = enable_vnmi;
 	louver_mbec = can_use_mbec();
 	louver_layout_init();
 	/* VMs may exist already; none has views before the device does. */

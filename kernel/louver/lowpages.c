@@ -44,8 +44,7 @@ static bool is_in_table(struct search *search, gfn_t table, int level, bool user
 	return is_among(search, entries, PTRS_PER_PTE, level, user);
 }
 
-/* On the root that user mode is about to get. */
-bool louver_has_low_supervisor_page(struct louver_vcpu *lv)
+static bool is_on_root(struct louver_vcpu *lv)
 {
 	struct search search = { lv->vm->kvm, MAX_TABLES };
 	u64 *root __free(kfree) = NULL;
@@ -58,4 +57,14 @@ bool louver_has_low_supervisor_page(struct louver_vcpu *lv)
 	}
 	root = louver_read_table(search.kvm, louver_current_root(lv->vcpu));
 	return is_among(&search, lv->root_copy ?: root, LOUVER_KERNEL_SLOTS, lv->layout.levels, true);
+}
+
+/* On the root that user mode is about to get. Call under vm->lock. */
+bool louver_has_low_supervisor_page(struct louver_vcpu *lv)
+{
+	if (!is_on_root(lv))
+		return false;
+	/* Another vCPU may have reused a table during that search. */
+	louver_stop_vcpus(lv->vm);
+	return is_on_root(lv);
 }

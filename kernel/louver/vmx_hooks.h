@@ -6,7 +6,7 @@
 /* No handler of KVM's returns this. */
 #define LOUVER_NOT_OURS 2
 
-void louver_init(void);
+void louver_init(bool enable_vnmi);
 void louver_exit(void);
 void louver_vcpu_free(struct kvm_vcpu *vcpu);
 void louver_cell_free(struct kvm_vcpu *vcpu);

@@ -176,7 +176,8 @@ void louver_window_note_fault(struct louver_vcpu *lv, gpa_t gpa)
 {
 	int level = parting_level(lv, gpa);
 
-	if (louver_in_window(gpa))
+	/* An address that is wider than the EPT has the indices of another, which may be the window's. */
+	if (louver_in_window(gpa) || gpa >> (PAGE_SHIFT + 9 * lv->vcpu->arch.mmu->root_role.level))
 		return;
 	for (int view = 0; view < LOUVER_VIEWS; view++) {
 		if (level == PG_LEVEL_4K ||

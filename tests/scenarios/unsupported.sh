@@ -1,6 +1,10 @@
 # shellcheck shell=dash disable=SC2154
-# A host that cannot protect. Takes $cause, which louver must name.
+# A host that cannot protect. Takes $cause, which louver must name, and $options for kvm_intel, if they are why.
 
+if [ -n "${options-}" ]; then
+	rmmod kvm_intel
+	must modprobe kvm_intel "$options"
+fi
 expect "check's status" 3 "$(status_of louver check)"
 grep -q "$cause" /tmp/said || fail "check said: $(cat /tmp/said)"
 boot_old g 1

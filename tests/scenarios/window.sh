@@ -8,7 +8,7 @@ RNG=/sys/bus/pci/devices/0000:00:10.0 SHARED=/sys/bus/pci/devices/0000:00:11.0
 # The GiB that firmware is least likely to use, which makes it the obvious one to borrow.
 REMOTE=$(((3 << (bits - 2)) - (1 << 30)))
 WINDOW=$((0xfee01000)) WINDOW_END=$((0xfef00000))
-WITH_SHARED="-object memory-backend-ram,id=shared,size=64K -device ivshmem-plain,memdev=shared,addr=11"
+WITH_SHARED="-object memory-backend-file,id=shared,size=64K,mem-path=/tmp/shared,share=on -device ivshmem-plain,memdev=shared,addr=11"
 
 # little_endian NUMBER: as printf's escapes.
 little_endian() {
@@ -53,6 +53,11 @@ echo "Beside the window, where each vCPU has its own copy of KVM's entries:"
 expect_registers_at $WINDOW_END
 expect_registers_at $((0xfed80000))
 expect_memory_at $WINDOW_END
+truncate -s 0 /tmp/shared
+truncate -s 64K /tmp/shared
+expect "that word, once the host has taken its page away" 0x00000000 "$(in_guest g "devmem $WINDOW_END 32")"
+must in_guest g "devmem $WINDOW_END 32 0x64636261"
+expect "what the host finds on the new page" abcd "$(head -c 4 /tmp/shared)"
 expect_memory_at $((0xfee00000 - 0x10000))
 expect_registers_at $WINDOW_END
 echo "On the window, where the interrupt range hides it:"
@@ -69,6 +74,16 @@ expect_range "pages of the DIMM's 32,768 that are left unwritten" 0 2000 \
 	"$(in_guest g "awk '/zone +Normal/ { getline; print \$3 }' /proc/zoneinfo")"
 expect_protected
 expect_clean_log g
+stop_guest g
+
+echo "RAM in the window's GiB, whose huge pages each vCPU has its own entries for:"
+boot_linux g 6.1 1 -m 3200
+must louver vm protect g
+sum=$(in_guest g "head -c 8000000 /dev/urandom | tee /tmp/file | md5sum")
+log_dirty_pages g
+expect "a file, and its copy while dirty pages are logged" "$sum" "$(in_guest g "cp /tmp/file /tmp/copy; md5sum </tmp/copy")"
+must in_guest g "grep -E -e '-c7f[0-9a-f]{5} : System RAM' /proc/iomem"
+expect_protected
 stop_guest g
 
 echo "Without an APIC there is no interrupt range, and a memslot can take the window:"

@@ -208,6 +208,9 @@ impl Keeper {
             if is_check_due {
                 self.note_left_alone(reason);
             }
+            if self.ledger.state() != Some(State::untouched()) {
+                self.course.look_again_later(Instant::now());
+            }
         } else if is_off && self.ledger.state() == Some(State::Protected) {
             self.note(
                 State::untouched(),

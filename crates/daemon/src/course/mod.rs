@@ -114,6 +114,13 @@ impl Course {
         is_due
     }
 
+    /// For a guest that is left alone, but on record as isolated or unknown. It could turn its KPTI off.
+    pub fn look_again_later(&mut self, now: Instant) {
+        if self.looks_left == 0 {
+            (self.looks_left, self.next_check) = (1, now + LONGEST_DELAY);
+        }
+    }
+
     pub fn next(&mut self, now: Counters) -> Step {
         let before = self.last.replace(now);
         if let Some(reason) = self.exemption {

@@ -139,3 +139,13 @@ fn a_guest_that_is_left_alone_is_paused_only_while_its_kernel_is_new() {
     guest.counters.kernel_changes += 1;
     assert_eq!(guest.run(1000, 0, look), [1, 11, 21, 31, 41, 51]);
 }
+
+#[test]
+fn a_guest_on_record_as_isolated_is_looked_at_each_minute() {
+    let mut guest = Guest::under(Level::Off);
+    let look = Step::LeaveUnprotected(OFF, true);
+    guest.counters.protected = false;
+    guest.run(1000, 0, look);
+    guest.course.look_again_later(guest.counters.at);
+    assert_eq!(guest.run(1000, 0, look), [60]);
+}
