@@ -46,8 +46,8 @@ static bool is_in_table(struct search *search, gfn_t table, int level, bool user
 
 static bool is_on_root(struct louver_vcpu *lv)
 {
-	struct search search = { lv->vm->kvm, MAX_TABLES };
 	u64 *root __free(kfree) = NULL;
+	struct search search = { lv->vm->kvm, MAX_TABLES };
 
 	if (lv->layout.levels == PT32E_ROOT_LEVEL) {
 		for (unsigned int i = 0; i < lv->kernel_base / SZ_1G; i++)
