@@ -6,7 +6,8 @@
 #define HOTPLUG_SLOT	400
 /* In a huge page that holds nothing else. */
 #define FAR_FRAME	0x3000000
-#define RAM_LIMIT	0x100000000
+/* Below the APIC, so that the entry of the gates, which lie beside it, is no RAM. */
+#define RAM_LIMIT	0xfee00000
 
 u64 secret = 1;
 
