@@ -119,8 +119,9 @@ impl Subject {
             control: self.control(),
             vcpu: 0,
         };
+        // The first page of the plan's 2 MiB is the APIC's, which user mode does not get.
         let code = address_space(&view, &vcpu.user_root, vcpu.levels)?
-            .read(self.good.base, 16 * PAGE_SIZE as usize)?;
+            .read(self.good.base + PAGE_SIZE, 16 * PAGE_SIZE as usize)?;
         assert!(!code.is_empty());
         Ok((self.control().status()?.exit_gates, vcpu.event_gates, code))
     }
