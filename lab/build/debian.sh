@@ -101,8 +101,13 @@ need_tools() {
 		syslinux-common bochsbios vgabios debian-archive-keyring "$@"
 }
 
+# The number in the names of DPDK's packages and libraries.
+dpdk_version() {
+	if grep -qx VERSION_CODENAME=trixie /etc/os-release; then echo 25; else echo 23; fi
+}
+
 # read_packages FILE: sets $packages to the names in it.
 read_packages() {
 	# shellcheck disable=SC2034
-	read -rd '' -a packages < <(sed 's/#.*//' "$1") || true
+	read -rd '' -a packages < <(sed "s/#.*//; s/@DPDK@/$(dpdk_version)/g" "$1") || true
 }

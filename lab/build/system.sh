@@ -8,7 +8,8 @@ declare -A system_packages=(
 )
 every_system="systemd systemd-sysv udev kmod busybox tiny-initramfs qemu-system-x86 dkms linux-source-6.12 xz-utils"
 
-bootstrap_system() {
+# bootstrap SUITE PACKAGE...: into ./tree.
+bootstrap() {
 	local sources
 	refresh_lists
 	# shellcheck disable=SC2016 # apt expands them
@@ -16,7 +17,7 @@ bootstrap_system() {
 		grep -E " bookworm(-security)? " | sort -u)
 	[[ $1 == bookworm ]] || mapfile -t sources < <(printf '%s\n' "${sources[@]}" | sed -n "s/ bookworm / $1 /p")
 	mmdebstrap --mode=root --variant=apt --dpkgopt=force-unsafe-io \
-		--include="$(xargs <<<"$every_system ${system_packages[$1]}")" "$1" tree "${sources[@]}"
+		--include="$(xargs <<<"${*:2}")" "$1" tree "${sources[@]}"
 }
 
 # in_system TREE COMMAND...: it sees none of this machine's processes, and starts no service.
@@ -50,7 +51,7 @@ fit_for_lab() {
 }
 
 build_system() {
-	bootstrap_system "$1"
+	bootstrap "$1" "$every_system ${system_packages[$1]}"
 	fit_for_lab "$PWD/tree"
 }
 

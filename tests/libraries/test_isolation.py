@@ -5,8 +5,8 @@ import os
 import shutil
 import termios
 
-from harness import (CALLS, DIRECT, LIBRARY_USER, NEIGHBOUR, PROGRAM_USER, REACH, VAULT, Case, directory, plain,
-                     protected)
+from harness import (BACKEND, CALLS, DIRECT, LIBRARY_USER, NEIGHBOUR, PROGRAM_USER, REACH, VAULT, WORK, Case,
+                     directory, launcher, plain, protected, run)
 
 PLACES = range(4)
 
@@ -14,15 +14,18 @@ PLACES = range(4)
 class Isolation(Case):
     def setUp(self):
         # Anyone may read it, so that only Louver's guards are tested.
-        self.data = directory(mode=0o755)
+        self.data = directory(LIBRARY_USER, 0o755)
         self.file = self.data / "file"
         self.file.write_text("data")
 
     def assert_refused(self, *case, reached=1, protect=(VAULT,), **rest):
         self.assert_prints(plain(REACH, *case, **rest), reached)
         for as_root in (False, True):
+            # A library that has a user of its own takes no data that the program's can open.
+            self.data.chmod(0o700 if as_root else 0o755)
             options = ["--data", f"vault={self.data}"]
             self.assert_prints(protected(REACH, *case, protect=protect, options=options, as_root=as_root, **rest), 0)
+        self.data.chmod(0o755)
 
     def test_read(self):
         for place in PLACES:
@@ -87,9 +90,8 @@ class Isolation(Case):
         for options, as_root, promise in [
             (["--data", private], True, "resists a hostile caller"),
             (["--data", private, "--share", shared], True, "contains stray accesses; it shares"),
-            (["--data", directory(LIBRARY_USER, 0o755)], True, "hidden, but open to the program's user"),
             (["--data", directory(PROGRAM_USER)], False, "hidden, but open to the program's user"),
-            (["--data", directory(LIBRARY_USER, parent=directory(mode=0o755))], True, "user can replace"),
+            (["--quiet", "--data", directory(LIBRARY_USER, parent=directory(mode=0o755))], True, "user can replace"),
             ([], True, "contains stray accesses; without --data"),
         ]:
             self.assert_says(protected(CALLS, "add", options=options, as_root=as_root), 0, promise)
@@ -111,6 +113,29 @@ class Isolation(Case):
             os.chown(path, PROGRAM_USER.pw_uid, -1)
             self.assert_says(launch(), 0, f'can replace "{path}"')
             os.chown(path, 0, -1)
+
+    def test_level_of_a_library_that_calls_another(self):
+        options = ["--data", f"vault={directory(LIBRARY_USER)}", "--data", f"neighbour={directory(LIBRARY_USER)}"]
+        words = launcher((VAULT, NEIGHBOUR), options, as_root=True)
+        level = "resists" if BACKEND == "process" else "contains stray accesses; the program can read and change its"
+        result = run(*words, CALLS, "neighbour", NEIGHBOUR)
+        self.assert_says(result, 0, f"neighbour: {BACKEND} back end: {level}")
+        self.assert_prints(result, 42)
+        unbound = [word for word in words if word not in ("--backend", BACKEND)]
+        self.assert_says(run(*unbound, "true"), 0, "neighbour: process back end: resists a hostile caller")
+
+    def test_library_that_resists_a_hostile_caller_relays_no_call(self):
+        options = ["--data", f"neighbour={directory(LIBRARY_USER)}"]
+        manifest = WORK / "loader.toml"
+        manifest.write_text(f"version = 1\nname = 'neighbour'\nlibrary = './libloader.so'\nlevel = 'hostile-caller'\n"
+                            f"reads = ['{WORK}/lib']\n[functions]\nneighbour_add = '(a: i64) -> i64'\n")
+        result = protected(CALLS, "neighbour", WORK / "libloader.so", protect=(VAULT, manifest), options=options,
+                           as_root=True)
+        self.assertIn(f"neighbour: {BACKEND} back end: resists", result.stderr)
+        if BACKEND == "process":
+            self.assert_prints(result, 42)
+        else:
+            self.assertIn("the program could read and change this call", result.stderr)
 
     def test_library_that_is_never_called_is_reported(self):
         self.assert_says(protected("true"), 0, "the program has made no call")

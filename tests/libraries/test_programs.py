@@ -119,7 +119,7 @@ class Python(Case):
             expected = plain(PYTHON, "-c", script, theirs).stdout.splitlines()
             result = protected(PYTHON, "-c", script, ours, protect=[name], options=["--data", ours], as_root=True)
             self.assertEqual(expected[1], "True")
-            self.assertEqual(result.stdout.splitlines(), [expected[0], "False"], result.stderr)
+            self.assertEqual(result.stdout.splitlines(), expected, result.stderr)
             self.assertEqual(result.returncode, -signal.SIGKILL)
 
     def test_sqlite(self):

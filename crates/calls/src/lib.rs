@@ -8,9 +8,11 @@
 mod channel;
 pub mod control;
 mod copy;
+mod environ;
 mod frame;
 pub mod keys;
 pub mod library;
+mod mapping;
 mod memory;
 pub mod program;
 mod stub;
@@ -20,7 +22,7 @@ mod wire;
 use rustix::io::{retry_on_intr, write};
 
 pub use control::Address;
-pub use stub::{GATE_SIZE, Place, StubHeader, StubSettings};
+pub use stub::{GATE_SIZE, LOAD_GATE, Place, StubHeader, StubSettings};
 
 /// Room for a sentence with the longest path.
 const MAX_NEWS: usize = 8192;

@@ -53,6 +53,11 @@ impl At {
         unsafe { ptr::copy(bytes.as_ptr(), self.raw(), bytes.len()) }
     }
 
+    pub fn clear(self, count: usize) {
+        // SAFETY: `new`'s contract makes the address valid for writes.
+        unsafe { self.raw().write_bytes(0, count) }
+    }
+
     pub fn word(self) -> u64 {
         // SAFETY: by `new`.
         unsafe { self.raw().cast::<u64>().read_unaligned() }

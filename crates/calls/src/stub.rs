@@ -5,10 +5,14 @@ use std::sync::atomic::{AtomicPtr, AtomicU64};
 use serde::{Deserialize, Serialize};
 
 use crate::control::Address;
+use crate::memory::At;
+use crate::wire::Result;
 
 /// Each of a stub's exports has a gate of this size, which jumps to the runtime with its own number
 /// in R11 and the address of the header in RAX.
 pub const GATE_SIZE: usize = 16;
+/// The number of the gate that the loader calls as it loads the stub.
+pub const LOAD_GATE: u32 = u32::MAX;
 
 /// In a stub's writable data. Its offsets count from itself.
 #[repr(C)]
@@ -26,11 +30,24 @@ pub struct StubHeader {
     pub settings_size: u64,
 }
 
+impl StubHeader {
+    pub(crate) fn settings(&self) -> Result<StubSettings> {
+        let base = std::ptr::from_ref(self).expose_provenance() as u64;
+        // SAFETY: a header exists only in a stub, which has its settings at that offset.
+        let text = unsafe { At::new(base.wrapping_add_signed(self.settings)) };
+        serde_json::from_slice(text.bytes(self.settings_size as usize))
+            .map_err(|error| error.to_string())
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct StubSettings {
+    pub name: String,
     pub manifest: String,
     /// In the order of their gates.
     pub exports: Vec<String>,
+    /// Those of them that the manifest lacks.
+    pub undeclared: Vec<String>,
     pub place: Place,
 }
 

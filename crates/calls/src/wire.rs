@@ -32,6 +32,8 @@ pub trait Put {
     fn word(&mut self, value: u64);
     /// With its length.
     fn run(&mut self, bytes: &[u8]);
+    /// The same, of the bytes that `fill` adds.
+    fn run_of(&mut self, fill: impl FnOnce(&mut Self));
     fn restart(&mut self, tag: u8);
 }
 
@@ -43,6 +45,14 @@ impl Put for Vec<u8> {
     fn run(&mut self, bytes: &[u8]) {
         self.word(bytes.len() as u64);
         self.extend_from_slice(bytes);
+    }
+
+    fn run_of(&mut self, fill: impl FnOnce(&mut Self)) {
+        self.word(0);
+        let start = self.len();
+        fill(self);
+        let length = (self.len() - start) as u64;
+        self[start - 8..start].copy_from_slice(&length.to_le_bytes());
     }
 
     fn restart(&mut self, tag: u8) {

@@ -217,6 +217,25 @@ impl<'a> Elf<'a> {
         ))
     }
 
+    /// The symbols that it takes from other files, each with the version that it asks for.
+    pub fn imports(&self) -> Result<Vec<(String, Option<String>)>, Flaw> {
+        let sections = self.header.sections(LE, self.bytes)?;
+        let symbols = sections.symbols(LE, self.bytes, elf::SHT_DYNSYM)?;
+        let versions = sections.versions(LE, self.bytes)?.unwrap_or_default();
+        let undefined = symbols
+            .enumerate()
+            .filter(|(_, each)| each.is_undefined(LE));
+        (undefined.take(MAX_EXPORTS))
+            .map(|(index, symbol)| {
+                let version = versions.version(versions.version_index(LE, index))?;
+                Ok((
+                    text(symbols.symbol_name(LE, symbol)?)?,
+                    version.map(|it| text(it.name())).transpose()?,
+                ))
+            })
+            .collect()
+    }
+
     pub fn library(&self) -> Result<Library, Flaw> {
         let sections = self.header.sections(LE, self.bytes)?;
         let symbols = sections.symbols(LE, self.bytes, elf::SHT_DYNSYM)?;

@@ -28,14 +28,15 @@ pub(crate) use libcs;
 type Handler = Option<unsafe extern "C" fn()>;
 
 /// # Safety
-/// Only the monitor may start it, with the domain's number and back end, its manifest, its library and the runtime.
+/// Only the monitor may start it, with the domain's number and back end, its manifest, its library, the runtime
+/// and its permits.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn main(count: c_int, arguments: &[*const c_char; 6]) -> c_int {
-    if count != 6 {
+unsafe extern "C" fn main(count: c_int, arguments: &[*const c_char; 7]) -> c_int {
+    if count != 7 {
         return 2;
     }
-    // SAFETY: there are six strings, which stay.
-    let [_, domain, back_end, manifest, file, runtime] =
+    // SAFETY: there are seven strings, which stay.
+    let [_, domain, back_end, manifest, file, runtime, permits] =
         arguments.map(|each| unsafe { CStr::from_ptr(each) });
     let Ok(domain) = domain.to_string_lossy().parse() else {
         return 2;
@@ -49,6 +50,7 @@ unsafe extern "C" fn main(count: c_int, arguments: &[*const c_char; 6]) -> c_int
             manifest.to_bytes(),
             OsStr::from_bytes(file.to_bytes()).as_ref(),
             runtime,
+            permits.to_bytes(),
         )
     }
 }

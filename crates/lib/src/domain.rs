@@ -3,7 +3,7 @@
 
 use std::os::fd::{AsFd, FromRawFd, OwnedFd, RawFd};
 
-use louver_calls::library::{Library, serve};
+use louver_calls::library::{BeforeReply, Library, serve};
 use louver_calls::say;
 use louver_linux::process::{fork, leave};
 use rustix::event::{PollFd, PollFlags, poll};
@@ -15,8 +15,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Doing, refuse};
 use crate::helper::Line;
-use crate::monitor::broker;
+use crate::monitor::broker::{self, Original};
 use crate::monitor::opener::Opener;
+use crate::mounts::Barrier;
 use crate::plan::Plan;
 use crate::{Backend, Error, Result, mounts, rights};
 
@@ -28,25 +29,31 @@ pub(crate) struct Orders<P> {
     pub listener: RawFd,
     /// It becomes readable when no caller can come any more.
     pub watch: RawFd,
+    /// If the program's view of the library's data is a mirror.
+    pub barrier: Option<[RawFd; 3]>,
 }
 
 enum Role {
     Host(Box<Library>),
-    Broker(Opener),
+    Broker(Opener, Original),
 }
 
 fn load(plan: &Plan, index: usize) -> Result<Role> {
     let own = &plan.libraries[index];
     if plan.libraries.len() > 1 {
-        mounts::isolate(plan, Some(index))?;
+        mounts::isolate(plan, Some(index), None, None)?;
     }
     let manifest = own.parsed()?;
-    let mut reads = own.reads.clone();
+    let mut reads = [own.reads.clone(), plan.zones_and_locales()].concat();
     let role = if plan.backend == Backend::Process {
         Role::Host((Library::load(manifest, &own.file, c"process").map_err(Error::Refused)?).into())
     } else {
         reads.extend(plan.libraries.iter().map(|each| each.file.clone()));
-        Role::Broker(Opener::start().doing("start a helper")?)
+        let opener = Opener::start().doing("start a helper")?;
+        Role::Broker(
+            opener,
+            Original::hold(&own.file).doing(format_args!("read {:?}", own.file))?,
+        )
     };
     if std::fs::read_dir("/proc/self/task")
         .doing("count its threads")?
@@ -105,13 +112,26 @@ fn await_caller(
 
 #[allow(unsafe_code)]
 pub fn attend() -> Result<()> {
-    let accepted = Line::accept(|orders: &Orders<Plan>| vec![orders.listener, orders.watch]);
-    let (mut launcher, orders) = accepted.doing("hear from the launcher")?;
-    // SAFETY: the launcher has left them open for this, and nothing else here knows of them.
-    let [listener, watch] =
-        [orders.listener, orders.watch].map(|number| unsafe { OwnedFd::from_raw_fd(number) });
-    let _ = [&listener, &watch].map(|file| fcntl_setfd(file, FdFlags::CLOEXEC));
-
+    let inherited = |orders: &Orders<Plan>| {
+        Vec::from_iter(
+            orders
+                .barrier
+                .into_iter()
+                .flatten()
+                .chain([orders.listener, orders.watch]),
+        )
+    };
+    let (mut launcher, orders) = Line::accept(inherited).doing("hear from the launcher")?;
+    let adopt = |number| {
+        // SAFETY: the launcher has left it open for this, and nothing else here knows of it.
+        let file = unsafe { OwnedFd::from_raw_fd(number) };
+        let _ = fcntl_setfd(&file, FdFlags::CLOEXEC);
+        file
+    };
+    let (listener, watch) = (adopt(orders.listener), adopt(orders.watch));
+    let barrier = orders
+        .barrier
+        .map(|numbers| Barrier(numbers.map(adopt).map(broker::moved_away)));
     let (plan, own) = (&orders.plan, &orders.plan.libraries[orders.index]);
     let loaded = load(plan, orders.index);
     launcher.say(&loaded);
@@ -126,8 +146,14 @@ pub fn attend() -> Result<()> {
     });
     drop((listener, watch, launcher));
     match (caller.filter(|caller| own.address.admits(caller)), role) {
-        (Some(caller), Role::Host(library)) => serve(Box::leak(library), caller, plan.counts_calls),
-        (Some(caller), Role::Broker(opener)) => _ = broker::serve(caller, Some(opener)),
+        (Some(caller), Role::Host(library)) => {
+            let before_reply =
+                barrier.map(|it| Box::new(move || it.pass_if_behind()) as BeforeReply);
+            serve(Box::leak(library), caller, plan.counts_calls, before_reply)
+        }
+        (Some(caller), Role::Broker(opener, original)) => {
+            _ = broker::serve(caller, Some(opener), &original, barrier)
+        }
         (None, _) if callers == 0 => {
             let (name, file) = (&own.name, &own.file);
             say(format_args!(

@@ -7,12 +7,13 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use louver_calls::say;
-use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
+use rustix::fs::inotify::{self, CreateFlags};
 use rustix::io::{FdFlags, fcntl_setfd};
 
 use crate::domain::Orders;
 use crate::error::Doing;
 use crate::helper::Line;
+use crate::mounts::Mirrors;
 use crate::plan::{Options, Plan};
 use crate::{Backend, Error, Result, cell, locate, mounts, pku, rights};
 
@@ -21,9 +22,19 @@ fn start_domain(
     index: usize,
     listener: OwnedFd,
     watch: &OwnedFd,
+    mirrors: Option<&Mirrors>,
 ) -> std::io::Result<Line> {
     let watch = watch.try_clone()?;
-    for inherited in [&listener, &watch] {
+    let has_data = !plan.libraries[index].data.is_empty();
+    let barrier = mirrors
+        .filter(|_| has_data)
+        .map(Mirrors::barrier)
+        .transpose()?;
+    for inherited in barrier
+        .iter()
+        .flat_map(|it| &it.0)
+        .chain([&listener, &watch])
+    {
         fcntl_setfd(inherited, FdFlags::empty())?;
     }
     let orders = Orders {
@@ -31,6 +42,9 @@ fn start_domain(
         index,
         listener: listener.as_raw_fd(),
         watch: watch.as_raw_fd(),
+        barrier: barrier
+            .as_ref()
+            .map(|it| it.0.each_ref().map(AsRawFd::as_raw_fd)),
     };
     let library = &plan.libraries[index];
     Line::start(&["domain", &library.name], &orders, |command| {
@@ -41,8 +55,13 @@ fn start_domain(
 /// Returns only if the program could not be started.
 pub fn run(options: &Options, program: &OsString, arguments: &[OsString]) -> Result<Infallible> {
     let plan = Plan::new(options)?;
-    // The stubs are unmounted when the last process that could use them has gone.
+    // It gets an event when the program's last process has gone.
     let watch = inotify::init(CreateFlags::CLOEXEC).doing("make an inotify instance")?;
+    let needs_mirrors = !plan.has_fuse && plan.libraries.iter().any(|it| !it.data.is_empty());
+    let mirrors = needs_mirrors
+        .then(Mirrors::new)
+        .transpose()
+        .doing("make an inotify instance")?;
     // All come first, since one library may call another as it is loaded.
     let listeners = plan
         .libraries
@@ -54,7 +73,10 @@ pub fn run(options: &Options, program: &OsString, arguments: &[OsString]) -> Res
         .into_iter()
         .enumerate()
     {
-        domains.push(start_domain(&plan, index, listener, &watch).doing("start a domain")?);
+        domains.push(
+            start_domain(&plan, index, listener, &watch, mirrors.as_ref())
+                .doing("start a domain")?,
+        );
     }
     let monitor = (plan.backend == Backend::Pku)
         .then(|| pku::start_monitor(&plan))
@@ -68,11 +90,9 @@ pub fn run(options: &Options, program: &OsString, arguments: &[OsString]) -> Res
         .transpose())
     .map_err(|why| Error::Unsupported(plan.backend, why))?;
 
-    mounts::isolate(&plan, None)?;
+    mounts::isolate(&plan, None, Some(&watch), mirrors)?;
     (domains.iter_mut().zip(&plan.libraries))
         .try_for_each(|(line, library)| line.hear(&library.name))?;
-    inotify::add_watch(&watch, &plan.libraries[0].file, WatchFlags::DELETE_SELF)
-        .doing("watch the stubs")?;
     rights::drop_privileges(plan.user.as_ref())?;
     rights::fence_in()?;
     if plan.user.is_some() {
@@ -93,8 +113,8 @@ pub fn run(options: &Options, program: &OsString, arguments: &[OsString]) -> Res
     }
     for (line, library) in domains.iter_mut().zip(&plan.libraries) {
         line.say(&Ok(()));
-        if !options.is_quiet {
-            say(format_args!("{}", library.promise));
+        if !options.is_quiet || library.promise.is_surprising {
+            say(format_args!("{}", library.promise.line));
         }
     }
     let failure = match kvm {

@@ -1,5 +1,6 @@
 //! Runs a program with its libraries protected. docs/lib.md is the manual.
 
+mod aliases;
 mod backend;
 pub mod cell;
 pub mod domain;

@@ -57,6 +57,15 @@ pub fn read_library(path: &Path) -> Result<Library> {
         .map_err(|flaw| Error::Elf(path.into(), flaw))
 }
 
+pub fn read_imports(path: &Path) -> Result<Vec<String>> {
+    let imports = Elf::parse(&read(path)?).and_then(|elf| elf.imports());
+    Ok(imports
+        .map_err(|flaw| Error::Elf(path.into(), flaw))?
+        .into_iter()
+        .map(|(name, _)| name)
+        .collect())
+}
+
 /// A manifest's text, and whether it came from the library at `source` itself.
 pub fn manifest(source: &Path) -> Result<(Vec<u8>, bool)> {
     if let Some((_, text)) = SHIPPED.iter().find(|(name, _)| source.as_os_str() == *name) {
@@ -94,8 +103,8 @@ fn in_loader_cache(soname: &str) -> Option<PathBuf> {
     })
 }
 
-/// The file that the loader would take for a soname. A relative path counts from `base`.
-pub fn library(name: &str, base: &Path) -> Result<PathBuf> {
+/// The path at which the loader would find a soname. A relative path counts from `base`.
+pub fn path_of(name: &str, base: &Path) -> Result<PathBuf> {
     let path = if name.contains('/') {
         base.join(name)
     } else {
@@ -114,6 +123,12 @@ pub fn library(name: &str, base: &Path) -> Result<PathBuf> {
             None => refuse!("the library {name:?} is not installed"),
         }
     };
+    std::path::absolute(&path).doing(format_args!("find the library {path:?}"))
+}
+
+/// The file at that path.
+pub fn library(name: &str, base: &Path) -> Result<PathBuf> {
+    let path = path_of(name, base)?;
     path.canonicalize()
         .doing(format_args!("find the library {path:?}"))
 }

@@ -6,6 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use louver_calls::library::direct;
+use louver_calls::library::keyed::Permits;
 use louver_calls::{Address, Place, StubSettings};
 use louver_elf as elf;
 use louver_manifest::{Manifest, Sees};
@@ -14,13 +15,38 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Doing, refuse};
+use crate::promise::Promise;
 use crate::rights::User;
-use crate::{Backend, Error, Result, locate, promise, stub};
+use crate::{Backend, Error, Result, aliases, locate, mounts, promise, stub};
 
 const MAX_LIBRARIES: usize = louver_calls::keys::MAX_DOMAINS;
 const MAX_DIRECTORIES: usize = 64;
 /// A stub cannot work without these.
 const RUNTIME_NEEDS: [&str; 3] = ["libc.so.6", "libgcc_s.so.1", "ld-linux-x86-64.so.2"];
+/// The beginnings of the names of libc's functions whose results depend on the time zone or the locale, and that a
+/// function of plain numbers may well call.
+const ZONE_AND_LOCALE: [&str; 20] = [
+    "tzset",
+    "localtime",
+    "mktime",
+    "timelocal",
+    "ctime",
+    "strftime",
+    "__ctype_",
+    "toupper",
+    "tolower",
+    "isw",
+    "tow",
+    "wcwidth",
+    "btowc",
+    "wctob",
+    "mbrtowc",
+    "setlocale",
+    "localeconv",
+    "nl_langinfo",
+    "strcoll",
+    "wcscoll",
+];
 
 #[derive(Default)]
 pub struct Options {
@@ -45,19 +71,25 @@ pub struct Plan {
     pub library_user: Option<User>,
     pub runtime: PathBuf,
     pub counts_calls: bool,
+    pub has_fuse: bool,
     /// The launcher's, which the libraries get.
     pub environment: Vec<(OsString, OsString)>,
 }
 
-/// Its paths are canonical.
+/// Its paths are canonical, but for `names`.
 #[derive(Serialize, Deserialize)]
 pub struct Protected {
     pub name: String,
     pub manifest: String,
-    /// What the operator is told.
-    pub promise: String,
+    pub promise: Promise,
+    pub permits: Permits,
     pub file: PathBuf,
+    /// The paths by which programs find the file, and will find its next version.
+    pub names: Vec<PathBuf>,
+    pub soname: Option<String>,
     pub data: Vec<PathBuf>,
+    /// Where other mounts show some of the data.
+    pub aliases: Vec<PathBuf>,
     pub reads: Vec<PathBuf>,
     pub address: Address,
     pub sees_caller: bool,
@@ -85,18 +117,39 @@ fn read(source: &Path) -> Result<(Protected, Manifest)> {
     let manifest =
         Manifest::parse(&text).map_err(|mistake| Error::Manifest(source.into(), mistake))?;
     let base = source.parent().unwrap_or(source);
-    let file = match &manifest.library {
-        _ if is_embedded => source
-            .canonicalize()
-            .doing(format_args!("find {source:?}"))?,
-        Some(name) => locate::library(name, base)?,
+    let found = match &manifest.library {
+        _ if is_embedded => std::path::absolute(source).doing(format_args!("find {source:?}"))?,
+        Some(name) => locate::path_of(name, base)?,
         None => refuse!("{source:?} names no `library`"),
     };
+    let file = found
+        .canonicalize()
+        .doing(format_args!("find the library {found:?}"))?;
+    let soname = locate::read_library(&file)?.soname;
+    let by_soname = soname
+        .iter()
+        .flat_map(|name| [found.with_file_name(name), file.with_file_name(name)]);
+    let mut names =
+        Vec::from_iter(by_soname.filter(|path| path.canonicalize().is_ok_and(|it| it == file)));
+    names.extend([found, file.clone()]);
+    names.sort();
+    names.dedup();
+    let depends_on_caller =
+        |name: &String| ZONE_AND_LOCALE.iter().any(|start| name.starts_with(start));
+    let direct_calls = manifest.environment.is_empty()
+        && !locate::read_imports(&file)?.iter().any(depends_on_caller);
     let protected = Protected {
         name: manifest.name.clone(),
         manifest: String::from_utf8_lossy(&text).into(),
-        promise: String::new(),
+        promise: Promise::default(),
+        permits: Permits {
+            relays: true,
+            direct_calls,
+        },
         file,
+        names,
+        soname,
+        aliases: Vec::new(),
         data: manifest.data.iter().map(|path| base.join(path)).collect(),
         reads: (manifest
             .reads
@@ -143,6 +196,8 @@ fn assign_data(libraries: &mut [Protected], choices: &[OsString]) -> Result<()> 
             .collect::<Result<Vec<_>>>()?;
         data.sort();
         data.dedup_by(|inner, outer| inner.starts_with(outer));
+        aliases::refuse_outside_links(&data)?;
+        library.aliases = aliases::other_mounts(&data)?;
         library.data = data;
     }
     Ok(())
@@ -178,6 +233,22 @@ impl Protected {
             .map_err(|mistake| Error::Manifest((&self.name).into(), mistake))
     }
 
+    /// The directories that only it can open files in.
+    pub fn hidden(&self) -> impl Iterator<Item = &PathBuf> {
+        self.data.iter().chain(&self.aliases)
+    }
+
+    /// The functions that it exports and its manifest lacks.
+    pub fn undeclared(&self, manifest: &Manifest) -> Result<Vec<String>> {
+        let declared = HashSet::<&str>::from_iter(manifest.functions.iter().map(|it| &it.name[..]));
+        let exports = locate::read_library(&self.file)?.functions;
+        Ok(exports
+            .iter()
+            .map(stub::export_name)
+            .filter(|name| !declared.contains(&name[..]))
+            .collect())
+    }
+
     /// Temporary files would be out of its reach anywhere else.
     pub fn environment(&self) -> impl Iterator<Item = (&str, &PathBuf)> {
         self.data.iter().take(1).map(|path| ("TMPDIR", path))
@@ -211,13 +282,20 @@ impl Plan {
             library_user,
             runtime: locate::runtime()?,
             counts_calls: options.counts_calls,
+            has_fuse: mounts::has_fuse(),
             environment: std::env::vars_os().collect(),
         };
-        for (index, manifest) in manifests.iter().enumerate() {
-            plan.libraries[index].promise =
-                promise::describe(&plan, &plan.libraries[index], manifest.level);
+        plan.check_overlaps()?;
+        // Only under `process` does a call from one library to another not pass through the program.
+        if options.backend.is_none() && promise::is_lowered_by_relays(&plan, &manifests)? {
+            plan.backend = Backend::choose(Some(Backend::Process), &manifests).unwrap_or(backend);
         }
-        plan.check_overlaps().map(|()| plan)
+        for (index, manifest) in manifests.iter().enumerate() {
+            let promise = promise::make(&plan, &plan.libraries[index], manifest)?;
+            plan.libraries[index].permits.relays = !promise.resists_hostile_caller;
+            plan.libraries[index].promise = promise;
+        }
+        Ok(plan)
     }
 
     fn check_overlaps(&self) -> Result<()> {
@@ -240,12 +318,24 @@ impl Plan {
                 .chain(&self.shared)
                 .chain([&cwd, &self.runtime]);
             if let Some(path) =
-                needed.find(|path| library.data.iter().any(|data| path.starts_with(data)))
+                needed.find(|path| library.hidden().any(|data| path.starts_with(data)))
             {
                 refuse!("{path:?} would be hidden with the data of {}", library.name);
             }
         }
         Ok(())
+    }
+
+    /// The zones and locales that the launcher's environment names by their paths, which a library may therefore read.
+    pub fn zones_and_locales(&self) -> Vec<PathBuf> {
+        let named = self
+            .environment
+            .iter()
+            .filter(|(name, _)| name == "TZ" || name == "TZDIR" || name == "LOCPATH");
+        named
+            .flat_map(|(_, value)| std::env::split_paths(value))
+            .filter(|path| path.is_absolute())
+            .collect()
     }
 
     /// What a domain's own loader runs.
@@ -284,7 +374,14 @@ impl Plan {
             );
         }
         let direct_count = put_direct_first(&mut library.functions, &manifest);
+        let direct_count = if protected.permits.direct_calls {
+            direct_count
+        } else {
+            0
+        };
         let settings = StubSettings {
+            name: protected.name.clone(),
+            undeclared: protected.undeclared(&manifest)?,
             manifest: protected.manifest.clone(),
             exports: library.functions.iter().map(stub::export_name).collect(),
             place: match self.backend {

@@ -3,7 +3,8 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use louver_manifest::Level;
+use louver_manifest::{Level, Manifest};
+use serde::{Deserialize, Serialize};
 use walkdir::WalkDir;
 
 use crate::error::refuse;
@@ -14,6 +15,24 @@ use crate::{Backend, Result, locate, pku};
 const WRITE: u32 = 0o2;
 const ANY_ACCESS: u32 = 0o7;
 const MAX_READ_FILES: usize = 4096;
+const MAX_NAMES_SHOWN: usize = 3;
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Promise {
+    pub resists_hostile_caller: bool,
+    /// What the operator is told.
+    pub line: String,
+    /// The command line asks for the second level, and something that it does not show stands in the way. That is said
+    /// even under --quiet.
+    pub is_surprising: bool,
+}
+
+/// Why a library has only the first level.
+enum Flaw {
+    /// The manifest or the command line says so.
+    Chosen(String),
+    Found(String),
+}
 
 /// Whether any process of that user's could have some of this access, even one that Louver has not started.
 fn may_have(user: &User, path: &Path, access: u32) -> bool {
@@ -77,50 +96,127 @@ fn trusted(plan: &Plan, library: &Protected) -> Result<Vec<PathBuf>> {
         .collect())
 }
 
-fn flaw(plan: &Plan, library: &Protected, level: Level) -> Option<String> {
+/// The program's user, if the libraries have another.
+fn separate_user(plan: &Plan) -> Option<&User> {
+    (plan.user.as_ref()).filter(|user| plan.library_user.iter().all(|other| other.uid != user.uid))
+}
+
+/// A library has a user of its own only to keep its data from the program's.
+fn refuse_open_data(plan: &Plan, library: &Protected) -> Result<()> {
+    let Some(user) = separate_user(plan) else {
+        return Ok(());
+    };
+    match library
+        .hidden()
+        .find(|path| may_have(user, path, ANY_ACCESS))
+    {
+        Some(path) => refuse!(
+            "{path:?} is open to {:?}, so any other process of that user could reach the data of {}; give it to the library's user, with mode 700",
+            user.name,
+            library.name
+        ),
+        None => Ok(()),
+    }
+}
+
+fn flaw(plan: &Plan, library: &Protected, level: Level) -> Option<Flaw> {
+    let chosen = |text: String| Some(Flaw::Chosen(text));
     if level == Level::StrayAccesses {
-        return Some("its manifest promises no more".into());
+        return chosen("its manifest promises no more".into());
     }
     let Some(first) = library.data.first() else {
-        return Some("without --data it shares the program's files".into());
+        return chosen("without --data it shares the program's files".into());
     };
-    let open = |path: &Path| format!("{path:?} is hidden, but open to the program's user");
-    let user = plan
-        .user
-        .as_ref()
-        .filter(|user| plan.library_user.iter().all(|other| other.uid != user.uid));
-    let Some(user) = user else {
-        return Some(open(first));
+    let Some(user) = separate_user(plan) else {
+        return chosen(format!(
+            "{first:?} is hidden, but open to the program's user"
+        ));
     };
-    (library
-        .data
-        .iter()
-        .find(|path| may_have(user, path, ANY_ACCESS))
-        .map(|path| open(path)))
-    .or_else(|| match trusted(plan, library) {
+    let found = match trusted(plan, library) {
         Ok(all) => (all.iter().find(|path| may_replace(user, path)))
             .map(|path| format!("the program's user can replace {path:?}")),
         Err(error) => Some(error.to_string()),
-    })
-    .or_else(|| {
-        plan.shared
-            .first()
-            .map(|path| format!("it shares {path:?} with the program"))
+    };
+    found.map(Flaw::Found).or_else(|| {
+        chosen(format!(
+            "it shares {:?} with the program",
+            plan.shared.first()?
+        ))
     })
 }
 
-pub fn describe(plan: &Plan, library: &Protected, level: Level) -> String {
-    let level = flaw(plan, library, level).map_or("resists a hostile caller".into(), |flaw| {
-        format!("contains stray accesses; {flaw}")
-    });
+/// Another protected library that this one is linked against, if its calls to that pass through the program.
+fn relayed_callee<'a>(plan: &'a Plan, library: &Protected) -> Result<Option<&'a Protected>> {
+    if plan.backend == Backend::Process || plan.libraries.len() == 1 {
+        return Ok(None);
+    }
+    let needed = locate::read_library(&library.file)?.needed;
+    let files = Vec::from_iter(
+        locate::needs(&library.file)?
+            .iter()
+            .flat_map(|it| it.canonicalize()),
+    );
+    let is_needed = |other: &&Protected| {
+        files.contains(&other.file) || other.soname.as_ref().is_some_and(|it| needed.contains(it))
+    };
+    Ok(plan
+        .libraries
+        .iter()
+        .filter(|other| other.file != library.file)
+        .find(is_needed))
+}
+
+/// Whether this back end alone keeps some library from the second level.
+pub fn is_lowered_by_relays(plan: &Plan, manifests: &[Manifest]) -> Result<bool> {
+    for (library, manifest) in plan.libraries.iter().zip(manifests) {
+        if flaw(plan, library, manifest.level).is_none() && relayed_callee(plan, library)?.is_some()
+        {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+/// A program can load more code at any time, so no check of its imports can stand in for this.
+fn describe_undeclared(names: &[String]) -> String {
+    match names.len() {
+        0 => String::new(),
+        1..=MAX_NAMES_SHOWN => format!(
+            "; a call of {}, which the manifest lacks, aborts",
+            names.join(" or ")
+        ),
+        count => format!("; a call of any of the {count} functions that the manifest lacks aborts"),
+    }
+}
+
+pub fn make(plan: &Plan, library: &Protected, manifest: &Manifest) -> Result<Promise> {
+    refuse_open_data(plan, library)?;
+    let flaw = match flaw(plan, library, manifest.level) {
+        None => relayed_callee(plan, library)?.map(|callee| {
+            Flaw::Found(format!(
+                "the program can read and change its calls to {}",
+                callee.name
+            ))
+        }),
+        found => found,
+    };
+    let level = match &flaw {
+        None => "resists a hostile caller".into(),
+        Some(Flaw::Chosen(why) | Flaw::Found(why)) => format!("contains stray accesses; {why}"),
+    };
     let is_leaky = plan.backend == Backend::Pku && pku::is_leaky();
     let warning = if is_leaky {
         "; this processor is open to Meltdown-PK"
     } else {
         ""
     };
-    format!(
-        "{}: {} back end: {level}{warning}",
-        library.name, plan.backend
-    )
+    let undeclared = describe_undeclared(&library.undeclared(manifest)?);
+    Ok(Promise {
+        line: format!(
+            "{}: {} back end: {level}{warning}{undeclared}",
+            library.name, plan.backend
+        ),
+        resists_hostile_caller: flaw.is_none(),
+        is_surprising: matches!(flaw, Some(Flaw::Found(_))),
+    })
 }

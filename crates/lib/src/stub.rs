@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 use std::mem::offset_of;
 
-use louver_calls::{GATE_SIZE, StubHeader};
+use louver_calls::{GATE_SIZE, LOAD_GATE, StubHeader};
 use louver_elf::{Export, Library, PAGE};
 use object::write::StringId;
 use object::write::elf::{
@@ -20,7 +20,7 @@ const ENTRIES: [usize; 2] = [
     offset_of!(StubHeader, direct_entry),
     offset_of!(StubHeader, entry),
 ];
-const DYNAMIC_ENTRIES: usize = 14;
+const DYNAMIC_ENTRIES: usize = 15;
 const RELOCATION_SIZE: usize = size_of::<elf::Rela64<Endianness>>();
 
 /// As the runtime looks it up in the manifest, which describes no superseded form.
@@ -101,8 +101,9 @@ impl<'a> Stub<'a> {
         FIRST_EXPORT + self.functions.len() as u32
     }
 
+    /// The loader's gate follows those of the exports.
     fn code_size(&self) -> usize {
-        self.functions.len() * GATE_SIZE
+        (self.functions.len() + 1) * GATE_SIZE
     }
 
     fn reserve(&mut self) -> Layout {
@@ -238,10 +239,10 @@ impl<'a> Stub<'a> {
         const JMP_BY_RAX: &[u8] = &[0xff, 0x60];
         let out = &mut self.out;
         out.pad_until(at.gates);
-        for index in 0..self.functions.len() {
-            out.write(&[MOV_R11D, &(index as u32).to_le_bytes(), LEA_RAX].concat());
+        for number in (0..self.functions.len() as u32).chain([LOAD_GATE]) {
+            out.write(&[MOV_R11D, &number.to_le_bytes(), LEA_RAX].concat());
             out.write(&(at.header.wrapping_sub(out.len() + 4) as u32).to_le_bytes());
-            let entry = ENTRIES[usize::from(index >= direct_count)];
+            let entry = ENTRIES[usize::from(number as usize >= direct_count)];
             out.write(&[JMP_BY_RAX, &[entry as u8]].concat());
         }
     }
@@ -253,6 +254,7 @@ impl<'a> Stub<'a> {
         self.soname
             .inspect(|name| out.write_dynamic_string(elf::DT_SONAME, *name));
         for (tag, value) in [
+            (elf::DT_INIT, at.gates + self.functions.len() * GATE_SIZE),
             (elf::DT_HASH, at.hash),
             (elf::DT_SYMTAB, at.symbols),
             (elf::DT_SYMENT, size_of::<elf::Sym64<Endianness>>()),

@@ -1,6 +1,7 @@
 //! The parts of Linux that `louver lib` and `louver ghost` both use.
 
 pub mod bpf;
+pub mod locale;
 pub mod maps;
 pub mod memory;
 pub mod passing;

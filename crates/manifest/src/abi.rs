@@ -80,7 +80,9 @@ impl Signature {
             taken.registers(ty).unwrap_or_else(on_stack)
         }));
         let has_path = types().any(|ty| matches!(ty, Type::Buffer(buffer) if buffer.is_path));
+        let returns_pointers = types().any(Type::returns_pointer);
         Ok(Self {
+            returns_pointers,
             arguments,
             result,
             argument_places,

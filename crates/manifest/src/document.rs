@@ -1,6 +1,6 @@
 //! Reads a manifest's TOML.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -61,6 +61,10 @@ struct Document {
     data: Vec<PathBuf>,
     #[serde(default)]
     reads: Vec<PathBuf>,
+    #[serde(default)]
+    environment: Vec<Spanned<String>>,
+    #[serde(default)]
+    optional: Vec<Spanned<String>>,
     setup: Option<Spanned<Vec<Vec<Entry>>>>,
     init: Option<String>,
     refusal: Option<i64>,
@@ -214,6 +218,16 @@ impl Document {
         })?;
         names.declare_all(&table_names, Reference::Table)?;
 
+        for name in &self.environment {
+            require(
+                is_name(name.get_ref()),
+                name.span().start,
+                "this is not a variable's name",
+            )?;
+        }
+        let optional =
+            (self.optional.iter()).map(|name| names.function(name.get_ref()).map_err(about(name)));
+        let optional = optional.collect::<Result<HashSet<_>>>()?;
         for (name, kind) in kind_names.iter().zip(&mut kinds) {
             kind.name.clone_from(name.get_ref());
             check_kind(kind).map_err(about(name))?;
@@ -268,6 +282,7 @@ impl Document {
             Ok(Function {
                 name: name.get_ref().clone(),
                 body: body(texts).map_err(about(name))?,
+                is_optional: optional.contains(&names.functions[&name.get_ref()[..]]),
             })
         });
         Ok(Manifest {
@@ -279,6 +294,7 @@ impl Document {
             sees: self.sees,
             data: self.data,
             reads: self.reads,
+            environment: Vec::from_iter(self.environment.into_iter().map(Spanned::into_inner)),
             setup: self.setup.map(Spanned::into_inner).unwrap_or_default(),
             init: self.init,
             refusal: self.refusal.unwrap_or_default(),

@@ -46,6 +46,10 @@ const REPLY: Flow = Flow {
     reply: true,
     ..CALL
 };
+const NOWHERE: Flow = Flow {
+    call: false,
+    ..CALL
+};
 
 impl Flow {
     fn and(self, other: Self) -> Self {
@@ -117,6 +121,9 @@ impl Checker<'_> {
 
     fn number(&self, number: &Number, is_member: bool) -> Result<Flow> {
         match &number.forced {
+            _ if number.secrecy.is_some() => {
+                Err("`private` and `state` are for a struct that has one `state`".into())
+            }
             None if number.is_exposed => Err("only a function's own result is `exposed`".into()),
             None => Ok(ANYWHERE),
             Some(Amount::Fixed(_)) if is_member => Ok(Flow {
@@ -133,6 +140,20 @@ impl Checker<'_> {
     }
 
     fn buffer(&self, buffer: &Buffer) -> Result<Flow> {
+        if buffer.stream.is_some() {
+            return match (&buffer.sent, &buffer.returned, &buffer.count) {
+                (Some(Type::Struct(sent)), Some(Type::Struct(returned)), Count::One)
+                    if self.is_call
+                        && sent.state.is_some()
+                        && std::sync::Arc::ptr_eq(sent, returned) =>
+                {
+                    Ok(CALL)
+                }
+                _ => {
+                    Err("`as` is for an `inout` argument, of one struct that has a `state`".into())
+                }
+            };
+        }
         if let Count::Of(amount) = &buffer.count
             && !self.amount(amount)?
         {
@@ -222,7 +243,13 @@ impl Checker<'_> {
                 Err("only a struct holds an array in place; a pointer takes `in` or `out`".into())
             }
             Type::Array(..) => Ok(ANYWHERE),
+            Type::Struct(definition) if definition.state.is_some() => {
+                Err("a struct that has a `state` is passed as `inout STRUCT as HANDLE`".into())
+            }
             Type::Struct(definition) => Ok(definition.flow),
+            Type::Buffer(buffer) if buffer.stream.is_some() && !is_member => {
+                Err("only an argument takes `as`".into())
+            }
             Type::Buffer(buffer) => self.buffer(buffer),
             Type::Within(index) => {
                 let is_input = |ty: &Type| matches!(ty, Type::Buffer(b) if b.returned.is_none());
@@ -238,6 +265,37 @@ impl Checker<'_> {
     }
 }
 
+/// The offset of a stream's `state`. None if the record has not exactly one.
+fn state_of(record: &Record) -> Option<usize> {
+    let is_state = |member: &&Member| matches!(&member.ty, Type::Number(it) if it.secrecy == Some(Secrecy::State));
+    match Vec::from_iter(record.members.iter().filter(is_state))[..] {
+        [only] => Some(only.offset),
+        _ => None,
+    }
+}
+
+/// Each member of a stream crosses both ways, or is the library's to fill.
+fn check_stream(record: &Record, has_allocator: bool) -> Result<()> {
+    let checker = Checker {
+        record,
+        is_call: false,
+        has_allocator,
+    };
+    for member in &record.members {
+        let fits = match &member.ty {
+            Type::Number(number) if number.secrecy.is_some() => true,
+            Type::Reference(Reference::Loan(loan)) => {
+                loan.life != Life::Given && loan.length.is_none()
+            }
+            _ => checker.member(member).map(|flow| flow.call && flow.echo)?,
+        };
+        if !fits {
+            return Err(format!("`{}` cannot be a member of a stream", member.name));
+        }
+    }
+    Ok(())
+}
+
 pub fn check_struct(variants: Vec<Record>, has_allocator: bool) -> Result<Struct> {
     let shape = |record: &Record| (record.size, record.align);
     if variants
@@ -245,6 +303,16 @@ pub fn check_struct(variants: Vec<Record>, has_allocator: bool) -> Result<Struct
         .any(|each| shape(each) != shape(&variants[0]))
     {
         return Err("its variants differ in size".into());
+    }
+    if let [only] = &variants[..]
+        && let state @ Some(_) = state_of(only)
+    {
+        check_stream(only, has_allocator)?;
+        return Ok(Struct {
+            variants,
+            state,
+            flow: NOWHERE,
+        });
     }
     // In a reply, the library could choose one that puts a number where the caller has a pointer.
     let mut flow = if variants.len() > 1 { CALL } else { ANYWHERE };
@@ -259,7 +327,11 @@ pub fn check_struct(variants: Vec<Record>, has_allocator: bool) -> Result<Struct
         }
     }
     let flow = flow.deeper()?;
-    Ok(Struct { variants, flow })
+    Ok(Struct {
+        variants,
+        state: None,
+        flow,
+    })
 }
 
 pub fn check_signature(

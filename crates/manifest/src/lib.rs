@@ -26,6 +26,8 @@ pub struct Manifest {
     pub sees: Sees,
     pub data: Vec<PathBuf>,
     pub reads: Vec<PathBuf>,
+    /// The variables that the library reads. It has the launcher's values of them.
+    pub environment: Vec<String>,
     /// Each is a function and its arguments, to call before `init`.
     pub setup: Vec<Vec<Entry>>,
     pub init: Option<String>,
@@ -77,6 +79,8 @@ pub struct Kind {
     pub lends_from_parent: bool,
     pub dies_on_fork: bool,
     pub takes_parent: bool,
+    /// A call that frees a parent of its own kind frees it too, as with nested transactions.
+    pub nests: bool,
     /// Each is a function, and the arguments that follow a new handle.
     pub setup: Vec<Vec<Entry>>,
 }
@@ -109,6 +113,8 @@ pub struct Callback {
 pub struct Function {
     pub name: String,
     pub body: Body,
+    /// Some versions of the library lack it.
+    pub is_optional: bool,
 }
 
 #[derive(Debug)]
@@ -133,7 +139,7 @@ impl Manifest {
         self.functions.iter().position(|each| each.name == name)
     }
 
-    /// Every function of the library's that Louver may call.
+    /// Every function that the library must have.
     pub fn symbols(&self) -> Vec<&str> {
         let setup = self.kinds.iter().flat_map(|kind| &kind.setup);
         let setup = setup
@@ -142,12 +148,16 @@ impl Manifest {
                 Some(Entry::Text(name)) => Some(name),
                 _ => None,
             });
-        (self.functions.iter().map(|function| &function.name))
-            .chain(&self.init)
-            .chain(self.allocator.iter().flat_map(|a| [&a.allocate, &a.free]))
-            .chain(self.kinds.iter().flat_map(|kind| &kind.close))
-            .chain(setup)
-            .map(String::as_str)
-            .collect()
+        (self
+            .functions
+            .iter()
+            .filter(|it| !it.is_optional)
+            .map(|it| &it.name))
+        .chain(&self.init)
+        .chain(self.allocator.iter().flat_map(|a| [&a.allocate, &a.free]))
+        .chain(self.kinds.iter().flat_map(|kind| &kind.close))
+        .chain(setup)
+        .map(String::as_str)
+        .collect()
     }
 }

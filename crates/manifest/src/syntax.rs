@@ -59,7 +59,29 @@ fn string(is_path: bool) -> Type {
         is_nullable: false,
         is_path,
         is_retained: false,
+        stream: None,
     }))
+}
+
+/// Marks each member that gives the length of a loan among the members, or of the result.
+fn mark_loan_lengths(members: &mut [(String, Type)], result: Option<&Type>) {
+    let types = members.iter().map(|(_, ty)| ty).chain(result);
+    let lengths = Vec::from_iter(types.filter_map(|ty| match ty {
+        Type::Reference(Reference::Loan(Loan {
+            length: Some(Amount::Member(index)),
+            ..
+        })) => Some(*index),
+        _ => None,
+    }));
+    for index in lengths {
+        let length = match &mut members[index].1 {
+            Type::Buffer(buffer) => buffer.returned.as_mut(),
+            ty => Some(ty),
+        };
+        if let Some(Type::Number(number)) = length {
+            number.measures_loan = true;
+        }
+    }
 }
 
 impl<'a> Parser<'a> {
@@ -74,15 +96,18 @@ impl<'a> Parser<'a> {
     }
 
     pub fn signature(mut self) -> Result<Signature> {
-        let arguments = Record::new(self.members("(", ")")?, 8);
+        let mut arguments = self.members("(", ")")?;
         let has_result = self.tokens.accept("->");
         let result = has_result.then(|| self.ty()).transpose()?;
         self.tokens.expect("")?;
-        Signature::new(arguments, result)
+        mark_loan_lengths(&mut arguments, result.as_ref());
+        Signature::new(Record::new(arguments, 8), result)
     }
 
     pub fn record(mut self) -> Result<Record> {
-        let record = Record::new(self.members("{", "}")?, 1);
+        let mut members = self.members("{", "}")?;
+        mark_loan_lengths(&mut members, None);
+        let record = Record::new(members, 1);
         self.tokens.expect("")?;
         match record.size {
             1..=MAX_STRUCT => Ok(record),
@@ -141,6 +166,19 @@ impl<'a> Parser<'a> {
         }
         if self.handle_kind(word).is_some() {
             return self.handle(Action::Uses);
+        }
+        // These two are not reserved, so a manifest's own type of that name comes first.
+        if matches!(word, "private" | "state") && !self.names.types.contains_key(word) {
+            let is_state = self.tokens.next() == "state";
+            return Ok(Type::Number(Number {
+                size: 8,
+                secrecy: Some(if is_state {
+                    Secrecy::State
+                } else {
+                    Secrecy::Private
+                }),
+                ..Number::default()
+            }));
         }
         if word == "str" || !KEYWORDS.contains(&word) {
             return self.element();
@@ -231,7 +269,9 @@ impl<'a> Parser<'a> {
             }
             returned = Some(after);
         }
+        let stream = self.tokens.accept("as").then(|| self.stream());
         Ok(Type::Buffer(Box::new(Buffer {
+            stream: stream.transpose()?,
             sent: (direction != "out").then_some(element),
             returned,
             count,
@@ -239,6 +279,16 @@ impl<'a> Parser<'a> {
             is_path: false,
             is_retained: direction == "retained",
         })))
+    }
+
+    fn stream(&mut self) -> Result<Stream> {
+        let is_new = self.tokens.accept("new");
+        let handle = Handle {
+            kinds: vec![self.kind()?],
+            action: Action::Changes,
+            is_nullable: true,
+        };
+        Ok(Stream { handle, is_new })
     }
 
     fn loan(&mut self, life: Life) -> Result<Type> {
@@ -257,6 +307,11 @@ impl<'a> Parser<'a> {
         }
     }
 
+    fn kind(&mut self) -> Result<usize> {
+        let name = self.tokens.name()?;
+        (self.handle_kind(name)).ok_or_else(|| format!("there is no [handles.{name}]"))
+    }
+
     fn alternatives(&mut self, each: impl Fn(&mut Self) -> Result<usize>) -> Result<Vec<usize>> {
         let mut all = vec![each(self)?];
         while self.tokens.accept("|") {
@@ -266,10 +321,7 @@ impl<'a> Parser<'a> {
     }
 
     fn handle(&mut self, mut action: Action) -> Result<Type> {
-        let kinds = self.alternatives(|parser| {
-            let name = parser.tokens.name()?;
-            (parser.handle_kind(name)).ok_or_else(|| format!("there is no [handles.{name}]"))
-        })?;
+        let kinds = self.alternatives(Self::kind)?;
         match &mut action {
             Action::Makes { parents } if self.tokens.accept("of") => {
                 *parents = self.alternatives(Self::member)?;

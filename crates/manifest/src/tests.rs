@@ -91,3 +91,61 @@ fn refuses_another_version_an_unknown_key_and_too_much() {
     assert!(said(&vec![b' '; MAX_BYTES + 1]).contains("at most 1 MiB"));
     assert!(said(b"\n\xff").starts_with("line 2: this is not UTF-8"));
 }
+
+#[test]
+fn a_stream_stands_only_where_its_home_can_be_found() {
+    let said = |members: &str, signature: &str| {
+        let text = format!("[structs]\ns = '{{ {members} }}'\n[functions]\nf = '{signature}'");
+        parse(&text)
+            .err()
+            .map(|it| it.to_string())
+            .unwrap_or_default()
+    };
+    let stream = "next: out u8[room], room: u32, message: kept str, inner: state, hook: private";
+    assert_eq!(said(stream, "(s: inout s as new box)"), "");
+    for (members, signature, problem) in [
+        (
+            stream,
+            "(s: inout s)",
+            "is passed as `inout STRUCT as HANDLE`",
+        ),
+        (
+            stream,
+            "(s: in s as box)",
+            "`as` is for an `inout` argument",
+        ),
+        (
+            stream,
+            "(s: in (inout s as box))",
+            "only an argument takes `as`",
+        ),
+        (
+            stream,
+            "(s: inout s as other)",
+            "there is no [handles.other]",
+        ),
+        (
+            "a: u8",
+            "(s: inout s as box)",
+            "one struct that has a `state`",
+        ),
+        ("a: state, b: state", "()", "a struct that has one `state`"),
+        (
+            "a: state, b: new box",
+            "()",
+            "`b` cannot be a member of a stream",
+        ),
+        ("a: u8", "(a: private)", "a struct that has one `state`"),
+    ] {
+        assert!(
+            said(members, signature).contains(problem),
+            "{signature}: {}",
+            said(members, signature)
+        );
+    }
+}
+
+#[test]
+fn a_type_may_be_named_as_a_streams_words_are() {
+    assert!(parse("[handles.state]\n[structs]\nprivate = '{ a: u8 }'\n[functions]\nf = '(as: state, b: private)'").is_ok());
+}

@@ -31,6 +31,26 @@ pub struct Number {
     pub mask: Option<i64>,
     /// What the library gets, whatever the caller passed.
     pub forced: Option<Amount>,
+    /// A loan beside it takes its length from this number.
+    pub measures_loan: bool,
+    /// Set for a member of a stream that the library's side keeps to itself.
+    pub secrecy: Option<Secrecy>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Secrecy {
+    /// Each side has a value of its own.
+    Private,
+    /// The library has its pointer there, and the caller has the stream's token.
+    State,
+}
+
+/// A struct that the caller allocates, and that the library takes for the same one from call to call.
+#[derive(Clone, Debug)]
+pub struct Stream {
+    pub handle: Handle,
+    /// The call starts the stream, so what the caller has in its `state` means nothing.
+    pub is_new: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -52,6 +72,7 @@ pub struct Buffer {
     pub is_path: bool,
     /// The library goes on using its copy after the call.
     pub is_retained: bool,
+    pub stream: Option<Stream>,
 }
 
 #[derive(Clone, Debug)]
@@ -142,6 +163,8 @@ pub struct Record {
 pub struct Struct {
     /// They have one size. A value takes the first that allows its numbers.
     pub variants: Vec<Record>,
+    /// The offset of its `state` member, if it describes a stream.
+    pub state: Option<usize>,
     pub(crate) flow: Flow,
 }
 
@@ -155,6 +178,8 @@ pub struct Signature {
     /// Of each word of the result. None if the caller passes its address.
     pub result_places: Option<Vec<Place>>,
     pub has_path: bool,
+    /// Whether a struct that comes back holds a pointer, which the callee may have moved.
+    pub returns_pointers: bool,
 }
 
 impl Number {
@@ -199,6 +224,28 @@ impl Type {
             Self::Number(number) | Self::Array(number, _) => number.size,
             Self::Struct(definition) => definition.variants[0].align,
             _ => 8,
+        }
+    }
+
+    /// Whether it has a pointer in place, as a member at any depth.
+    pub(crate) fn holds_pointer(&self) -> bool {
+        match self {
+            Self::Struct(definition) => (definition.variants.iter().flat_map(|it| &it.members))
+                .any(|member| member.ty.holds_pointer()),
+            ty => matches!(ty, Self::Buffer(_)),
+        }
+    }
+
+    /// Whether a buffer that comes back, at any depth, has a pointer in it.
+    pub(crate) fn returns_pointer(&self) -> bool {
+        match self {
+            Self::Struct(definition) => (definition.variants.iter().flat_map(|it| &it.members))
+                .any(|member| member.ty.returns_pointer()),
+            Self::Buffer(buffer) => {
+                buffer.returned.iter().any(Self::holds_pointer)
+                    || buffer.sent.iter().any(Self::returns_pointer)
+            }
+            _ => false,
         }
     }
 

@@ -10,6 +10,8 @@ use super::exposed;
 use super::handles::Use;
 use super::instance::{Instance, Worker};
 use super::references::LibrarySide;
+use super::streams::Streams;
+use super::surroundings::Told;
 use crate::copy::Copier;
 use crate::frame::{Values, errno, set_errno};
 use crate::wire::{MALFORMED, MAX_BYTES, Put, Reader, Result, TOO_LARGE, tag};
@@ -46,12 +48,14 @@ fn check_callbacks(worker: &Worker, function: usize) -> Result<()> {
 }
 
 /// Waits until the call may run, and takes its handles.
-fn enter(instance: &Instance, worker: &Worker, uses: &[Use]) -> Result<()> {
+fn enter(instance: &Instance, worker: &Worker, uses: &[Use], told: Told) -> Result<()> {
     let (depth, is_serial) = (worker.depth.get(), instance.library.manifest.serial);
     if depth >= MAX_DEPTH {
         return Err(format!("calls and callbacks nest at most {MAX_DEPTH} deep"));
     }
     let mut shared = instance.lock();
+    let is_alone = shared.running == 0;
+    (shared.surroundings).adopt(told, &instance.library.manifest, is_alone, &worker.locale)?;
     loop {
         if shared.is_ending {
             return Err("its caller has ended".into());
@@ -101,8 +105,12 @@ fn try_call(
     else {
         return Err(MALFORMED.into());
     };
+    if library.functions[function] == 0 {
+        return Err("this version of the library lacks it".into());
+    }
     check_callbacks(worker, function)?;
     let signature = from.choice(signatures)?;
+    let told = Told::read(from)?;
     if signature.has_path {
         // If that is out of reach, a relative path must not mean another file.
         let _ = std::env::set_current_dir(OsStr::from_bytes(from.run()?))
@@ -110,13 +118,12 @@ fn try_call(
         rustix::process::umask(rustix::fs::Mode::from_bits_truncate(from.word()? as u32));
     }
     let values = Values::new(signature);
-    let mut copier = Copier::new(
-        LibrarySide::new(instance, worker, false),
-        values.arguments(),
-    );
+    let mut copier = Copier::for_call(LibrarySide::new(instance, worker, false), &values);
     copier.receive_call(from)?;
 
-    let uses = std::mem::take(&mut copier.side.uses);
+    let mut uses = std::mem::take(&mut copier.side.uses);
+    let lenders = uses.len();
+    let mut streams = Streams::among(values.arguments(), &mut uses);
     if copier.side.is_spent && signature.result.is_some() {
         return Err("its handle is not open".into());
     }
@@ -125,7 +132,8 @@ fn try_call(
         reply.extend_from_slice(&0u32.to_le_bytes());
         return copier.send_reply(signature.result.as_ref(), values.result(), reply);
     }
-    enter(instance, worker, &uses)?;
+    enter(instance, worker, &uses, told)?;
+    (streams.move_in(instance, worker)).inspect_err(|_| leave(instance, worker, &uses))?;
     copier.side.hand_over_gifts();
     copier.side.measure_early(signature, values.arguments());
     set_errno(0);
@@ -142,10 +150,15 @@ fn try_call(
         uses.iter()
             .for_each(|used| shared.handles.settle(*used, is_ok, &mut releases));
     }
+    let moved = streams.move_out(instance, worker);
     start(reply, tag::RETURN, worker);
     reply.extend_from_slice(&errno.to_le_bytes());
+    // A stream lends nothing: its library's messages are constants, which callers read after its end.
     copier.side.uses = uses;
-    let sent = copier.send_reply(signature.result.as_ref(), values.result(), reply);
+    let stream_uses = copier.side.uses.split_off(lenders);
+    let sent =
+        moved.and_then(|()| copier.send_reply(signature.result.as_ref(), values.result(), reply));
+    copier.side.uses.extend(stream_uses);
     leave(instance, worker, &copier.side.uses);
     sent.and_then(|()| {
         (reply.len() <= MAX_BYTES)

@@ -61,7 +61,11 @@ fn try_callback(
     let signature = &callback.signature;
     let values = Values::new(signature);
     values.take_arguments(frame);
-    let mut copier = Copier::new(LibrarySide::new(instance, worker, true), values.arguments());
+    let mut copier = Copier::for_callback(
+        LibrarySide::new(instance, worker, true),
+        &values,
+        instance.library.manifest.level,
+    );
     let mut message = Vec::with_capacity(256);
     call::start(&mut message, tag::CALLBACK, worker);
     message.word(number);

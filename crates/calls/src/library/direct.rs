@@ -39,7 +39,7 @@ pub fn functions(manifest: &Manifest) -> impl Iterator<Item = (usize, Masks)> {
     let may_be_direct = manifest.callbacks.is_empty() && !manifest.serial;
     let all = manifest.functions.iter().enumerate();
     all.filter_map(move |(index, function)| match &function.body {
-        Body::Signatures(all) if may_be_direct && all.len() == 1 => {
+        Body::Signatures(all) if may_be_direct && all.len() == 1 && !function.is_optional => {
             Some((index, masks_of(&all[0])?))
         }
         _ => None,

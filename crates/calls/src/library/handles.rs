@@ -1,6 +1,7 @@
 //! The library's objects, which its caller knows only by tokens. No pointer is followed here.
 
 use std::collections::{BTreeSet, HashMap};
+use std::hash::{BuildHasher, RandomState};
 
 use louver_manifest::{Action, Handle, Kind, Orphan};
 
@@ -71,6 +72,8 @@ pub struct Handles<'m> {
     nodes: Vec<Node>,
     free: Vec<Index>,
     by_address: HashMap<(usize, u64), Index>,
+    /// Random, so that another instance's token is refused, and not taken for one of this one's.
+    first_generation: u32,
 }
 
 fn index_of(token: u64) -> Index {
@@ -93,6 +96,7 @@ impl<'m> Handles<'m> {
             nodes: Vec::new(),
             free: Vec::new(),
             by_address: HashMap::new(),
+            first_generation: RandomState::new().hash_one(0) as u32 % GENERATIONS,
         }
     }
 
@@ -135,7 +139,9 @@ impl<'m> Handles<'m> {
         matches!(used.ty.action, Action::Frees { .. })
             && used.token >> 56 == MARK >> 56
             && used.ty.kinds.contains(&kind)
-            && (self.kinds[kind].if_parent_ends == Orphan::Close || self.kinds[kind].dies_on_fork)
+            && (self.kinds[kind].if_parent_ends == Orphan::Close
+                || self.kinds[kind].nests
+                || self.kinds[kind].dies_on_fork)
             && self.find(used.token, thread).is_none()
     }
 
@@ -160,12 +166,23 @@ impl<'m> Handles<'m> {
         used.ty.action != Action::Shares && self.lineage(index_of(used.token)).any(is_taken)
     }
 
+    /// Whether the library frees this child by itself, in a call that frees its parent.
+    fn is_freed_along(&self, child: Index, parent: Use) -> bool {
+        parent.ty.action == Action::Frees { only_if_ok: false } && self.is_nested(child)
+    }
+
+    fn is_nested(&self, index: Index) -> bool {
+        let Node { kind, parent, .. } = self.nodes[index];
+        self.kinds[kind].nests && parent.is_some_and(|parent| self.nodes[parent].kind == kind)
+    }
+
     fn check_exclusive(&self, used: Use, others: &[Use]) -> Result<()> {
         let index = index_of(used.token);
         let (node, name) = (&self.nodes[index], &self.kind(index).name);
         let is_freed = matches!(used.ty.action, Action::Frees { .. });
         let children = || node.children.iter().copied();
         let is_needed = |child: Index| match self.kind(child).if_parent_ends {
+            _ if self.is_freed_along(child, used) => self.nodes[child].users_below > 0,
             Orphan::Stay => false,
             Orphan::Refuse if is_freed => true,
             _ => self.nodes[child].users_below > 0,
@@ -262,19 +279,21 @@ impl<'m> Handles<'m> {
         if !used.is_exclusive() || children.is_empty() {
             return Vec::new();
         }
-        let goes = |child: &Index| self.kind(*child).if_parent_ends == Orphan::Close;
+        let goes = |child: &Index| {
+            self.kind(*child).if_parent_ends == Orphan::Close || self.is_freed_along(*child, used)
+        };
         let roots = children.iter().copied().filter(goes).collect();
         self.take_trees(roots, releases)
     }
 
-    /// Children come before their parents.
+    /// Children come before their parents, and each comes once.
     fn take_trees(&mut self, mut all: Vec<Index>, releases: &mut Vec<Release>) -> Vec<Leftover> {
         let mut visited = 0;
         while let Some(index) = all.get(visited) {
             all.extend(&self.nodes[*index].children);
             visited += 1;
         }
-        let mut leftovers = Vec::new();
+        let (mut leftovers, taken) = (Vec::new(), BTreeSet::from_iter(all.iter().copied()));
         for index in all.into_iter().rev() {
             let Node {
                 kind,
@@ -283,7 +302,13 @@ impl<'m> Handles<'m> {
                 ..
             } = self.nodes[index];
             if state == State::Live {
-                leftovers.push(Leftover { kind, address });
+                // A nested one goes with its parent, which commits or aborts it as the caller has asked.
+                let parent = self.nodes[index].parent.filter(|_| self.is_nested(index));
+                if parent
+                    .is_none_or(|it| self.nodes[it].state == State::Live && !taken.contains(&it))
+                {
+                    leftovers.push(Leftover { kind, address });
+                }
                 self.end(index, releases);
             }
         }
@@ -358,7 +383,9 @@ impl<'m> Handles<'m> {
         }
         let node = Node {
             state,
-            generation: (self.nodes.get(index)).map_or(0, |old| (old.generation + 1) % GENERATIONS),
+            generation: (self.nodes.get(index)).map_or(self.first_generation, |old| {
+                (old.generation + 1) % GENERATIONS
+            }),
             kind,
             address,
             parent,

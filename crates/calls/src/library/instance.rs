@@ -10,6 +10,8 @@ use std::time::Duration;
 use louver_manifest::Callback;
 
 use super::handles::{Handles, Release, Thread};
+use super::streams::Home;
+use super::surroundings::Surroundings;
 use super::{Library, call};
 use crate::channel::{Channel, Closed, Party};
 use crate::wire::tag;
@@ -18,9 +20,13 @@ use crate::wire::tag;
 pub const PATIENCE_TO_FORK: Duration = Duration::from_secs(2);
 pub const PATIENCE_TO_END: Duration = Duration::from_secs(10);
 
+pub type BeforeReply = Box<dyn Fn() + Send + Sync>;
+
 pub struct Instance {
     pub library: &'static Library,
     pub calls: &'static AtomicU64,
+    /// Runs before the caller gets its turn back.
+    pub before_reply: OnceLock<BeforeReply>,
     last_thread: AtomicUsize,
     shared: Mutex<Shared>,
     changed: Condvar,
@@ -35,6 +41,9 @@ pub struct Shared {
     pub scratch: HashMap<u64, u64>,
     /// The address of the copy of each.
     pub retained: HashMap<Vec<u8>, u64>,
+    /// The home of each open stream, by its address.
+    pub homes: HashMap<u64, Home>,
+    pub surroundings: Surroundings,
     /// Threads that are in a call.
     pub running: usize,
     /// One thread needs the library to itself, to fork or to clean up.
@@ -55,6 +64,8 @@ pub struct Worker {
     pub callbacks: RefCell<Vec<&'static Callback>>,
     /// For the next message.
     pub releases: RefCell<Vec<Release>>,
+    /// The locale that this thread was last given.
+    pub locale: Cell<Option<usize>>,
     channel: RefCell<Option<Arc<Channel>>>,
 }
 
@@ -101,6 +112,7 @@ impl Worker {
             let channel = self.channel.borrow();
             let current = channel.as_ref().ok_or(Closed)?;
             if !message.is_empty() {
+                instance.before_reply.get().inspect(|work| work());
                 current.send(Party::Library, message, None)?;
             }
             // One large call must not keep its memory for good.
@@ -204,6 +216,8 @@ impl Instance {
             callbacks: Vec::new(),
             scratch: HashMap::new(),
             retained: HashMap::new(),
+            homes: HashMap::new(),
+            surroundings: Surroundings::of_launch(),
             running: 0,
             is_held: false,
             is_ending: false,
@@ -214,6 +228,7 @@ impl Instance {
         INSTANCE.get_or_init(|| Self {
             library,
             calls,
+            before_reply: OnceLock::new(),
             last_thread: AtomicUsize::new(0),
             shared: Mutex::new(shared),
             changed: Condvar::new(),

@@ -10,6 +10,7 @@ use std::time::Instant;
 use std::{ptr, thread};
 
 use louver_manifest::Manifest;
+use serde::{Deserialize, Serialize};
 
 use super::instance::{Instance, PATIENCE_TO_FORK, WORKER, Worker, die, instance};
 use super::{Library, direct, threads};
@@ -28,7 +29,17 @@ static DOMAIN: AtomicUsize = AtomicUsize::new(0);
 static SLOTS_USED: AtomicUsize = AtomicUsize::new(1);
 /// A child of a fork that finds this false has the library in the middle of something.
 static IS_READY_TO_FORK: AtomicBool = AtomicBool::new(false);
+static MAY_RELAY: AtomicBool = AtomicBool::new(false);
 static FORK_HANDLERS: Mutex<Vec<ForkHandlers>> = Mutex::new(Vec::new());
+
+/// What the launcher has decided for a domain, from its library's file and the level that it has stated.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Permits {
+    /// Its calls to other libraries may pass through the program, which can read and change them.
+    pub relays: bool,
+    /// A gate may call its functions of numbers without a message, and so without the caller's zone and locale.
+    pub direct_calls: bool,
+}
 
 /// # Safety
 /// The monitor must have mapped a `T` of atomics there.
@@ -146,7 +157,7 @@ fn prepare_to_fork(instance: &Instance, own_calls: usize) {
     door().state.store(state::OPEN, SeqCst);
 }
 
-fn direct_table(library: &Library, runtime: &CStr) -> &'static [Direct] {
+fn direct_table(library: &Library, runtime: &CStr, permits: Permits) -> &'static [Direct] {
     // SAFETY: it loads nothing.
     let calls_another =
         !unsafe { libc::dlopen(runtime.as_ptr(), libc::RTLD_NOLOAD | libc::RTLD_NOW) }.is_null();
@@ -154,7 +165,7 @@ fn direct_table(library: &Library, runtime: &CStr) -> &'static [Direct] {
         address: library.functions[index],
         masks,
     });
-    Vec::from_iter(all.filter(|_| !calls_another)).leak()
+    Vec::from_iter(all.filter(|_| permits.direct_calls && !calls_another)).leak()
 }
 
 fn start_slot(instance: &'static Instance, direct_count: usize) -> Result<usize> {
@@ -192,6 +203,9 @@ fn start_slot(instance: &'static Instance, direct_count: usize) -> Result<usize>
 
 /// Has the program carry a message to another library, and replaces it with the answer.
 pub fn relay(domain: u8, message: &mut Vec<u8>) -> Result<()> {
+    if !MAY_RELAY.load(Relaxed) {
+        return Err("the program could read and change this call from another library, which must resist a hostile caller; use --backend process".into());
+    }
     message.splice(..0, [tag::RELAY, domain]);
     let carry = |worker: &Worker| {
         worker
@@ -206,7 +220,7 @@ pub fn relay(domain: u8, message: &mut Vec<u8>) -> Result<()> {
     }
 }
 
-/// Slot 0's whole life. `runtime` is what another library's stub would need.
+/// Slot 0's whole life. `runtime` is what another library's stub would need, and `permits` is JSON.
 ///
 /// # Safety
 /// The monitor must have started this process's code as that domain.
@@ -216,7 +230,11 @@ pub unsafe fn attend(
     manifest: &[u8],
     file: &Path,
     runtime: &CStr,
+    permits: &[u8],
 ) -> ! {
+    let permits: Permits =
+        serde_json::from_slice(permits).unwrap_or_else(|error| die(&error.to_string()));
+    MAY_RELAY.store(permits.relays, Relaxed);
     DOMAIN.store(domain, Relaxed);
     door().state.store(state::OPEN, SeqCst);
     // SAFETY: by our caller.
@@ -230,7 +248,7 @@ pub unsafe fn attend(
     let library = Box::leak(Box::new(library.unwrap_or_else(|problem| die(&problem))));
     // SAFETY: it takes no argument.
     unsafe { libc::syscall(keys::request::HAS_STARTED as i64) };
-    let table = direct_table(library, runtime);
+    let table = direct_table(library, runtime, permits);
     books()
         .direct
         .store(table.as_ptr().expose_provenance() as u64, SeqCst);

@@ -10,6 +10,8 @@ mod instance;
 pub mod keyed;
 mod process;
 mod references;
+mod streams;
+mod surroundings;
 mod threads;
 
 use std::collections::HashMap;
@@ -22,13 +24,13 @@ use louver_manifest::{Entry, Manifest};
 use crate::frame::call_with_words;
 use crate::wire::Result;
 
-pub use instance::PATIENCE_TO_END;
+pub use instance::{BeforeReply, PATIENCE_TO_END};
 pub use process::serve;
 
 /// The real library, loaded.
 pub struct Library {
     manifest: Manifest,
-    /// Of the manifest's functions, in their order.
+    /// Of the manifest's functions, in their order. An optional one that the library lacks has 0.
     functions: Vec<u64>,
     symbols: HashMap<String, u64>,
 }
@@ -58,17 +60,21 @@ impl Library {
         } {
             *slot = back_end.as_ptr();
         }
+        let find = |name: &str| -> Result<u64> {
+            let name = text(name.as_bytes())?;
+            // SAFETY: `loaded` is dlopen's handle, and the name is a C string.
+            Ok(unsafe { libc::dlsym(loaded, name.as_ptr()) } as u64)
+        };
         let mut symbols = HashMap::new();
         for name in manifest.symbols() {
-            // SAFETY: a loaded library and a C string.
-            match unsafe { libc::dlsym(loaded, text(name.as_bytes())?.as_ptr()) } as u64 {
+            match find(name)? {
                 0 => return Err(format!("it has no function {name:?}")),
                 address => symbols.insert(name.to_owned(), address),
             };
         }
-        let functions = manifest.functions.iter().map(|each| symbols[&each.name]);
+        let functions = manifest.functions.iter().map(|each| find(&each.name));
         let library = Self {
-            functions: functions.collect(),
+            functions: functions.collect::<Result<_>>()?,
             manifest,
             symbols,
         };

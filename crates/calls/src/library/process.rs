@@ -6,7 +6,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::{io, mem};
 
-use super::instance::{Instance, PATIENCE_TO_END, PATIENCE_TO_FORK, Shared, Worker, die};
+use super::instance::{
+    BeforeReply, Instance, PATIENCE_TO_END, PATIENCE_TO_FORK, Shared, Worker, die,
+};
 use super::{Library, threads};
 use crate::channel::Channel;
 use crate::control;
@@ -121,9 +123,15 @@ impl Instance {
 }
 
 /// Makes this process, which has one thread, the instance for the caller at the other end.
-pub fn serve(library: &'static Library, caller: OwnedFd, counts_calls: bool) -> ! {
+pub fn serve(
+    library: &'static Library,
+    caller: OwnedFd,
+    counts_calls: bool,
+    before_reply: Option<BeforeReply>,
+) -> ! {
     COUNTS_CALLS.store(counts_calls, Relaxed);
     let instance = Instance::install(library, Some(caller), &CALLS);
+    before_reply.map(|work| instance.before_reply.set(work));
     let socket = instance.lock().control.clone();
     instance.attend(&socket.expect("it was just stored"))
 }

@@ -150,6 +150,9 @@ impl<'w> LibrarySide<'w> {
         let Some(Type::Number(number)) = &signatures[0].result else {
             return Err("the function that gives its length returns no number".into());
         };
+        if library.functions[*function] == 0 {
+            return Err("the library lacks the function that gives its length".into());
+        }
         // SAFETY: the manifest says that it takes these, and the call still holds their handles.
         let result = unsafe { call_with_words(library.functions[*function], &words) };
         Ok(number.of(result))

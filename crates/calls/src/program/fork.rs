@@ -33,7 +33,7 @@ struct Prepared {
 /// Every lock of the runtime's, so that the child finds none taken.
 struct Held {
     prepared: Vec<Prepared>,
-    _kept: Vec<MutexGuard<'static, Kept>>,
+    kept: Vec<MutexGuard<'static, Kept>>,
     _known: MutexGuard<'static, Known>,
     _blocked: SignalsBlocked,
 }
@@ -77,7 +77,7 @@ extern "C" fn prepare() {
     let held = Held {
         prepared: known.links.iter().copied().map(prepare_link).collect(),
         // Last, since other threads need these to finish their calls.
-        _kept: known.stubs.iter().map(|stub| lock(&stub.kept)).collect(),
+        kept: known.stubs.iter().map(|stub| lock(&stub.kept)).collect(),
         _known: known,
         _blocked: blocked,
     };
@@ -96,6 +96,7 @@ extern "C" fn in_parent() {
 /// A domain in this very process learns of the fork by itself.
 extern "C" fn in_child() {
     let mut held = HELD.with_borrow_mut(|slot| slot.take());
+    (held.iter_mut().flat_map(|held| &mut held.kept)).for_each(|kept| kept.after_fork());
     for each in held.iter_mut().flat_map(|held| &mut held.prepared) {
         let (link, Some(socket)) = (each.link, each.socket.take()) else {
             continue;

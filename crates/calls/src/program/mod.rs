@@ -3,9 +3,12 @@
 mod crash;
 mod direct;
 mod fork;
+mod imports;
 mod keyed;
 mod link;
+mod loans;
 mod references;
+mod surroundings;
 
 use std::cell::Cell;
 use std::os::unix::ffi::OsStrExt;
@@ -16,8 +19,8 @@ use louver_manifest::{Body, Callback, Manifest, Signature};
 
 use crate::copy::Copier;
 use crate::frame::{Frame, Values, errno, set_errno};
-use crate::memory::At;
-use crate::stub::{Place, StubHeader, StubSettings};
+
+use crate::stub::{LOAD_GATE, Place, StubHeader};
 use crate::wire::{MAX_BYTES, Put, Reader, Result, TOO_LARGE, about, tag};
 use link::Link;
 use references::{Kept, ProgramSide};
@@ -59,11 +62,7 @@ fn umask() -> u32 {
 impl Stub {
     fn new(header: &StubHeader) -> Result<Self> {
         let base = std::ptr::from_ref(header).expose_provenance() as u64;
-        // SAFETY: the stub has its settings there.
-        let text = unsafe { At::new(base.wrapping_add_signed(header.settings)) }
-            .bytes(header.settings_size as usize);
-        let settings: StubSettings =
-            serde_json::from_slice(text).map_err(|error| error.to_string())?;
+        let settings = header.settings()?;
         let manifest =
             Manifest::parse(settings.manifest.as_bytes()).map_err(|error| error.to_string())?;
         let exports = settings.exports.into_iter().map(|name| {
@@ -142,6 +141,7 @@ impl Stub {
         message.push(tag::CALL);
         message.extend_from_slice(&(function as u16).to_le_bytes());
         message.push(variant as u8);
+        surroundings::tell(&self.manifest, &mut message);
         if signature.has_path {
             message.run(
                 std::env::current_dir()
@@ -151,7 +151,7 @@ impl Stub {
             );
             message.word(umask().into());
         }
-        let mut copier = Copier::new(ProgramSide::new(self, Some(function)), values.arguments());
+        let mut copier = Copier::for_call(ProgramSide::new(self, Some(function)), values);
         let sent = copier.send_call(&mut message);
         crash::forget();
         sent?;
@@ -191,7 +191,8 @@ impl Stub {
             name, signature, ..
         } = &self.manifest.callbacks[kind];
         let values = Values::new(signature);
-        let mut copier = Copier::new(ProgramSide::new(self, None), values.arguments());
+        let mut copier =
+            Copier::for_callback(ProgramSide::new(self, None), &values, self.manifest.level);
         copier.receive_call(from).map_err(about(name))?;
         let outer = CALLBACKS_UNDER_WAY.get();
         if let Place::Keyed(domain) = self.link.place {
@@ -237,6 +238,10 @@ pub unsafe extern "C" fn enter() {
 /// The whole of a call through a stub's gate.
 extern "C" fn cross(frame: &mut Frame, export: u32, header: &StubHeader) {
     let before = errno();
+    if export == LOAD_GATE {
+        imports::check(header);
+        return set_errno(before);
+    }
     let stub = Stub::of(header);
     let (name, function) = &stub.exports[export as usize];
     let body = function.map(|index| (index, &stub.manifest.functions[index].body));

@@ -1,20 +1,21 @@
 //! What the program's side makes of callbacks, loans and tables. A handle is only a number here.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 use louver_manifest::{Amount, Entry, Life, Loan, Member, Reference};
 
+use super::loans::Pool;
 use super::{Stub, crash, lock};
 use crate::copy::Side;
 use crate::memory::{At, Scope, length};
 use crate::stub::GATE_SIZE;
 use crate::wire::{MALFORMED, Put, Reader, Result};
 
-/// The copies of what one handle has lent. Each ends in a NUL, and equal ones are held once.
+/// The copies of what one handle has lent.
 #[derive(Default)]
 struct Loans {
-    lent: HashSet<Box<[u8]>>,
-    kept: HashSet<Box<[u8]>>,
+    lent: Pool,
+    kept: Pool,
     /// By function.
     latest: HashMap<usize, Box<[u8]>>,
 }
@@ -46,23 +47,26 @@ impl Kept {
         known.map_or(self.callbacks.len(), |index| index + 1) as u64
     }
 
-    fn hold(&mut self, lender: u64, life: Life, function: usize, copy: Box<[u8]>) -> u64 {
+    fn hold(&mut self, lender: u64, life: Life, function: usize, copy: Box<[u8]>) -> Result<u64> {
         let loans = self.loans.entry(lender).or_default();
         let new = address(&copy);
         let pool = match life {
             Life::Lent => &mut loans.lent,
             Life::Latest if lender != 0 => {
                 loans.latest.insert(function, copy);
-                return new;
+                return Ok(new);
             }
             _ => &mut loans.kept,
         };
-        pool.get(&copy)
-            .map(|known| address(known))
-            .unwrap_or_else(|| {
-                pool.insert(copy);
-                new
-            })
+        pool.hold(copy)
+            .map_err(|error| format!("cannot hold a copy of it: {error}"))
+    }
+
+    pub fn after_fork(&mut self) {
+        for loans in self.loans.values_mut() {
+            loans.lent.after_fork();
+            loans.kept.after_fork();
+        }
     }
 }
 
@@ -117,12 +121,7 @@ impl ProgramSide {
         }
         if loan.life != Life::Given {
             let (lender, copy) = (from.word()?, [bytes, &[0]].concat().into());
-            return Ok(lock(&self.stub.kept).hold(
-                lender,
-                loan.life,
-                self.function.unwrap_or(0),
-                copy,
-            ));
+            return lock(&self.stub.kept).hold(lender, loan.life, self.function.unwrap_or(0), copy);
         }
         // SAFETY: a new block, with room for a NUL.
         let at = unsafe { At::new(libc::calloc(bytes.len() + 1, 1) as u64) };

@@ -1,8 +1,11 @@
 //! The process that holds a domain's descriptors, as the library's user, and the monitor's line to it.
 
+use std::fs::File;
 use std::io::{self, Read, Result, Write};
-use std::os::fd::{AsFd, BorrowedFd, IntoRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
 
 use louver_calls::keys::request;
 use louver_calls::{Address, control};
@@ -11,6 +14,7 @@ use louver_linux::{PAGE, errno};
 
 use super::locks::Locks;
 use super::opener::Opener;
+use crate::mounts::Barrier;
 
 /// In place of a system call's number.
 const FORK: i64 = -1;
@@ -34,6 +38,31 @@ pub struct Request {
 }
 
 pub struct Broker(pub UnixStream);
+
+/// The library's file as it was at the launch. Each process loads the library anew, and must get the version that the
+/// stub was made from, whatever an upgrade has left at its path.
+pub(crate) struct Original {
+    path: PathBuf,
+    file: OwnedFd,
+}
+
+impl Original {
+    pub fn hold(path: &Path) -> Result<Self> {
+        Ok(Self {
+            path: path.into(),
+            file: moved_away(File::open(path)?.into()),
+        })
+    }
+
+    /// With an offset of its own, which a duplicate would not have.
+    fn open_if_named(&self, path: &[u8]) -> Option<OwnedFd> {
+        let is_named = path == self.path.as_os_str().as_bytes();
+        is_named
+            .then(|| File::open(format!("/proc/self/fd/{}", self.file.as_raw_fd())).ok())
+            .flatten()
+            .map(Into::into)
+    }
+}
 
 fn read_words<const N: usize>(line: &mut UnixStream) -> Result<[u64; N]> {
     let mut bytes = [[0; 8]; N];
@@ -140,18 +169,25 @@ impl Request {
         })
     }
 
-    /// As `perform`, but the opener gets what this process may not open.
-    fn perform_with(self, opener: Option<&Opener>) -> Vec<u8> {
-        let opener = opener.filter(|_| self.number == libc::SYS_openat);
-        let path =
-            opener.and_then(|_| Some(self.buffers[1].as_ref()?.bytes.strip_suffix(&[0])?.to_vec()));
-        let (flags, answer) = (self.arguments[2] as u32, self.perform());
+    /// As `perform`, but the library's own file is the original, and the opener gets what this process may not open.
+    fn perform_with(self, opener: Option<&Opener>, original: &Original) -> Vec<u8> {
+        let give = |file: OwnedFd| i64::from(file.into_raw_fd()).to_le_bytes().into();
+        let path = (self.number == libc::SYS_openat)
+            .then(|| Some(self.buffers[1].as_ref()?.bytes.strip_suffix(&[0])?.to_vec()))
+            .flatten();
+        let flags = self.arguments[2] as u32;
+        if let Some(file) = path
+            .as_ref()
+            .filter(|_| opener.is_some())
+            .and_then(|path| original.open_if_named(path))
+        {
+            return give(file);
+        }
+        let answer = self.perform();
         let is_denied = answer == i64::from(-libc::EACCES).to_le_bytes();
         let opened = (opener.zip(path).filter(|_| is_denied))
             .and_then(|(opener, path)| opener.open(&path, flags).ok());
-        opened.map_or(answer, |file| {
-            i64::from(file.into_raw_fd()).to_le_bytes().into()
-        })
+        opened.map_or(answer, give)
     }
 
     /// Returns the answer's bytes.
@@ -226,13 +262,18 @@ impl Broker {
     }
 }
 
-pub(super) fn moved_away(line: OwnedFd) -> OwnedFd {
+pub(crate) fn moved_away(line: OwnedFd) -> OwnedFd {
     rustix::io::fcntl_dupfd_cloexec(&line, LINE_DESCRIPTOR).unwrap_or(line)
 }
 
 /// Until the monitor hangs up, which it does only when nothing runs in the domain any more.
 #[allow(unsafe_code)]
-pub(crate) fn serve(monitor: OwnedFd, mut opener: Option<Opener>) -> Result<()> {
+pub(crate) fn serve(
+    monitor: OwnedFd,
+    mut opener: Option<Opener>,
+    original: &Original,
+    barrier: Option<Barrier>,
+) -> Result<()> {
     let mut line = moved_away(control::take_answer(monitor)?).into();
     let mut locks = Locks::default();
     loop {
@@ -258,7 +299,11 @@ pub(crate) fn serve(monitor: OwnedFd, mut opener: Option<Opener>) -> Result<()> 
                 Some(done) => {
                     line.write_all(&done.map_or(-i64::from(libc::EINVAL), |()| 0).to_le_bytes())?
                 }
-                None => line.write_all(&request.perform_with(opener.as_ref()))?,
+                None => {
+                    let answer = request.perform_with(opener.as_ref(), original);
+                    barrier.iter().for_each(Barrier::pass_if_behind);
+                    line.write_all(&answer)?;
+                }
             },
         }
     }

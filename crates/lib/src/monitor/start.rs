@@ -67,6 +67,9 @@ fn command_line(plan: &Plan, domain: usize) -> [Vec<OsString>; 2] {
         (&library.manifest).into(),
         (&library.file).into(),
         (&plan.runtime).into(),
+        serde_json::to_string(&library.permits)
+            .unwrap_or_default()
+            .into(),
     ];
     [arguments, environment.collect()]
 }

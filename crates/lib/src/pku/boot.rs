@@ -118,7 +118,7 @@ impl Turn<'_> {
         }
         for segment in image.segments.iter().filter(|segment| segment.is_code) {
             let start = base + segment.range.start / PAGE * PAGE;
-            self.make_executable(&pages(start, base + segment.range.end - start)?, false)?;
+            self.make_executable(&pages(start, base + segment.range.end - start)?, true)?;
         }
         Ok((
             base + image.entry,

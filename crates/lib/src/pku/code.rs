@@ -11,7 +11,7 @@ use louver_linux::memory::Memory;
 use louver_linux::trace::tracee::Tracee;
 use louver_linux::{PAGE, errno};
 
-use super::space::{Turn, is_near_region, key_at};
+use super::space::{Turn, domain_at, is_near_region, key_at};
 use crate::monitor::{ANONYMOUS, EXECUTE, READ, WRITE, pages};
 use crate::scan::{Kind, is_intended, sequences};
 
@@ -20,7 +20,7 @@ const MAX_CODE: u64 = 1 << 30;
 /// Of a sequence, less one.
 const EDGE: usize = 2;
 
-/// How glibc's loader restores vector registers after a lazy binding.
+/// How glibc's loader restores vector registers after a lazy binding, and after it has allocated a thread's variables.
 const XRSTOR_FROM_STACK: [u8; 5] = [0x0f, 0xae, 0x6c, 0x24, 0x40];
 const RDPKRU: [u8; 3] = [0x0f, 0x01, 0xee];
 const NOP: [u8; 3] = [0x0f, 0x1f, 0x00];
@@ -105,15 +105,25 @@ impl Turn<'_> {
             .map(drop)
     }
 
-    /// Moves an XRSTOR to a sealed page, where a check that it has left PKRU alone follows it.
-    /// Only while the process has one thread, since another could be caught in between.
+    /// Moves an XRSTOR to a sealed page, where a check that it has left PKRU alone follows it. A domain's page lies in
+    /// its own heap. The program's comes from the kernel, and so only while the process has one thread, since another
+    /// could map something there in between.
     fn divert(&mut self, site: u64) -> Result<Vec<u8>> {
         const BT_EAX_PKRU: [u8; 4] = [0x0f, 0xba, 0xe0, 0x09];
         // The XOR puts the flags back.
         const JC_TO_END_XOR_EDX: [u8; 4] = [0x72, 0x07, 0x31, 0xd2];
-        let page = self
-            .stop
-            .call(SYS_mmap, &[0, PAGE, 0, ANONYMOUS, u64::MAX])?;
+        let page = match domain_at(site) {
+            Some(domain) => {
+                self.domain(domain)
+                    .free
+                    .take(PAGE)
+                    .ok_or(errno(ENOMEM))?
+                    .start
+            }
+            None => self
+                .stop
+                .call(SYS_mmap, &[0, PAGE, 0, ANONYMOUS, u64::MAX])?,
+        };
         let mut code = [&XRSTOR_FROM_STACK[..], &BT_EAX_PKRU, &JC_TO_END_XOR_EDX].concat();
         code.extend(jump(
             page + code.len() as u64,
@@ -123,19 +133,17 @@ impl Turn<'_> {
         if sequences(&code).count() > 1 {
             return Err(errno(EINVAL));
         }
-        self.place(page, &code, READ | EXECUTE, 0)?;
+        self.place(page, &code, READ | EXECUTE, key_at(page))?;
         self.stop.call(SYS_mseal, &[page, PAGE])?;
         jump(site, page)
     }
 
-    /// Only sites whose meaning is certain.
-    fn rewrite(&mut self, start: u64, code: &mut [u8], is_alone: bool) {
+    /// Only sites whose meaning is certain. `is_loader` is for code that no thread has run yet, in a new image or domain.
+    fn rewrite(&mut self, start: u64, code: &mut [u8], is_loader: bool) {
         for (at, kind) in Vec::from_iter(sequences(code)) {
             let replacement = match kind {
                 Kind::Wrpkru if is_pkey_set(code, at) => NOP.into(),
-                // A domain binds all as it loads.
-                Kind::Xrstor if is_loaders_xrstor(code, at) && key_at(start) != 0 => UD2.into(),
-                Kind::Xrstor if is_loaders_xrstor(code, at) && is_alone => {
+                Kind::Xrstor if is_loaders_xrstor(code, at) && is_loader => {
                     self.divert(start + at as u64).unwrap_or_default()
                 }
                 _ => continue,
@@ -145,7 +153,7 @@ impl Turn<'_> {
     }
 
     /// The range must be readable, and its caller's to read.
-    pub fn make_executable(&mut self, range: &Range<u64>, is_alone: bool) -> Result<()> {
+    pub fn make_executable(&mut self, range: &Range<u64>, is_loader: bool) -> Result<()> {
         let (tracee, size) = (self.stop.tracee, range.end - range.start);
         if size > MAX_CODE {
             return Err(errno(ENOMEM));
@@ -156,7 +164,7 @@ impl Turn<'_> {
             bytes
         };
         let mut code = padded(range.start, size as usize);
-        self.rewrite(range.start, &mut code, is_alone);
+        self.rewrite(range.start, &mut code, is_loader);
 
         // Whatever lies beside it is inspected with it, whether that is executable now or not.
         let mut is_stray = vec![false; (size / PAGE) as usize];

@@ -108,10 +108,12 @@ pub fn is_near_region(start: u64, length: u64) -> bool {
         .is_none_or(|end| start < REGION.end + MARGIN && end > REGION.start - MARGIN)
 }
 
+pub fn domain_at(address: u64) -> Option<usize> {
+    (0..KEYED_DOMAINS).find(|domain| heap(*domain).contains(&address))
+}
+
 pub fn key_at(address: u64) -> u32 {
-    (0..KEYED_DOMAINS)
-        .find(|domain| heap(*domain).contains(&address))
-        .map_or(0, keys::own_key)
+    domain_at(address).map_or(0, keys::own_key)
 }
 
 impl Setup {

@@ -3,10 +3,14 @@
 //! A buffer's length never crosses by itself. The callee takes it from its own copy of the
 //! arguments, so the two cannot disagree.
 
-use louver_manifest::{Amount, Buffer, Count, Member, Number, Reference, Type};
+mod changes;
 
+use louver_manifest::{Amount, Buffer, Count, Level, Life, Member, Number, Reference, Type};
+
+use crate::frame::Values;
 use crate::memory::{Arena, At, Scope};
 use crate::wire::{MALFORMED, Put, Reader, Result, about};
+use changes::Awaited;
 
 /// What the program and the library do differently.
 pub trait Side<'m> {
@@ -26,35 +30,39 @@ pub trait Side<'m> {
     fn note(&mut self, _argument: &'m Member) {}
 }
 
-/// A buffer that the reply fills. Both sides list them in the same order.
-struct Awaited<'m> {
-    argument: &'m Member,
-    buffer: &'m Buffer,
-    element: &'m Type,
-    scope: Scope<'m>,
-    at: At,
-    room: usize,
-}
-
 /// One call, as one side sees it.
 pub struct Copier<'m, S> {
     pub side: S,
     arguments: Scope<'m>,
     argument: Option<&'m Member>,
     awaited: Vec<Awaited<'m>>,
+    /// The start and size of each buffer of the call, where the reply may point into one. Both sides list them
+    /// in the same order.
+    spans: Option<Vec<(At, usize)>>,
     arena: Arena,
     is_reply: bool,
+    /// The callee is a caller that may mean harm, so it must not see what its `out` buffers held.
+    is_callee_hostile: bool,
 }
 
 impl<'m, S: Side<'m>> Copier<'m, S> {
-    pub fn new(side: S, arguments: Scope<'m>) -> Self {
+    pub fn for_call(side: S, values: &Values<'m>) -> Self {
         Self {
             side,
-            arguments,
+            arguments: values.arguments(),
             argument: None,
             awaited: Vec::new(),
+            spans: values.signature.returns_pointers.then(Vec::new),
             arena: Arena::default(),
             is_reply: false,
+            is_callee_hostile: false,
+        }
+    }
+
+    pub fn for_callback(side: S, values: &Values<'m>, level: Level) -> Self {
+        Self {
+            is_callee_hostile: level == Level::HostileCaller,
+            ..Self::for_call(side, values)
         }
     }
 
@@ -63,26 +71,16 @@ impl<'m, S: Side<'m>> Copier<'m, S> {
         self.side.note(argument);
     }
 
-    fn await_buffer(&mut self, buffer: &'m Buffer, scope: Scope<'m>, at: At, room: usize) {
-        let awaited = self.argument.zip(buffer.returned.as_ref());
-        self.awaited
-            .extend(awaited.map(|(argument, element)| Awaited {
-                argument,
-                buffer,
-                element,
-                scope,
-                at,
-                room,
-            }));
+    fn note_span(&mut self, at: At, size: usize) {
+        if let Some(spans) = &mut self.spans {
+            spans.push((at, size));
+        }
     }
 
-    /// A reply leaves the caller's own pointers as they are.
-    fn skips(&self, ty: &Type) -> bool {
-        self.is_reply
-            && matches!(
-                ty,
-                Type::Buffer(_) | Type::Reference(Reference::Callback { .. })
-            )
+    /// A stream's member that only the library fills, such as zlib's `msg`.
+    fn is_callees_to_fill(&self, ty: &Type) -> bool {
+        !self.is_reply
+            && matches!(ty, Type::Reference(Reference::Loan(loan)) if loan.life != Life::Given)
     }
 
     pub fn send_call(&mut self, to: &mut Vec<u8>) -> Result<()> {
@@ -95,13 +93,7 @@ impl<'m, S: Side<'m>> Copier<'m, S> {
     pub fn send_reply(&mut self, result: Option<&'m Type>, at: At, to: &mut Vec<u8>) -> Result<()> {
         self.is_reply = true;
         for each in std::mem::take(&mut self.awaited) {
-            // A length that the callee has lowered says how much it wrote.
-            let written = each.scope.count(each.buffer, each.at).unwrap_or(0);
-            let count = written.min(each.room);
-            if matches!(each.buffer.count, Count::Of(_)) {
-                to.word(count as u64);
-            }
-            (self.send_many(each.element, each.at, count, each.scope, to))
+            self.send_changes(&each, to)
                 .map_err(about(&each.argument.name))?;
         }
         result.map_or(Ok(()), |ty| self.send(ty, at, self.arguments, to))
@@ -124,7 +116,7 @@ impl<'m, S: Side<'m>> Copier<'m, S> {
 
     fn send(&mut self, ty: &'m Type, at: At, scope: Scope<'m>, to: &mut Vec<u8>) -> Result<()> {
         match ty {
-            _ if self.skips(ty) => {}
+            _ if self.is_callees_to_fill(ty) => changes::send_old(ty, at, to),
             Type::Number(_) | Type::Array(..) => to.extend_from_slice(at.bytes(ty.size())),
             // Member by member, so that its padding stays behind.
             Type::Struct(definition) => {
@@ -171,9 +163,10 @@ impl<'m, S: Side<'m>> Copier<'m, S> {
         match (&buffer.count, &buffer.sent) {
             (Count::Terminated, _) => to.run(at.bytes(count)),
             (_, Some(element)) => self.send_many(element, at, count, scope, to)?,
-            (_, None) => {}
+            (_, None) => self.send_old_contents(buffer, at, count, to),
         }
-        self.await_buffer(buffer, scope, at, count);
+        self.note_span(at, count * buffer.element_size());
+        self.await_buffer(buffer, scope, at, count, None);
         Ok(())
     }
 
@@ -193,14 +186,7 @@ impl<'m, S: Side<'m>> Copier<'m, S> {
         self.is_reply = true;
         for each in std::mem::take(&mut self.awaited) {
             self.turn_to(each.argument);
-            let count = match each.buffer.count {
-                Count::Of(_) => from.word()? as usize,
-                _ => 1,
-            };
-            if count > each.room {
-                return Err(MALFORMED.into());
-            }
-            (self.receive_many(each.element, each.at, count, each.scope, from))
+            self.receive_changes(&each, from)
                 .map_err(about(&each.argument.name))?;
         }
         result.map_or(Ok(()), |ty| self.receive(ty, at, self.arguments, from))
@@ -223,7 +209,7 @@ impl<'m, S: Side<'m>> Copier<'m, S> {
 
     fn receive(&mut self, ty: &'m Type, at: At, scope: Scope<'m>, from: &mut Reader) -> Result<()> {
         match ty {
-            _ if self.skips(ty) => {}
+            _ if self.is_callees_to_fill(ty) => changes::receive_old(ty, at, from)?,
             Type::Number(number) if !self.is_reply && !number.is_free() => {
                 at.write(from.bytes(number.size)?);
                 limit(number, at, scope)?;
@@ -260,17 +246,23 @@ impl<'m, S: Side<'m>> Copier<'m, S> {
             let text = from.run()?;
             let at = self.arena.allocate(text.len())?;
             at.write(text);
+            self.note_span(at, text.len());
             return Ok(at.address());
         }
         let count = scope.count(buffer, scope.base)?;
-        let at = self.arena.allocate(count * buffer.element_size())?;
-        if let Some(element) = &buffer.sent {
-            self.receive_many(element, at, count, scope, from)?;
+        let size = count * buffer.element_size();
+        let at = self.arena.allocate(size)?;
+        match &buffer.sent {
+            Some(element) => self.receive_many(element, at, count, scope, from)?,
+            None => self.receive_old_contents(buffer, at, count, from)?,
         }
+        self.note_span(at, size);
         if buffer.is_retained {
-            return self.side.retain(at.bytes(count * buffer.element_size()));
+            return self.side.retain(at.bytes(size));
         }
-        self.await_buffer(buffer, scope, at, count);
+        let before = (buffer.returned.is_some() && self.shows_contents(buffer))
+            .then(|| at.bytes(size).into());
+        self.await_buffer(buffer, scope, at, count, before);
         Ok(at.address())
     }
 

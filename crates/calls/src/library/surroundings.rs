@@ -1,0 +1,219 @@
+//! Gives the library its caller's time zone and locale. libc opens a file for each, so a caller may only name
+//! those that are installed. No other variable of the caller's ever reaches the library.
+
+use std::cell::Cell;
+use std::collections::{HashMap, HashSet};
+use std::ffi::{CStr, c_char};
+use std::ptr;
+use std::sync::atomic::{AtomicPtr, Ordering};
+
+use louver_linux::locale::{self, CATEGORIES};
+use louver_manifest::Manifest;
+
+use crate::environ::{self, SEARCH_PATHS};
+use crate::wire::{MALFORMED, Reader, Result};
+
+/// Of environments, and of locales. Neither is ever freed, since another thread may still be using it.
+const MAX_DIFFERENT: usize = 4096;
+const MAX_TOLD: usize = 1 << 16;
+/// LC_GLOBAL_LOCALE.
+const PROCESS_LOCALE: usize = usize::MAX;
+
+unsafe extern "C" {
+    safe fn tzset();
+}
+
+/// What a call says of its caller. Each string in it ends in a NUL.
+#[derive(Clone, Copy)]
+pub struct Told<'a> {
+    /// Each is `NAME=VALUE`.
+    variables: &'a [u8],
+    /// A name for each of `CATEGORIES`.
+    locale: &'a [u8],
+    /// The locale is that of the caller's whole process, and not one thread's own.
+    is_process_locale: bool,
+}
+
+pub struct Surroundings {
+    /// The launcher's environment, which is trusted.
+    first: HashSet<&'static [u8]>,
+    /// None until a call has set them.
+    variables: Option<Vec<u8>>,
+    entries: HashSet<&'static CStr>,
+    environments: Vec<&'static [AtomicPtr<c_char>]>,
+    process_locale: Vec<u8>,
+    /// The address of libc's object for each.
+    locales: HashMap<Vec<u8>, usize>,
+}
+
+fn strings(all: &[u8]) -> impl Iterator<Item = &CStr> {
+    (all.split_inclusive(|byte| *byte == 0)).flat_map(CStr::from_bytes_with_nul)
+}
+
+impl<'a> Told<'a> {
+    pub fn read(from: &mut Reader<'a>) -> Result<Self> {
+        Ok(Self {
+            variables: from.run()?,
+            locale: from.run()?,
+            is_process_locale: from.flag()?,
+        })
+    }
+}
+
+fn load_locale(names: &[u8]) -> Result<usize> {
+    if strings(names).count() != CATEGORIES.len() || names.last() != Some(&0) {
+        return Err(MALFORMED.into());
+    }
+    let mut object: libc::locale_t = ptr::null_mut();
+    for ((category, _), name) in CATEGORIES.into_iter().zip(strings(names)) {
+        let extended = match locale::is_locale_name(name.to_bytes()) && !name.is_empty() {
+            // SAFETY: the name is a C string, and the object is null or the one that the last round has made.
+            true => unsafe { libc::newlocale(1 << category, name.as_ptr(), object) },
+            false => ptr::null_mut(),
+        };
+        if extended.is_null() {
+            if !object.is_null() {
+                // SAFETY: a failure has left the object as it was, and no thread has it.
+                unsafe { libc::freelocale(object) };
+            }
+            return Err(format!(
+                "the caller's locale, {name:?}, is not one that is installed"
+            ));
+        }
+        object = extended;
+    }
+    Ok(object.expose_provenance())
+}
+
+impl Surroundings {
+    pub fn of_launch() -> Self {
+        Self {
+            first: HashSet::from_iter(
+                environ::entries(|_| true).map(|it| &*it.to_bytes().to_vec().leak()),
+            ),
+            variables: None,
+            entries: HashSet::new(),
+            environments: Vec::new(),
+            process_locale: b"C\0".repeat(CATEGORIES.len()),
+            locales: HashMap::new(),
+        }
+    }
+
+    fn check(&self, entry: &CStr, manifest: &Manifest) -> Result<()> {
+        let (name, value) = environ::split(entry.to_bytes());
+        let is_fixed = || {
+            (manifest
+                .environment
+                .iter()
+                .map(String::as_str)
+                .chain(SEARCH_PATHS))
+            .any(|it| it.as_bytes() == name)
+        };
+        match locale::is_variable(name) {
+            _ if self.first.contains(entry.to_bytes()) => Ok(()),
+            true if locale::is_harmless(name, value) => Ok(()),
+            true => Err(format!(
+                "the caller has set {entry:?}, and a library takes only the names of installed zones and locales"
+            )),
+            false if is_fixed() => Err(format!(
+                "the caller has set {entry:?}, and the library has only the launcher's value; set it before `louver lib run`"
+            )),
+            false => Err(MALFORMED.into()),
+        }
+    }
+
+    fn set_variables(&mut self, variables: &[u8], manifest: &Manifest) -> Result<()> {
+        if variables.len() > MAX_TOLD || self.environments.len() == MAX_DIFFERENT {
+            return Err(format!(
+                "a library takes at most {MAX_DIFFERENT} different settings of zone and locale, of 64 KiB each"
+            ));
+        }
+        strings(variables).try_for_each(|entry| self.check(entry, manifest))?;
+        let is_passed = |entry: &&CStr| locale::is_variable(environ::split(entry.to_bytes()).0);
+        let mut wanted = Vec::from_iter(
+            environ::entries(|_| true)
+                .filter(|it| !is_passed(it))
+                .map(CStr::as_ptr),
+        );
+        for entry in strings(variables).filter(is_passed) {
+            let lasting = self
+                .entries
+                .get(entry)
+                .copied()
+                .unwrap_or_else(|| Box::leak(entry.into()));
+            self.entries.insert(lasting);
+            wanted.push(lasting.as_ptr());
+        }
+        wanted.push(ptr::null());
+        let is_same = |known: &&[AtomicPtr<c_char>]| {
+            (known
+                .iter()
+                .map(|it| it.load(Ordering::Relaxed).cast_const()))
+            .eq(wanted.iter().copied())
+        };
+        let array = self
+            .environments
+            .iter()
+            .copied()
+            .find(is_same)
+            .unwrap_or_else(|| {
+                self.environments.push(
+                    Vec::from_iter(wanted.iter().map(|it| AtomicPtr::new(it.cast_mut()))).leak(),
+                );
+                self.environments[self.environments.len() - 1]
+            });
+        // SAFETY: each string was in the environment already, or is leaked above, and a null pointer follows them.
+        unsafe { environ::replace(array) };
+        // `localtime_r` reads TZ only once by itself.
+        tzset();
+        self.variables = Some(variables.into());
+        Ok(())
+    }
+
+    /// The object that a thread must use to have that locale.
+    fn locale_for(&mut self, told: Told, is_alone: bool) -> Result<usize> {
+        if told.locale == self.process_locale {
+            return Ok(PROCESS_LOCALE);
+        }
+        let object = match self.locales.get(told.locale) {
+            Some(known) => *known,
+            None if self.locales.len() == MAX_DIFFERENT => {
+                return Err(format!(
+                    "a library takes at most {MAX_DIFFERENT} different locales"
+                ));
+            }
+            None => *self
+                .locales
+                .entry(told.locale.into())
+                .or_insert(load_locale(told.locale)?),
+        };
+        if !(told.is_process_locale && is_alone) {
+            return Ok(object);
+        }
+        for ((category, _), name) in CATEGORIES.into_iter().zip(strings(told.locale)) {
+            // SAFETY: the name is a C string that `load_locale` has checked, and no other call is under way.
+            unsafe { libc::setlocale(category, name.as_ptr()) };
+        }
+        self.process_locale = told.locale.into();
+        Ok(PROCESS_LOCALE)
+    }
+
+    /// Before a call. `is_alone` says that no other is under way, and `in_use` is what this thread was last given.
+    pub fn adopt(
+        &mut self,
+        told: Told,
+        manifest: &Manifest,
+        is_alone: bool,
+        in_use: &Cell<Option<usize>>,
+    ) -> Result<()> {
+        if self.variables.as_deref() != Some(told.variables) {
+            self.set_variables(told.variables, manifest)?;
+        }
+        let object = self.locale_for(told, is_alone)?;
+        if in_use.replace(Some(object)) != Some(object) {
+            // SAFETY: it is LC_GLOBAL_LOCALE, or an object that is never freed.
+            unsafe { libc::uselocale(ptr::with_exposed_provenance_mut(object)) };
+        }
+        Ok(())
+    }
+}

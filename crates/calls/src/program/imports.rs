@@ -1,0 +1,81 @@
+//! As a stub is loaded, names each function that the program or one of its libraries imports and the manifest lacks.
+//! A call of one aborts, and that must not come as a surprise in the middle of the program's work.
+
+use std::collections::HashSet;
+use std::ffi::{CStr, OsStr, c_int, c_void};
+use std::fs::File;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use louver_elf::Elf;
+use rustix::mm::ProtFlags;
+
+use crate::mapping::Mapping;
+use crate::stub::StubHeader;
+
+/// The files of the program, and of the libraries that it has loaded or is loading.
+fn loaded_files() -> Vec<PathBuf> {
+    unsafe extern "C" fn add(
+        object: *mut libc::dl_phdr_info,
+        _: usize,
+        files: *mut c_void,
+    ) -> c_int {
+        // SAFETY: the loader passes an object whose name is a C string, and the vector that it was given below.
+        let (name, files) = unsafe {
+            (
+                CStr::from_ptr((*object).dlpi_name),
+                &mut *files.cast::<Vec<PathBuf>>(),
+            )
+        };
+        // The program itself has no name.
+        files.extend(if name.is_empty() {
+            std::env::current_exe().ok()
+        } else {
+            Some(OsStr::from_bytes(name.to_bytes()).into())
+        });
+        0
+    }
+    let mut files: Vec<PathBuf> = Vec::new();
+    // SAFETY: `add` takes that vector, which outlives the call.
+    unsafe { libc::dl_iterate_phdr(Some(add), (&raw mut files).cast()) };
+    files
+}
+
+/// None if the file cannot be read, as the vDSO cannot. The launcher's own line covers those.
+fn imports_among(path: &Path, undeclared: &HashSet<&str>) -> Option<Vec<String>> {
+    let file = File::open(path).ok()?;
+    let mapping =
+        Mapping::of_file(&file, file.metadata().ok()?.len() as usize, ProtFlags::READ).ok()?;
+    let imports = Elf::parse(mapping.start.bytes(mapping.size))
+        .and_then(|elf| elf.imports())
+        .ok()?;
+    let forms = imports
+        .into_iter()
+        .flat_map(|(name, version)| [version.map(|it| format!("{name}@{it}")), Some(name)]);
+    Some(
+        forms
+            .flatten()
+            .filter(|it| undeclared.contains(&it[..]))
+            .collect(),
+    )
+}
+
+pub fn check(header: &StubHeader) {
+    let Some(settings) = header
+        .settings()
+        .ok()
+        .filter(|it| !it.undeclared.is_empty())
+    else {
+        return;
+    };
+    let undeclared = HashSet::from_iter(settings.undeclared.iter().map(String::as_str));
+    for path in loaded_files() {
+        if let Some(names) = imports_among(&path, &undeclared).filter(|it| !it.is_empty()) {
+            crate::say(format_args!(
+                "{}: {path:?} imports what the manifest lacks, and aborts if it calls that: {}",
+                settings.name,
+                names.join(", ")
+            ));
+        }
+    }
+}

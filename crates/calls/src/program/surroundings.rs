@@ -1,0 +1,39 @@
+//! Tells the library, with each call, the caller's time zone and locale, and the variables that the manifest names.
+//! `library::surroundings` checks and adopts them.
+
+use std::ffi::CStr;
+
+use louver_linux::locale::{self, CATEGORIES};
+use louver_manifest::Manifest;
+
+use crate::environ::{self, SEARCH_PATHS};
+use crate::wire::Put;
+
+/// glibc's `_NL_LOCALE_NAME`, without its category.
+const NAME_ITEM: i32 = 0xffff;
+
+pub fn tell(manifest: &Manifest, to: &mut Vec<u8>) {
+    let named = || manifest.environment.iter().map(String::as_bytes);
+    to.run_of(|to| {
+        let may_matter = |first| first == b'T' || first == b'L' || named().any(|it| it[0] == first);
+        for entry in environ::entries(may_matter) {
+            let (name, _) = environ::split(entry.to_bytes());
+            if locale::is_variable(name)
+                || named()
+                    .chain(SEARCH_PATHS.map(str::as_bytes))
+                    .any(|it| it == name)
+            {
+                to.extend_from_slice(entry.to_bytes_with_nul());
+            }
+        }
+    });
+    to.run_of(|to| {
+        for (category, _) in CATEGORIES {
+            // SAFETY: each category has that item, which is a string that lasts until this thread's locale changes.
+            let name = unsafe { CStr::from_ptr(libc::nl_langinfo(category << 16 | NAME_ITEM)) };
+            to.extend_from_slice(name.to_bytes_with_nul());
+        }
+    });
+    // SAFETY: with no locale, it only says which this thread has. LC_GLOBAL_LOCALE is -1.
+    to.push((unsafe { libc::uselocale(std::ptr::null_mut()) } as isize == -1).into());
+}

@@ -1,0 +1,90 @@
+"""The library has its caller's time zone and locale, and no file of its caller's choice."""
+
+import shutil
+
+from harness import PYTHON, WORK, Case, directory, plain, protected
+
+SCRIBE = WORK / "scribe.toml"
+START = f"""
+import ctypes, locale, os, sys, threading, time
+scribe, libc = ctypes.CDLL('{WORK}/libscribe.so'), ctypes.CDLL(None)
+scribe.scribe_locale.restype = scribe.scribe_variable.restype = ctypes.c_char_p
+libc.newlocale.restype = ctypes.c_void_p
+"""
+ZONES = """
+for zone in sys.argv[1:]:
+    os.environ.pop("TZ") if zone == "unset" else os.environ.update(TZ=zone)
+    time.tzset()
+    print(scribe.scribe_hour(ctypes.c_long(0)))
+"""
+LOCALES = """
+def show():
+    print(scribe.scribe_longest_character() > 1, scribe.scribe_locale())
+def with_its_own():
+    libc.uselocale(ctypes.c_void_p(libc.newlocale(1, b"C.UTF-8", None)))
+    show()
+for name in "C.UTF-8", "C":
+    locale.setlocale(locale.LC_ALL, name)
+    show()
+thread = threading.Thread(target=with_its_own)
+thread.start()
+thread.join()
+show()
+os.environ["LANG"] = "nb_NO"
+print(scribe.scribe_variable(b"LANG"))
+"""
+SQLITE = """
+import os, sqlite3, time
+db = sqlite3.connect(":memory:")
+for zone in "UTC", "Asia/Tokyo":
+    os.environ["TZ"] = zone
+    time.tzset()
+    print(*db.execute("select datetime(0, 'unixepoch', 'localtime')").fetchone())
+"""
+
+
+def edited(old, new):
+    path = directory(mode=0o755) / "edited.toml"
+    path.write_text(SCRIBE.read_text().replace(old, new).replace("./lib", f"{WORK}/lib"))
+    return path
+
+
+class Surroundings(Case):
+    def test_zone_in_sqlite(self):
+        lines = self.assert_same(PYTHON, "-c", SQLITE, protect=["sqlite"], options=["--data", directory()])
+        self.assertEqual(lines, ["1970-01-01 00:00:00", "1970-01-01 09:00:00"])
+
+    def test_zone_reaches_a_function_of_plain_numbers(self):
+        whole = SCRIBE.read_text()
+        numbers = edited(whole[whole.index("optional"):], '[functions]\nscribe_hour = "(a: i64) -> i32"')
+        zones = ["Asia/Tokyo", "unset", "<-03>3", ":/usr/share/zoneinfo/Europe/Oslo", ""]
+        lines = self.assert_same(PYTHON, "-c", START.replace("scribe.scribe_locale.r", "#") + ZONES, *zones,
+                                 protect=[numbers])
+        self.assertEqual(lines[:1] + lines[2:], ["9", "21", "1", "0"])
+
+    def test_caller_cannot_choose_a_file(self):
+        zone = shutil.copy("/usr/share/zoneinfo/Asia/Tokyo", directory(mode=0o755))
+        for name in zone, f":{zone}", f"../../..{zone}":
+            self.assert_prints(plain(PYTHON, "-c", START + ZONES, name), 9)
+            result = protected(PYTHON, "-c", START + ZONES, name, "UTC", protect=[SCRIBE])
+            self.assert_says(result, 0, "takes only the names of installed zones and locales")
+            self.assert_prints(result, -2, 0)
+        result = protected("env", f"TZDIR={WORK}", PYTHON, "-c", START + ZONES, "UTC", protect=[SCRIBE])
+        self.assert_says(result, 0, f'the caller has set "TZDIR={WORK}"')
+
+    def test_launcher_can_choose_a_file(self):
+        zone = shutil.copy("/usr/share/zoneinfo/Asia/Tokyo", directory(mode=0o755))
+        confined = {"protect": [SCRIBE], "options": ["--data", directory()], "env": {"TZ": zone}}
+        self.assert_prints(protected(PYTHON, "-c", START + ZONES, zone, **confined), 9)
+
+    def test_locale_of_the_process_and_of_a_thread(self):
+        self.assertEqual(self.assert_same(PYTHON, "-c", START + LOCALES, protect=[SCRIBE]),
+                         ["True b'C.UTF-8'", "False b'C'", "True b'C'", "False b'C'", "b'nb_NO'"])
+
+    def test_variable_that_the_library_reads_must_be_the_launchers(self):
+        manifest = edited("refusal =", "environment = ['BOOK']\nrefusal =")
+        command, rest = [PYTHON, "-c", START + ZONES, "UTC"], {"protect": [manifest], "env": {"BOOK": "one"}}
+        self.assert_prints(protected(*command, **rest), 0)
+        result = protected("env", "BOOK=two", *command, **rest)
+        self.assert_says(result, 0, 'the caller has set "BOOK=two", and the library has only the launcher')
+        self.assert_prints(result, -2)
