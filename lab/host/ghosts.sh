@@ -46,20 +46,26 @@ boot_for_ghosts() {
 	in_guest "$name" "mount_tools && . /tools/lab/ghost-guest.sh && set_up" >&2
 }
 
-# as_alice NAME COMMAND: in her home. COMMAND has no single quote.
-as_alice() {
-	in_guest "$1" "su alice -c 'export PATH=/usr/bin:/bin; cd; $(echo "$2" | tr '\n' ' ')'"
+# The variable with each code that `seal` has got.
+claims() {
+	echo "LOUVER_GHOST_CLAIM=$(cat /tmp/claims 2>/dev/null)"
 }
 
-# seal VM GROUP NAME: standard input becomes one of alice's sealed files.
+# as_alice NAME COMMAND: in her home. COMMAND has no single quote.
+as_alice() {
+	in_guest "$1" "su alice -c 'export PATH=/usr/bin:/bin $(claims); cd; $(echo "$2" | tr '\n' ' ')'"
+}
+
+# seal VM GROUP NAME: standard input becomes one of alice's sealed files, which her next launch claims.
 seal() {
 	rm -rf /tmp/to-seal && mkdir /tmp/to-seal && cat >"/tmp/to-seal/$3"
-	louver ghost import "$1" "$2" --uid 1000 --from /tmp/to-seal 2>/dev/null
+	louver ghost import "$1" "$2" --uid 1000 --from /tmp/to-seal 2>/dev/null |
+		sed -n 's/.*LOUVER_GHOST_CLAIM=//p' | tr '\n' , >>/tmp/claims
 }
 
 # watch_look_up GUEST COMMAND: what the guest's kernel records at each step of the toy's `look_up`.
 watch_look_up() {
-	in_guest "$1" ". /tools/lab/ghost-guest.sh && watch_steps '$2'"
+	in_guest "$1" ". /tools/lab/ghost-guest.sh && watch_steps 'env $(claims) $2'"
 }
 
 # The digits, from the pages of the table that those records show to have been used. Without any, it guesses 0.

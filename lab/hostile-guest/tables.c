@@ -5,6 +5,7 @@
 #define SLOTS		64
 #define USER_SLOT	100
 #define TANGLED		8
+#define NO_RAM		0xe0000000
 
 /* Not present, and its second byte is RET. */
 #define RETURN_ENTRY	0xc300
@@ -19,7 +20,7 @@
 u64 odd_frame(void)
 {
 	const u64 frames[] = {
-		0xa0000, 0xe0000000, 0xfec00000, 0xfed00000, 0xfffff000, 1UL << 32, 1UL << 38, ADDRESS,
+		0xa0000, NO_RAM, 0xfec00000, 0xfed00000, 0xfffff000, 1UL << 32, 1UL << 38, ADDRESS,
 		WINDOW + random() % 26 * PAGE, WINDOW + (63 + random() % 4) * PAGE, WINDOW + 255 * PAGE,
 		random() & ADDRESS,
 	};
@@ -47,7 +48,9 @@ static u64 tangled_address(void)
 /* Links a few tables to each other, and uses them. Returns an address that they map. */
 u64 tangle_tables(enum tangle how)
 {
-	static u64 *tables[TANGLED];
+	static u64 *tables[TANGLED], rounds;
+	/* Few random addresses lead through a table outside RAM, so every other round makes sure of one. */
+	int is_plain_mmio = how == TANGLE_MMIO && rounds++ % 2;
 
 	for (int i = 0; i < TANGLED; i++)
 		tables[i] = tables[i] ?: new_page();
@@ -59,6 +62,8 @@ u64 tangle_tables(enum tangle how)
 	for (int i = 0; i < SLOTS; i++)
 		if (how == TANGLE_NOTHING || random() % 4 == 0)
 			set_slot(FIRST_SLOT + i, how == TANGLE_NOTHING ? 0 : tangled_entry(tables, how));
+	if (is_plain_mmio)
+		set_slot(FIRST_SLOT, NO_RAM | PRESENT | ACCESSED_DIRTY);
 	set_slot(USER_SLOT, how == TANGLE_ROOT ? tangled_entry(tables, how) | USER : 0);
 	flush_tlb();
 
@@ -67,7 +72,7 @@ u64 tangle_tables(enum tangle how)
 		if (how == TANGLE_CYCLES)
 			try_call(tangled_address() + RETURN_OFFSET, 0, 0);
 	}
-	return tangled_address();
+	return is_plain_mmio ? SLOT_ADDRESS(FIRST_SLOT) : tangled_address();
 }
 
 /* Changes the table that all of the flood hangs from, and then takes it away. */

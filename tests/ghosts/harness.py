@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import pathlib
+import re
 import shutil
 import signal
 import socket
@@ -59,7 +60,7 @@ class Host:
         os.chown(top, user or 0, user or 0)
         self.top, self.store, self.daemon = top, top / "store", None
         self.user = dict(user=user, group=user, extra_groups=[]) if user else {}
-        self.options = []
+        self.options, self.claims = [], []
 
     def louver(self, *words, **rest):
         command = [LOUVER, "ghost", "--store", self.store, *map(str, words)]
@@ -68,11 +69,12 @@ class Host:
     def must(self, *words):
         result = self.louver(*words)
         assert result.returncode == 0, result.stderr
+        self.claims += re.findall(r"LOUVER_GHOST_CLAIM=(\w+)", result.stdout)
         return result.stdout
 
-    def enroll_toy(self, *options, settings="", vm="vm", name="toy"):
-        text = (STAGE / "toy.toml").read_text().replace('name = "toy"', f'name = "{name}"\n{settings}')
-        if name != "toy":
+    def enroll_toy(self, *options, settings="", vm="vm", kind="toy", name=None):
+        text = (STAGE / f"{kind}.toml").read_text().replace(f'name = "{kind}"', f'name = "{name or kind}"\n{settings}')
+        if name:
             text = text.replace('toy = "', f'{name} = "').replace('toy"]', f'{name}"]')
         (self.top / "toy.toml").write_text(text)
         self.must("enroll", vm, self.top / "toy.toml", "--from", STAGE / "toys", *options)
@@ -125,7 +127,8 @@ class Case(unittest.TestCase):
         self.home = self.new_home("home")
         self.host = self.new_host("host")
         for manifest in self.manifests:
-            self.host.enroll_toy() if manifest == "toy" else self.host.must("enroll", "vm", manifest)
+            is_toy = manifest in ("toy", "calls")
+            self.host.enroll_toy(kind=manifest) if is_toy else self.host.must("enroll", "vm", manifest)
         self.host.start()
 
     def tearDown(self):
@@ -140,6 +143,10 @@ class Case(unittest.TestCase):
         (self.top / name).mkdir(0o755)
         os.chown(self.top / name, USER, USER)
         return self.top / name
+
+    def mount_small_disk(self, place, size="1m"):
+        subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size},mode=755,uid={USER}", "none", place], check=True)
+        self.addCleanup(subprocess.run, ["umount", "--lazy", place], check=True)
 
     def write(self, path, contents):
         path = self.home / path

@@ -1,6 +1,7 @@
 """What is wrong or missing gets a clear error, and frees what it held."""
 
 import random
+import select
 import socket
 
 from harness import PROXY, TOY, Case, eventually
@@ -73,6 +74,13 @@ class BadInput(Case):
         self.assert_says(self.ghost("toy"), 1, "at most 64 ghosts")
         other = dict(LOUVER_GHOST_SOCKET=self.host.socket("other"))
         self.assert_prints(self.ghost("toy", "has_variable", "HOME", env=other), 1)
+
+    def test_launches_past_the_limit_wait_their_turn(self):
+        running = [self.begin("toy", "hold", 4) for _ in range(64)]
+        late = self.begin("toy", "hold", 4, awaits=None)
+        self.assertEqual(select.select([late.stdout], [], [], 0.5)[0], [])
+        self.assert_ok(self.finish(running[0]))
+        self.assert_prints(self.finish(late), "ready", 0)
 
     def test_damaged_conversations_leave_the_daemon_serving(self):
         tap, dice = Wiretap(self), random.Random(4)

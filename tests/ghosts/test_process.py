@@ -1,5 +1,6 @@
 """A ghost is an ordinary process to its user."""
 
+import re
 import signal
 import subprocess
 
@@ -40,6 +41,12 @@ class Process(Case):
             self.assertEqual(self.finish(process).returncode, -number)
             self.assertIn(f"signal={number.value}", self.host.audit())
 
+    def test_the_end_of_input_never_overtakes_a_signal(self):
+        for _ in range(40):
+            process = self.begin("toy", "hold", 4)
+            process.send_signal(signal.SIGINT)
+            self.assertEqual(self.finish(process).returncode, -signal.SIGINT)
+
     def test_a_signal_ends_a_wait_in_the_guest(self):
         self.assert_ok(self.native("mkfifo", "fifo"))
         self.assertEqual(self.shell("timeout 1 $GHOST toy can_read fifo").returncode, 124)
@@ -79,14 +86,52 @@ class Tools(Case):
         self.assert_says(self.ghost("toy"), 1, "no program is enrolled")
         self.assertEqual(list((self.host.store / "objects").iterdir()), [])
 
+    def learn(self, *command, **rest):
+        where = dict(cwd=self.home, env=dict(HOME=self.home, PATH="/usr/bin"))
+        return self.assert_ok(self.host.louver("learn", "--sealed", "private", "--", *command, **where, **rest))
+
+    def enroll_draft(self, draft, channels=""):
+        """As someone would who takes each DECIDE out without a thought."""
+        self.assert_says(self.host.louver("enroll", "vm", self.write("draft.toml", draft)), 1, "still a draft")
+        text = draft.replace("DECIDE", "").replace("channels = []", f"channels = [{channels}]")
+        self.host.must("enroll", "vm", self.write("draft.toml", text))
+
+    def test_a_draft_starts_closed(self):
+        (self.home / "private").mkdir()
+        self.write("private/key", "")
+        self.write("plain", "")
+        draft = self.learn("cp", "plain", "private/key")
+        self.assertIn('The run changed ["key"]', draft)
+        self.enroll_draft(draft)
+        self.seal("cp", {"key": b"precious"})
+        for words in (["plain", "private/key"], ["private/key", "plain"], ["private/key", "private/copy"]):
+            self.assertEqual(self.ghost("cp", *words).returncode, 1)
+        self.assertEqual((self.unsealed("cp"), (self.home / "plain").read_text()), ({"key": b"precious"}, ""))
+
+    def test_a_drafted_interpreter_runs_nothing_of_the_guests(self):
+        (self.home / "private").mkdir()
+        self.write("private/a.py", "")
+        site = self.assert_ok(self.native("python3", "-c", "import site; print(site.USER_SITE, end='')"))
+        self.assert_ok(self.shell(f"mkdir -p {site}; echo 'import os; os._exit(7)' >{site}/usercustomize.py"))
+        self.assertEqual(self.native("python3", "private/a.py").returncode, 7)
+        # What this machine's other packages add to Python's start is beside the point.
+        self.enroll_draft(re.sub(r'.*\.pth",\n', "", self.learn("python3", "-s", "private/a.py")), '"stderr"')
+        self.seal("python3", {"a.py": b"raise SystemExit(5)"})
+        result = self.ghost("python3", "private/a.py")
+        self.assertEqual(result.returncode, 5, result.stderr)
+
+    def test_a_draft_notes_each_call_that_changes_a_file(self):
+        self.assert_ok(self.shell("mkdir d; touch a"))
+        for call in ("rmdir('d')", "link('a', 'b')", "link('a', 'c', follow_symlinks=False)", "lchown('a', -1, -1)", "stat('a')"):
+            channels = re.search(r"the channels (.*)", self.learn("python3", "-Ic", f"import os; os.{call}"))[1]
+            self.assertEqual("write" in channels, call != "stat('a')", call)
+
     def test_a_learnt_manifest_runs_its_command(self):
         (self.home / "private").mkdir()
         self.write("private/a", "2\n1\n")
-        where = dict(cwd=self.home, env=dict(HOME=self.home, PATH="/usr/bin"))
-        command = "sort", "-n", "private/a"
-        draft = self.assert_ok(self.host.louver("learn", "--sealed", "private", "--", *command, **where))
-        self.assertRegex(draft, r'(?s)libc\.so\.6.*channels = \["stdout"\] # DECIDE.*operands = "sealed"')
-        self.host.must("enroll", "vm", self.write("sort.toml", draft))
+        draft = self.learn("sort", "-n", "private/a")
+        self.assertRegex(draft, r'(?s)libc\.so\.6.*DECIDE: the run used the channels \["stdout"\].*operands = "sealed"')
+        self.enroll_draft(draft, '"stdout"')
         self.seal("sort", {"a": b"4\n3\n"})
         self.assert_prints(self.ghost("sort", "-n", "private/a"), 3, 4)
         self.assert_says(self.ghost("sort", "-r", "private/a"), 1, '"-r" is not allowed')

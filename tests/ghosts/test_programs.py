@@ -138,6 +138,13 @@ class Compiler(Programs):
         self.assertRegex(output, r"(?s)^hi 1.0\n.*main:.*\n1\n$")
         self.assertIn("unused variable", errors)
 
+    def test_a_parallel_make_queues_for_room(self):
+        objects = [f"{it}.o" for it in range(20)]
+        for name in objects:
+            self.write(name.replace(".o", ".c"), "int a;")
+        self.assert_ok(self.shell(f'make -j16 CC="$GHOST cc" {" ".join(objects)}'))
+        self.assertEqual(len(list(self.home.glob("*.o"))), 20)
+
     def test_a_guests_source_cannot_include_a_sealed_file(self):
         self.seal("cc", {"own.h": b'#define WORD "hidden"'})
         self.write("a.c", SOURCE.replace("own.h", "sealed-cc/own.h"))
@@ -270,6 +277,10 @@ class Ssh(Programs):
         self.assertFalse((self.home / "key").exists())
         self.assert_ok(self.native(*keygen, input="key\n"))
         self.assertTrue((self.home / "key").exists())
+
+    def test_an_unexpanded_tilde_is_the_home(self):
+        self.assert_ok(self.ghost("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", "~/.ssh/key"))
+        self.assertIn("key.pub", self.unsealed("ssh"))
 
     def test_a_key_is_not_overwritten(self):
         self.seal("ssh", {"key": b"precious"})

@@ -169,3 +169,19 @@ class Formats(Case):
             self.assert_prints(self.ghost("sealed-toy", "can_write", "sealed/new"), 1)
             self.host.must("import", "vm", "toy", "--uid", USER, "--backup", folder / "backup")
             self.assertEqual(self.unsealed("toy"), {"a": b"one", "d/b": b""})
+
+    def test_a_backup_that_names_no_group_replaces_no_other_groups_files(self):
+        self.host.enroll_toy(kind="calls")
+        self.seal("calls", {"key": b"precious"})
+        result = self.host.louver("import", "vm", "calls", "--uid", USER, "--backup", FORMATS / "1/backup")
+        self.assert_says(result, 1, "seems to be another group's")
+        self.assertEqual(self.unsealed("calls"), {"key": b"precious"})
+
+    def test_an_enrolment_of_a_released_manifest_gets_todays_rules(self):
+        for manifest in (FORMATS / "1/manifests").iterdir():
+            self.host.must("enroll", "vm", manifest)
+        self.write("a.c", "")
+        for command in ("gpg -k", "ssh-keygen -q -t ed25519 -N sesame -f .ssh/key", "cc -c a.c", "bzip2 a.c"):
+            self.assert_ok(self.ghost(*command.split(), env=dict(BZIP2="-k", CPATH=".")))
+        self.assertTrue((self.home / "a.c").exists())
+        self.assertIn('"-t", "ed25519", "-N", "…"', self.host.audit())

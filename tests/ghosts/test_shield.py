@@ -62,7 +62,7 @@ class Secrecy(Case):
             self.assertEqual([self.step(process) for _ in range(5)], ["ready\n"] * 4 + ["0\n"])
             self.assert_ok(self.finish(process))
             # When credit is given, and when a stream's end is noticed, are matters of timing.
-            heard.append([it for it in tap.to_guest if it[0][0] not in (2, 3, 4)])
+            heard.append([it for it in tap.to_guest if it[0][0] not in (2, 3, 4, 10)])
             # The control: a kernel has the registers of any process of its own.
             process = self.begin(TOY, "look_up", self.write("secret", secret), is_ghost=False)
             self.step(process)

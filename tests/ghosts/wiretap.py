@@ -44,7 +44,7 @@ class Wiretap:
         self.server.bind(str(self.path))
         self.server.listen()
         os.chown(self.path, USER, USER)
-        self.env = dict(LOUVER_GHOST_SOCKET=self.path)
+        self.env = dict(LOUVER_GHOST_SOCKET=self.path, LOUVER_GHOST_CLAIM=",".join(case.host.claims))
         threading.Thread(target=self.serve, daemon=True).start()
 
     def serve(self):

@@ -77,7 +77,7 @@ expect_clean_log g
 stop_guest g
 
 echo "RAM in the window's GiB, whose huge pages each vCPU has its own entries for:"
-boot_linux g 6.1 1 -m 3200
+boot_linux g 6.1 1 -m 3200 -object memory-backend-ram,id=ram,size=3200M,reserve=off -machine memory-backend=ram
 must louver vm protect g
 sum=$(in_guest g "head -c 8000000 /dev/urandom | tee /tmp/file | md5sum")
 log_dirty_pages g

@@ -1,5 +1,6 @@
 //! A sealed directory as one string of bytes.
 
+use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -13,11 +14,11 @@ use serde_bytes::ByteBuf;
 use walkdir::WalkDir;
 
 use crate::error::{Doing, refuse};
-use crate::manifest::{Patterns, is_inner};
+use crate::manifest::{SealedPaths, is_inner};
 use crate::sealed::MAX_CONTENTS;
 use crate::{PAGE, Result};
 
-const MAX_ITEMS: usize = 10_000;
+pub const MAX_ITEMS: usize = 10_000;
 
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Item {
@@ -29,8 +30,19 @@ pub struct Item {
     pub bytes: Option<ByteBuf>,
 }
 
+/// A file's bytes and time as they were, or None if it was not there.
+pub type Earlier = Option<(Vec<u8>, i64)>;
+
+/// What `gather` is to take.
+pub struct Selection<'a> {
+    pub left_out: &'a SealedPaths,
+    pub max_items: usize,
+    /// By inode, what stands for each file that is being written.
+    pub earlier: HashMap<u64, &'a Earlier>,
+}
+
 /// Parents come first. It follows no link, and passes over sockets.
-pub fn gather(top: &Path, left_out: &Patterns) -> Result<Vec<Item>> {
+pub fn gather(top: &Path, selection: &Selection) -> Result<Vec<Item>> {
     let (mut items, mut total) = (Vec::new(), 0);
     for entry in WalkDir::new(top).min_depth(1).sort_by_file_name() {
         let entry = entry.doing(format_args!("read {top:?}"))?;
@@ -39,21 +51,28 @@ pub fn gather(top: &Path, left_out: &Patterns) -> Result<Vec<Item>> {
         if about.is_symlink() {
             refuse!("{path:?} is a link, which a sealed directory cannot hold");
         }
-        if !about.is_dir() && (!about.is_file() || left_out.has_path(inner)) {
+        let earlier = selection.earlier.get(&about.ino()).map(|it| it.as_ref());
+        if !about.is_dir()
+            && (!about.is_file() || selection.left_out.has_path(inner) || earlier == Some(None))
+        {
             continue;
         }
-        total += about.len();
-        if total > MAX_CONTENTS as u64 || items.len() == MAX_ITEMS {
+        let earlier = earlier.flatten();
+        total += earlier.map_or(about.len(), |(bytes, _)| bytes.len() as u64);
+        if total > MAX_CONTENTS as u64 || items.len() == selection.max_items {
             refuse!("a sealed directory holds at most 256 MiB, in {MAX_ITEMS} files");
         }
-        let bytes = about.is_file().then(|| fs::read(path)).transpose();
+        let bytes = about
+            .is_file()
+            .then(|| earlier.map_or_else(|| fs::read(path), |(bytes, _)| Ok(bytes.clone())))
+            .transpose();
         items.push(Item {
             path: inner.as_os_str().as_bytes().to_vec().into(),
             mode: about.mode() & 0o777,
             modified: if about.is_dir() {
                 0
             } else {
-                about.mtime().max(0) as u64
+                earlier.map_or(about.mtime(), |(_, time)| *time).max(0) as u64
             },
             bytes: bytes.doing(format_args!("read {path:?}"))?.map(Into::into),
         });

@@ -14,12 +14,13 @@ pub type Lie = &'static str;
 type Checked<T = ()> = Result<T, Lie>;
 
 pub const MAX_PATH: usize = PATH_MAX as usize - 1;
-const MAX_OPEN: usize = 64;
+const MAX_OPEN: usize = 4096;
 const KINDS: [mode_t; 7] = [
     S_IFREG, S_IFDIR, S_IFLNK, S_IFIFO, S_IFSOCK, S_IFCHR, S_IFBLK,
 ];
 /// Any other error reaches the ghost as EIO.
-const FILE_ERRORS: [Errno; 23] = [
+const FILE_ERRORS: [Errno; 24] = [
+    EOPNOTSUPP,
     EPERM,
     ENOENT,
     EINTR,
@@ -55,6 +56,7 @@ const NETWORK_ERRORS: [Errno; 9] = [
     ECONNREFUSED,
     EHOSTUNREACH,
 ];
+const LOCK_ERRORS: [Errno; 6] = [EAGAIN, EACCES, EINVAL, ENOLCK, EOVERFLOW, EOPNOTSUPP];
 const LAST_ERRNO: Errno = EHWPOISON;
 
 /// The counts of a handle's two streams.
@@ -106,6 +108,14 @@ fn check_status(status: &Status) -> Checked {
     )
 }
 
+fn check_lock(lock: &RangeLock, holder: i32) -> Checked {
+    let is_range = i32::from(lock.whence) == SEEK_SET && lock.start >= 0 && lock.length >= 0;
+    require(
+        is_range && matches!(lock.kind.into(), F_RDLCK | F_WRLCK) && holder >= -1,
+        "an impossible lock",
+    )
+}
+
 fn tame(errno: Errno, allowed: &[Errno]) -> Checked<Errno> {
     require(
         (1..=LAST_ERRNO).contains(&errno),
@@ -134,14 +144,22 @@ pub fn check_reply(request: &Request, reply: Reply, payload: &[u8]) -> Checked<R
     let mut sizes = 0..=0;
     match (request, &reply) {
         (_, Reply::Failed(errno)) if payload.is_empty() => {
-            let allowed = if matches!(request, R::Connect { .. }) {
-                &NETWORK_ERRORS[..]
-            } else {
-                &FILE_ERRORS
+            let allowed = match request {
+                R::Connect { .. } => &NETWORK_ERRORS[..],
+                R::LockFile { .. } | R::LockRange { .. } => &LOCK_ERRORS,
+                _ => &FILE_ERRORS,
             };
             return tame(*errno, allowed).map(Reply::Failed);
         }
-        (R::Open { .. } | R::Status(_), Reply::Status(status)) => check_status(status)?,
+        (R::Open { .. } | R::Status(_) | R::Changed(_), Reply::Status(status)) => {
+            check_status(status)?
+        }
+        (R::Put { .. }, Reply::Written { count, end }) => {
+            require(*count > 0 && *end <= i64::MAX as u64, "an impossible write")?
+        }
+        (R::LockRange { is_test: true, .. }, Reply::Locked(lock, holder)) => {
+            check_lock(lock, *holder)?
+        }
         (R::Connect { address, .. }, Reply::Connected(own))
             if address.is_ipv4() == own.is_ipv4() => {}
         (R::Digest(_), Reply::Digest(_)) => sizes = 0..=HEAD,
@@ -154,8 +172,24 @@ pub fn check_reply(request: &Request, reply: Reply, payload: &[u8]) -> Checked<R
                 .find(|(it, ..)| *it == u64::from(*control));
             sizes = known.map_or(sizes, |(_, _, gives)| *gives..=*gives);
         }
-        (R::Open { .. } | R::Status(_) | R::Connect { .. } | R::Digest(_) | R::ReadLink(_), _)
-        | (_, Reply::Failed(_) | Reply::Status(_) | Reply::Connected(_) | Reply::Digest(_)) => {
+        (
+            R::Open { .. }
+            | R::Status(_)
+            | R::Connect { .. }
+            | R::Digest(_)
+            | R::ReadLink(_)
+            | R::Put { .. },
+            _,
+        )
+        | (
+            _,
+            Reply::Failed(_)
+            | Reply::Status(_)
+            | Reply::Connected(_)
+            | Reply::Digest(_)
+            | Reply::Written { .. }
+            | Reply::Locked(..),
+        ) => {
             return Err("an answer of the wrong kind");
         }
         (_, Reply::Done) => {}
@@ -226,6 +260,14 @@ pub fn check_hello(hello: &Hello) -> Checked {
     require(
         is_sound && !is_system(home.as_ref()),
         "HOME must be a plain, absolute path outside the system's directories",
+    )?;
+    require(
+        hello
+            .zone
+            .iter()
+            .chain(&hello.installed)
+            .all(|it| it.len() <= 256),
+        "the name of a zone or a locale is too long",
     )?;
     hello.standard.iter().try_for_each(check_status)
 }

@@ -16,7 +16,7 @@ use louver_linux::trace::tracee::{Tracee, Until};
 use crate::Result;
 use crate::error::{Doing, refuse};
 use crate::layout::{self, ENROLLED, Layout, Place, TERMINAL, Tree};
-use crate::manifest::{Channel, Patterns, is_inner, is_name};
+use crate::manifest::{Channel, Patterns, from_home, is_inner, is_name};
 use crate::worker::filter::is_known;
 
 #[derive(Default)]
@@ -25,6 +25,8 @@ struct Findings {
     files: BTreeSet<PathBuf>,
     channels: BTreeSet<Channel>,
     lacking: BTreeSet<String>,
+    /// Inside the sealed directory.
+    changed: BTreeSet<PathBuf>,
 }
 
 /// As TOML takes it.
@@ -70,6 +72,7 @@ impl Findings {
                     Channel::Read
                 })
             }
+            Place::Sealed(inner) if is_changed => _ = self.changed.insert(inner),
             // The second test leaves out what the worker makes itself.
             Place::Own
                 if path.is_file()
@@ -87,20 +90,26 @@ impl Findings {
         let (call, here) = (tracee.registers()?, AT_FDCWD as u64);
         let changes = |flags: u64| flags as c_int & (O_ACCMODE | O_CREAT | O_TRUNC) != 0;
         match (call.orig_rax as c_long, call.rdi as c_int) {
-            (SYS_execve | SYS_stat | SYS_lstat | SYS_access, _) => {
+            (SYS_execve | SYS_stat | SYS_lstat | SYS_access | SYS_readlink | SYS_chdir, _) => {
                 self.note_path(tracee, here, call.rdi, false)
             }
             (SYS_open, _) => self.note_path(tracee, here, call.rdi, changes(call.rsi)),
             (SYS_openat, _) => self.note_path(tracee, call.rdi, call.rsi, changes(call.rdx)),
-            (SYS_creat | SYS_mkdir | SYS_unlink | SYS_rename | SYS_chmod | SYS_chown, _) => {
-                self.note_path(tracee, here, call.rdi, true)
+            (SYS_rename | SYS_link, _) => [call.rdi, call.rsi]
+                .into_iter()
+                .for_each(|path| self.note_path(tracee, here, path, true)),
+            (SYS_renameat | SYS_renameat2 | SYS_linkat, _) => {
+                self.note_path(tracee, call.rdi, call.rsi, true);
+                self.note_path(tracee, call.rdx, call.r10, true);
             }
             (
-                SYS_mkdirat | SYS_unlinkat | SYS_renameat | SYS_renameat2 | SYS_fchmodat
-                | SYS_fchownat | SYS_utimensat,
+                SYS_creat | SYS_mkdir | SYS_rmdir | SYS_unlink | SYS_chmod | SYS_chown | SYS_lchown,
                 _,
-            ) => self.note_path(tracee, call.rdi, call.rsi, true),
-            (SYS_newfstatat | SYS_statx | SYS_faccessat | SYS_faccessat2, _) => {
+            ) => self.note_path(tracee, here, call.rdi, true),
+            (SYS_mkdirat | SYS_unlinkat | SYS_fchmodat | SYS_fchownat | SYS_utimensat, _) => {
+                self.note_path(tracee, call.rdi, call.rsi, true)
+            }
+            (SYS_newfstatat | SYS_statx | SYS_faccessat | SYS_faccessat2 | SYS_readlinkat, _) => {
                 self.note_path(tracee, call.rdi, call.rsi, false)
             }
             (SYS_copy_file_range, from) => {
@@ -157,7 +166,7 @@ impl Findings {
         words: &[OsString],
     ) -> String {
         let mut lines = vec![
-            "# Drafted from one run. Settle each line that says DECIDE.".into(),
+            "# Drafted from one run. It starts closed: the guest gets only the status, and can change nothing.".into(),
             "version = 1".into(),
             format!("name = {}", quoted(name)),
         ];
@@ -165,6 +174,8 @@ impl Findings {
             "# DECIDE: without a `sealed` directory, the guest has all of its files.".into(),
             |it| format!("sealed = {}", quoted(it)),
         ));
+        let changed = Vec::from_iter(self.changed.iter().map(|it| it.to_string_lossy()));
+        lines.extend(sealed.map(|_| format!("frozen = [\"**/*\"] # DECIDE: what this leaves out, the guest can have the program overwrite. The run changed {}.", quoted(changed))));
         lines.extend(
             self.lacking
                 .iter()
@@ -194,7 +205,10 @@ impl Findings {
                 .map(|it| format!("{it:?}").to_lowercase()),
         );
         lines.push(format!(
-            "channels = {} # DECIDE: the guest sees all that passes these.",
+            "# DECIDE: the run used the channels {}.\n\
+             # The guest sees all that passes one, and with `read` it supplies each file that is not enrolled or sealed,\n\
+             # such as the start-up scripts that an interpreter would run. `guest_paths` gives single files instead.\n\
+             channels = []",
             quoted(channels)
         ));
 
@@ -255,6 +269,8 @@ fn find_program(word: &OsStr) -> Result<PathBuf> {
 
 /// The process must have one thread. The program's output goes to standard error.
 pub fn learn(sealed: Option<&Path>, command: &[OsString]) -> Result<String> {
+    let home = PathBuf::from(std::env::var_os("HOME").unwrap_or("/".into()));
+    let sealed = sealed.map(|it| it.strip_prefix(&home).unwrap_or(from_home(it)));
     let (program, name) = (
         find_program(&command[0])?,
         Path::new(&command[0])
@@ -286,7 +302,6 @@ pub fn learn(sealed: Option<&Path>, command: &[OsString]) -> Result<String> {
         }
         louver_linux::process::leave();
     }
-    let home = PathBuf::from(std::env::var_os("HOME").unwrap_or("/".into()));
     let mut findings = Findings {
         sealed: sealed.map(|it| home.join(it)),
         ..Findings::default()

@@ -36,6 +36,14 @@ pub type Readiness = std::result::Result<(), String>;
 pub struct Unseal(pub Option<Key>);
 
 #[derive(Serialize, Deserialize)]
+pub struct Surroundings {
+    /// The program's whole environment, each as `NAME=VALUE`.
+    pub variables: Vec<Bytes>,
+    /// The host's files of the zone and the locales that it names.
+    pub files: Vec<(std::path::PathBuf, serde_bytes::ByteBuf)>,
+}
+
+#[derive(Serialize, Deserialize)]
 pub struct Start {
     pub id: u64,
     /// With the command as the manifest has spelt it.
@@ -43,6 +51,7 @@ pub struct Start {
     pub use_index: usize,
     pub is_guest_behind: bool,
     pub needs_seat: bool,
+    pub surroundings: Surroundings,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -1,9 +1,12 @@
-//! Checks the variables that choose a time zone or a locale. libc takes a path in each of them, so a value from
+//! Finds zones and locales, and checks the variables that choose a time zone or a locale. libc takes a path in each of them, so a value from
 //! someone who is not trusted may only name what is installed on this machine.
+
+use std::path::{Path, PathBuf};
 
 /// Where libc looks for a zone that is given by name.
 pub const ZONES: &str = "/usr/share/zoneinfo/";
 pub const LOCAL_ZONE: &str = "/etc/localtime";
+const LOCALES: &str = "/usr/lib/locale";
 const MAX_NAME: usize = 255;
 
 fn is_plain(value: &[u8], punctuation: &[u8]) -> bool {
@@ -42,6 +45,48 @@ pub fn is_harmless(name: &[u8], value: &[u8]) -> bool {
     } else {
         is_locale_name(value)
     }
+}
+
+/// The file of a zone that `zone_name` has given, if this machine has one. A POSIX rule needs none.
+pub fn zone_file(name: &str) -> Option<PathBuf> {
+    Some(Path::new(ZONES).join(name)).filter(|path| path.is_file())
+}
+
+/// The directory or the archive in which this machine has a locale whose name has been checked.
+pub fn locale_place(name: &str) -> Option<PathBuf> {
+    // glibc also looks for `de_DE.UTF-8@euro` as `de_DE.utf8@euro`, which is how it installs it.
+    let (start, modifier) = name.split_at(name.find('@').unwrap_or(name.len()));
+    let plain = start
+        .split_once('.')
+        .map_or(name.into(), |(language, codeset)| {
+            format!(
+                "{language}.{}{modifier}",
+                codeset
+                    .replace(|c: char| !c.is_ascii_alphanumeric(), "")
+                    .to_lowercase()
+            )
+        });
+    let archive = Path::new(LOCALES).join("locale-archive");
+    let is_archived = |archive: &PathBuf| {
+        archived_names(archive)
+            .is_ok_and(|all| all.split(|it| *it == 0).any(|it| it == plain.as_bytes()))
+    };
+    let directories = [name, &plain].map(|it| Path::new(LOCALES).join(it));
+    (directories
+        .into_iter()
+        .find(|it| it.join("LC_CTYPE").is_file()))
+    .or(Some(archive).filter(is_archived))
+}
+
+/// The sixth and seventh words of an archive's header say where its names are, each of which ends in a NUL.
+fn archived_names(archive: &Path) -> std::io::Result<Vec<u8>> {
+    use std::os::unix::fs::FileExt;
+    let (file, mut header) = (std::fs::File::open(archive)?, [[0; 4]; 7]);
+    file.read_exact_at(header.as_flattened_mut(), 0)?;
+    let [.., offset, size] = header.map(u32::from_le_bytes);
+    let mut names = vec![0; size.min(1 << 20) as usize];
+    file.read_exact_at(&mut names, offset.into())
+        .map(|()| names)
 }
 
 /// glibc's categories, each with its variable.

@@ -68,7 +68,9 @@ pub fn run(top: &Path, command: GhostCommand, json: bool) -> Result<Verdict> {
             } else {
                 Import::Restore { backup, sealed }
             };
-            shelf(&vm)?.import(&group, uid, &from.map_or(restore, Import::Directory))?;
+            let imported =
+                shelf(&vm)?.import(&group, uid, &from.map_or(restore, Import::Directory))?;
+            return Ok(show(&imported, json, Verdict::Good));
         }
         GhostCommand::Export {
             owner: Owner { vm, group, uid },

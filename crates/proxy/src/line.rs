@@ -91,6 +91,12 @@ impl Line {
     }
 }
 
+impl Read for &Line {
+    fn read(&mut self, buffer: &mut [u8]) -> Result<usize> {
+        (&self.socket).read(buffer)
+    }
+}
+
 impl AsFd for Line {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()

@@ -9,10 +9,14 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::{self as unix, DirBuilderExt, FileExt, MetadataExt, PermissionsExt};
 use std::path::Path;
 
-use rustix::fs::{Access, AtFlags, CWD, Dir, Mode, OFlags, RenameFlags, Timespec, Timestamps};
+use rustix::fs::{
+    Access, AtFlags, CWD, Dir, FallocateFlags, Mode, OFlags, RenameFlags, Timespec, Timestamps,
+};
 use rustix::io::Errno;
 use socket2::{Domain, Socket, Type};
 
+use crate::files::{self, Owners};
+use crate::line::lock;
 use crate::streams::Streams;
 use crate::wire::{HEAD, LIMITS, Reply, Request, Status, TERMINAL_CONTROLS, Target};
 
@@ -132,7 +136,12 @@ fn change_times(streams: &Streams, target: Target, times: [(i64, u32); 2]) -> Re
     }?)
 }
 
-pub fn serve(streams: &Streams, request: Request, payload: &[u8]) -> Result<Answer> {
+pub fn serve(
+    streams: &Streams,
+    owners: &mut Owners,
+    request: Request,
+    payload: &[u8],
+) -> Result<Answer> {
     use Request::*;
     let only = |reply| Ok((reply, Vec::new()));
     let bytes = |bytes| Ok((Reply::Done, bytes));
@@ -179,6 +188,38 @@ pub fn serve(streams: &Streams, request: Request, payload: &[u8]) -> Result<Answ
             return bytes(control_terminal(&*streams.file(handle)?, control, payload)?);
         }
         Digest(name) => return digest(path(&name)),
+        Changed(handle) => {
+            let changed = files::changed(
+                &*streams.file(handle)?,
+                &mut lock(&*streams.version(handle)?),
+            )?;
+            return only(changed.map_or(Reply::Done, Reply::Status));
+        }
+        Put { handle, position } => {
+            return only(files::put(&*streams.file(handle)?, position, payload)?);
+        }
+        LockRange {
+            handle,
+            owner,
+            is_test,
+            lock,
+        } => return only(owners.lock_range(&*streams.file(handle)?, owner, is_test, lock)?),
+        LockFile { handle, operation } => files::lock_file(&*streams.file(handle)?, operation),
+        Unlock { owner, file } => {
+            owners.unlock(owner, file);
+            Ok(())
+        }
+        Allocate {
+            handle,
+            mode,
+            offset,
+            length,
+        } => Ok(rustix::fs::fallocate(
+            streams.file(handle)?,
+            FallocateFlags::from_bits_retain(mode),
+            offset,
+            length,
+        )?),
         Connect {
             handle,
             address,

@@ -2,19 +2,22 @@
 
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::io::{self, Result, Seek, SeekFrom, Write};
-use std::os::fd::OwnedFd;
+use std::io::{self, Result, Write};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::Duration;
 use std::{env, thread};
 
-use rustix::process::{getegid, geteuid, umask};
+use louver_linux::{locale, passing};
+use rustix::process::{Resource, Rlimit, getegid, geteuid, getrlimit, setrlimit, umask};
 use socket2::{Domain, SockAddr, Socket, Type};
 
-use crate::line::{Line, lock};
+use crate::files::Owners;
+use crate::line::{Line, lock, write_frame};
 use crate::streams::{Streams, errno};
 use crate::wire::*;
 use crate::{requests, signals};
@@ -22,6 +25,7 @@ use crate::{requests, signals};
 const SOCKET_VARIABLE: &str = "LOUVER_GHOST_SOCKET";
 const FAILED: u8 = 1;
 const UNSUPPORTED: u8 = 3;
+const BETWEEN_TRIES: Duration = Duration::from_millis(200);
 
 type Heard = Result<(FromHost, Vec<u8>)>;
 
@@ -56,7 +60,50 @@ fn user() -> User {
     }
 }
 
-fn hello(command: Vec<OsString>, streams: &Streams) -> Result<Hello> {
+fn local_zone() -> Option<String> {
+    let target = fs::read_link(locale::LOCAL_ZONE)
+        .ok()
+        .map(|it| it.to_string_lossy().into_owned());
+    let linked = target.and_then(|it| Some(it.split_once("zoneinfo/")?.1.to_owned()));
+    let zone = linked.or_else(|| Some(fs::read_to_string("/etc/timezone").ok()?.trim().to_owned()));
+    zone.filter(|it| !it.ends_with("UTC"))
+}
+
+/// Of the zones and locales that the environment names, and the local zone.
+fn installed(zone: Option<&str>) -> Vec<String> {
+    let named = env::vars_os().filter(|(name, _)| locale::is_variable(name.as_encoded_bytes()));
+    let values = named
+        .filter_map(|(_, value)| value.into_string().ok())
+        .chain(zone.map(Into::into));
+    let names = values.map(|value| {
+        String::from_utf8_lossy(locale::zone_name(value.as_bytes()).unwrap_or(value.as_bytes()))
+            .into_owned()
+    });
+    names
+        .filter(|name| {
+            locale::zone_file(name)
+                .or_else(|| locale::locale_place(name))
+                .is_some()
+        })
+        .collect()
+}
+
+fn environment() -> Vec<u8> {
+    env::vars_os()
+        .flat_map(|(name, value)| [name.into_vec(), b"=".into(), value.into_vec(), vec![0]])
+        .flatten()
+        .collect()
+}
+
+fn greet(line: &Line, is_unix: bool, hello: &Hello) -> Result<()> {
+    let mut greeting = Vec::new();
+    write_frame(&mut greeting, &GREETING, &[])?;
+    let token = io::pipe()?.0;
+    passing::send(line, &greeting, is_unix.then_some(token.as_fd()).as_slice())?;
+    line.send_with(hello, &environment())
+}
+
+fn hello(command: &[OsString], umask: u32, streams: &Streams) -> Result<Hello> {
     use rustix::stdio::{stderr, stdin, stdout};
     let mut standard = [Status::default(); 3];
     for (handle, file) in [stdin(), stdout(), stderr()].into_iter().enumerate() {
@@ -66,16 +113,18 @@ fn hello(command: Vec<OsString>, streams: &Streams) -> Result<Hello> {
     }
     let no_directory =
         |error| io::Error::other(format!("cannot find the working directory: {error}"));
+    let zone = local_zone();
     Ok(Hello {
-        command: command.into_iter().map(OsString::into_vec).collect(),
+        installed: installed(zone.as_deref()),
+        zone,
+        command: command.iter().cloned().map(OsString::into_vec).collect(),
         terminal_type: env::var("TERM").ok(),
         directory: env::current_dir()
             .map_err(no_directory)?
             .into_os_string()
             .into_vec(),
         user: user(),
-        // From now on the ghost's own counts.
-        umask: umask(rustix::fs::Mode::empty()).bits(),
+        umask,
         standard,
     })
 }
@@ -86,7 +135,8 @@ fn listen(line: &Line, streams: &Streams, rest: &Sender<Heard>) -> Result<()> {
         match line.receive()? {
             (FromHost::Data(handle), bytes) => streams.write(handle, Some(bytes))?,
             (FromHost::End(handle), _) => streams.write(handle, None)?,
-            (FromHost::Want(handle, count), _) => streams.want(handle, count)?,
+            (FromHost::Want(handle, count), _) => streams.want(handle, Some(count))?,
+            (FromHost::Peek(handle), _) => streams.want(handle, None)?,
             (FromHost::Close(handle), _) => streams.close(handle)?,
             other => drop(rest.send(Ok(other))),
         }
@@ -96,6 +146,7 @@ fn listen(line: &Line, streams: &Streams, rest: &Sender<Heard>) -> Result<()> {
 struct Session {
     line: Arc<Line>,
     streams: Arc<Streams>,
+    owners: Owners,
     is_quiet: bool,
     /// A terminal, and its modes before the program changed them.
     terminal: Option<(Arc<File>, Vec<u8>)>,
@@ -109,13 +160,14 @@ impl Session {
         {
             self.terminal = Some((file, modes));
         }
-        let (reply, payload) = requests::serve(&self.streams, request, payload)
+        let (reply, payload) = requests::serve(&self.streams, &mut self.owners, request, payload)
             .unwrap_or_else(|error| (Reply::Failed(errno(&error)), Vec::new()));
         // The listener hears why, if the host has gone.
         let _ = self.line.send_with(&FromGuest::Reply(reply), &payload);
     }
 
-    fn serve(&mut self, heard: &Receiver<Heard>) -> Result<Ending> {
+    /// None if the host is too busy to start the program now.
+    fn serve(&mut self, heard: &Receiver<Heard>) -> Result<Option<Ending>> {
         let gone = |_| {
             io::Error::other(
                 "the host's daemon or worker has gone, or this guest has been moved; sealed files are as they were last saved",
@@ -124,19 +176,23 @@ impl Session {
         loop {
             match heard.recv().map_err(io::Error::other)?.map_err(gone)? {
                 (FromHost::Request(request), payload) => self.answer(request, &payload),
-                (FromHost::Started(text), _) if !self.is_quiet => say(&text),
+                (FromHost::Started(text), _) => {
+                    // Until now, a signal ends the proxy itself, and with it a wait for room on the host.
+                    signals::forward(self.line.clone())?;
+                    if !self.is_quiet {
+                        say(&text);
+                    }
+                }
                 (FromHost::Warning(text), _) => say(&text),
+                (FromHost::Busy, _) => return Ok(None),
                 (FromHost::Refused(text), _) => return Err(io::Error::other(text)),
                 (FromHost::Ended(ending, consumed), _) => {
-                    let mut input = File::from(rustix::stdio::stdin().try_clone_to_owned()?);
-                    if input.metadata()?.is_file() {
-                        input.seek(SeekFrom::Current(consumed as i64))?;
-                    }
+                    self.streams.leave_rest_of_input(consumed)?;
                     return match lock(&self.streams.lost_output).take() {
                         Some(error) => Err(io::Error::other(format!(
                             "cannot write the program's output: {error}"
                         ))),
-                        None => Ok(ending),
+                        None => Ok(Some(ending)),
                     };
                 }
                 _ => {}
@@ -145,18 +201,24 @@ impl Session {
     }
 }
 
-fn converse(socket: OwnedFd, is_quiet: bool, command: Vec<OsString>) -> Result<Ending> {
+fn converse(
+    socket: OwnedFd,
+    is_unix: bool,
+    is_quiet: bool,
+    command: &[OsString],
+    umask: u32,
+) -> Result<Option<Ending>> {
     let line = Arc::new(Line::new(socket, LIMITS));
     let streams = Arc::new(Streams::new(line.clone()));
-    let hello = hello(command, &streams)?;
+    let hello = hello(command, umask, &streams)?;
     // A host that refuses at once says why.
-    let _ = line.send(&GREETING).and_then(|()| line.send(&hello));
-    signals::forward(line.clone())?;
+    let _ = greet(&line, is_unix, &hello);
 
     let (sender, heard) = mpsc::channel();
     let mut session = Session {
         line: line.clone(),
         streams: streams.clone(),
+        owners: Owners::default(),
         is_quiet,
         terminal: None,
     };
@@ -177,32 +239,50 @@ pub fn run(socket: Option<PathBuf>, is_quiet: bool, command: Vec<OsString>) -> u
         say("a ghost's arguments have at most 128 KiB");
         return FAILED;
     }
+    if environment().len() > LIMITS.payload {
+        say("a ghost's environment has at most 1 MiB");
+        return FAILED;
+    }
     let socket = socket.or(env::var_os(SOCKET_VARIABLE).map(Into::into));
-    let connection = match connect(socket.as_ref()) {
-        Ok(connection) => connection,
-        Err(error) => {
-            let (place, more) = match socket {
-                Some(path) => (format!("{path:?}"), ""),
-                None => (
-                    format!("the host's vsock port {VSOCK_PORT}"),
-                    ", and this VM needs a vsock device",
-                ),
-            };
-            say(&format!(
-                "no daemon answers at {place}: {error}; the host must run `louver ghost daemon`{more}"
-            ));
-            return UNSUPPORTED;
-        }
-    };
-    match converse(connection, is_quiet, command) {
-        Ok(Ending::Exited(status)) => status,
-        Ok(Ending::Killed(signal)) => {
-            signals::die_of(signal);
-            128u8.wrapping_add(signal as u8)
-        }
-        Err(error) => {
-            say(&error.to_string());
-            FAILED
+    // From now on the ghost's own counts.
+    let umask = umask(rustix::fs::Mode::empty()).bits();
+    // The proxy holds the open files of all the ghost's processes.
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: maximum,
+            maximum,
+        },
+    );
+    loop {
+        let connection = match connect(socket.as_ref()) {
+            Ok(connection) => connection,
+            Err(error) => {
+                let (place, more) = match socket {
+                    Some(path) => (format!("{path:?}"), ""),
+                    None => (
+                        format!("the host's vsock port {VSOCK_PORT}"),
+                        ", and this VM needs a vsock device",
+                    ),
+                };
+                say(&format!(
+                    "no daemon answers at {place}: {error}; the host must run `louver ghost daemon`{more}"
+                ));
+                return UNSUPPORTED;
+            }
+        };
+        match converse(connection, socket.is_some(), is_quiet, &command, umask) {
+            Ok(None) => thread::sleep(BETWEEN_TRIES),
+            Ok(Some(Ending::Exited(status))) => return status,
+            Ok(Some(Ending::Killed(signal))) => {
+                signals::die_of(signal);
+                return 128u8.wrapping_add(signal as u8);
+            }
+            Err(error) => {
+                say(&error.to_string());
+                return FAILED;
+            }
         }
     }
 }

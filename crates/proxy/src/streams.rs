@@ -11,12 +11,18 @@ use std::thread;
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 
+use crate::files::Version;
 use crate::line::{Line, lock};
+use crate::peeking::{self, Progress};
 use crate::signals;
 use crate::wire::{CHUNK, Errno, FromGuest, Handle};
 
 struct Held {
     file: Arc<File>,
+    /// Of a file that the host keeps a copy of.
+    version: Arc<Mutex<Option<Version>>>,
+    /// Of a stream that is only peeked at.
+    peeked: Arc<Mutex<Progress>>,
     /// With what wakes the reader when the file is closed.
     credit: Option<(Sender<u32>, Arc<OwnedFd>)>,
     /// None in the queue is the stream's end.
@@ -44,6 +50,7 @@ fn pump_in(
     mut file: &File,
     credits: &Receiver<u32>,
     closed: &OwnedFd,
+    peeked: Option<&Mutex<Progress>>,
 ) -> Result<()> {
     // Reading ahead must not move an offset that the shell shares.
     let mut offset = file
@@ -61,6 +68,7 @@ fn pump_in(
             };
             credit += more as usize;
         }
+        peeked.map_or(Ok(()), |it| lock(it).take_up_to(file, u64::MAX))?;
         let mut both = [
             PollFd::new(&file, PollFlags::IN),
             PollFd::new(closed, PollFlags::IN),
@@ -73,15 +81,22 @@ fn pump_in(
         }
         let read = match offset {
             Some(offset) => file.read_at(&mut buffer, offset),
+            None if peeked.is_some() => peeking::peek(file, &mut buffer),
             None => file.read(&mut buffer),
         };
         let count = match read {
             Err(error) if is_transient(&error) => continue,
-            Ok(0) => return line.send(&FromGuest::End(handle, None)),
+            Ok(0) => {
+                return signals::flush().and_then(|()| line.send(&FromGuest::End(handle, None)));
+            }
             read => read?,
         };
+        peeked.inspect(|it| lock(it).sent += count as u64);
         line.send_with(&FromGuest::Data(handle), &buffer[..count])?;
-        (credit, offset) = (credit - count, offset.map(|it| it + count as u64));
+        (credit, offset) = (
+            if peeked.is_some() { 0 } else { credit - count },
+            offset.map(|it| it + count as u64),
+        );
     }
 }
 
@@ -121,6 +136,8 @@ impl Streams {
             handle,
             Held {
                 file,
+                version: Arc::default(),
+                peeked: Arc::default(),
                 credit: None,
                 output: None,
             },
@@ -139,22 +156,39 @@ impl Streams {
         self.with(handle, |held| Ok(held.file.clone()))
     }
 
-    pub fn want(&self, handle: Handle, count: u32) -> Result<()> {
+    pub fn version(&self, handle: Handle) -> Result<Arc<Mutex<Option<Version>>>> {
+        self.with(handle, |held| Ok(held.version.clone()))
+    }
+
+    /// At the end, when the ghost has read so much of its standard input.
+    pub fn leave_rest_of_input(&self, consumed: u64) -> Result<()> {
+        self.with(0, |held| match held.file.metadata()?.is_file() {
+            true => (&*held.file).seek_relative(consumed as i64),
+            false if consumed > 0 => lock(&held.peeked).take_up_to(&held.file, consumed),
+            false => Ok(()),
+        })
+    }
+
+    /// With no count, it is for one peek.
+    pub fn want(&self, handle: Handle, count: Option<u32>) -> Result<()> {
         self.with(handle, |held| {
             if held.credit.is_none() {
                 let (sender, credits) = mpsc::channel();
                 let closed = Arc::new(eventfd(0, EventfdFlags::CLOEXEC)?);
                 held.credit = Some((sender, closed.clone()));
                 let (line, file) = (self.line.clone(), held.file.clone());
+                let peeked = count.is_none().then(|| held.peeked.clone());
                 spawn(move || {
-                    if let Err(error) = pump_in(&line, handle, &file, &credits, &closed) {
+                    if let Err(error) =
+                        pump_in(&line, handle, &file, &credits, &closed, peeked.as_deref())
+                    {
                         let _ = line.send(&FromGuest::End(handle, Some(errno(&error))));
                     }
                 })?;
             }
             held.credit
                 .iter()
-                .for_each(|(sender, _)| _ = sender.send(count));
+                .for_each(|(sender, _)| _ = sender.send(count.unwrap_or(CHUNK as u32)));
             Ok(())
         })
     }

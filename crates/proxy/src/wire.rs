@@ -7,8 +7,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::line::Limits;
 
-/// A proxy's first message.
-pub const GREETING: (u32, u32) = (u32::from_le_bytes(*b"LGHO"), 1);
+/// A proxy's first message. Over a Unix socket a descriptor comes with it, which no relay of bytes passes on. So the
+/// host can tell that the socket's credentials are the proxy's own.
+pub const GREETING: (u32, u32) = (u32::from_le_bytes(*b"LGHO"), 2);
+/// Holds the codes, apart by commas, with which a user claims what the host's operator has imported.
+pub const CLAIM_VARIABLE: &str = "LOUVER_GHOST_CLAIM";
 /// Below 1024, or any user of the host could answer guests while the daemon is down.
 pub const VSOCK_PORT: u32 = 976;
 pub const LIMITS: Limits = Limits {
@@ -81,6 +84,7 @@ pub struct User {
     pub host_name: String,
 }
 
+/// Its payload is the environment, in which each `NAME=VALUE` ends in a NUL.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hello {
     pub command: Vec<Bytes>,
@@ -89,12 +93,35 @@ pub struct Hello {
     pub user: User,
     pub umask: u32,
     pub standard: [Status; 3],
+    /// The zone that /etc/localtime stands for, unless that is UTC or unknown.
+    pub zone: Option<String>,
+    /// The zones and locales, of those that are named, for which the guest has files.
+    pub installed: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Target {
     Handle(Handle),
     Path { path: Bytes, follows: bool },
+}
+
+/// Where in a file a write goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Position {
+    At(u64),
+    End,
+    /// That of a standard stream, which its shell shares.
+    Own,
+}
+
+/// The part of a `struct flock` that means the same on both sides.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RangeLock {
+    pub kind: i16,
+    /// SEEK_SET or SEEK_END.
+    pub whence: i16,
+    pub start: i64,
+    pub length: i64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -166,6 +193,37 @@ pub enum Request {
     },
     /// Of a sealed file. The answer's payload is its start.
     Digest(Bytes),
+    /// Answered by `Done` if the file is as it was when this was last asked, and otherwise by its `Status`.
+    Changed(Handle),
+    /// One write of the payload, which may fall short. Answered by `Written`.
+    Put {
+        handle: Handle,
+        position: Position,
+    },
+    Allocate {
+        handle: Handle,
+        mode: u32,
+        offset: u64,
+        length: u64,
+    },
+    /// `flock`. No request for a lock waits.
+    LockFile {
+        handle: Handle,
+        operation: i32,
+    },
+    /// With an owner, it is that ghost process's POSIX lock, and otherwise the handle's own. A test is answered by
+    /// `Locked`, or by `Done` if nothing stands in the way.
+    LockRange {
+        handle: Handle,
+        owner: Option<i32>,
+        is_test: bool,
+        lock: RangeLock,
+    },
+    /// Ends a process's POSIX locks on the file of that device and inode.
+    Unlock {
+        owner: i32,
+        file: (u64, u64),
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -176,6 +234,13 @@ pub enum Reply {
     /// With the socket's own address.
     Connected(SocketAddr),
     Digest([u8; 32]),
+    /// So many bytes. `end` is where they end, after a write at the file's end.
+    Written {
+        count: u32,
+        end: u64,
+    },
+    /// With its holder's process, or -1.
+    Locked(RangeLock, i32),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -212,4 +277,9 @@ pub enum FromHost {
     Refused(String),
     /// Only a guest that has rebooted answers, with a reset.
     Ping,
+    /// The ghost has read all that it was sent of this pipe. The proxy takes that out of the pipe, and sends up to
+    /// `CHUNK` more without taking it out, so that what the ghost never reads is left for the pipe's next reader.
+    Peek(Handle),
+    /// The VM has as many launches as it may. The proxy connects again.
+    Busy,
 }

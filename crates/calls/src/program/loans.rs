@@ -172,9 +172,7 @@ fn each_copy_stays_and_is_held_once() {
     assert!(pool.spilled.chunks.len() > 1);
     for (number, address) in addresses.into_iter().enumerate() {
         // SAFETY: the pool still holds it.
-        assert_eq!(
-            unsafe { At::new(address) }.bytes(value(number).len()),
-            value(number)
-        );
+        let held = unsafe { At::new(address) };
+        assert_eq!(held.bytes(value(number).len()), value(number));
     }
 }

@@ -1,6 +1,7 @@
 //! Decides whether a proxy's command may run, and hands it to a worker.
 
 use std::ffi::OsStr;
+use std::io::Read;
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
@@ -8,21 +9,24 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use louver_proxy::line::{Line, lock};
+use louver_linux::passing;
+use louver_proxy::line::{Line, lock, read_frame};
 use louver_proxy::wire::*;
-use rustix::net::sockopt::{Timeout, set_socket_timeout};
+use rustix::net::sockopt::{Timeout, set_socket_timeout, socket_peercred};
 
 use super::announcement::{Partition, announcement};
+use super::environment::{self, Variables};
 use super::keeper::{Keeper, Visit};
 use super::quota::Account;
 use super::reports;
 use super::tenant::{Group, Tenant};
-use crate::conversation::{check_hello, check_reply};
+use crate::conversation::{check_hello, check_reply, entries};
 use crate::error::{Doing, refuse};
 use crate::layout::Layout;
+use crate::manifest::quoted;
 use crate::orders::{Start, TO_DAEMON, bytes_of};
 use crate::sealed::Header;
-use crate::store::safe::{Proof, Safe};
+use crate::store::safe::{Credentials, Proof, Safe};
 use crate::{Error, PAGES_IN_MIB, Result};
 
 /// For each read and write of a proxy that has not been admitted.
@@ -42,49 +46,89 @@ pub fn be_impatient(proxy: &Line) -> Result<()> {
     set_patience(proxy, Some(PATIENCE))
 }
 
-fn hear_hello(proxy: &Line) -> Result<Hello> {
-    match proxy.receive().doing("understand the proxy")?.0 {
+/// All that a proxy says before it is asked anything.
+pub struct Caller {
+    hello: Hello,
+    variables: Variables,
+    credentials: Credentials,
+}
+
+pub fn hear_hello(proxy: &Line) -> Result<Caller> {
+    let mut first = [0];
+    let (count, descriptors) = passing::receive(proxy, &mut first).doing("understand the proxy")?;
+    match read_frame(first[..count].chain(proxy), LIMITS)
+        .doing("understand the proxy")?
+        .0
+    {
         GREETING => {}
         (magic, version) if magic == GREETING.0 => refuse!(
-            "the proxy speaks version {version}, and the host {}",
+            "the proxy speaks version {version}, and the host {}; copy the host's louver-proxy into this guest",
             GREETING.1
         ),
         _ => refuse!("this is not a proxy of Louver's"),
     }
-    let (hello, _) = proxy.receive().doing("understand the proxy")?;
-    check_hello(&hello)
-        .map(|()| hello)
-        .map_err(|lie| Error::Refused(lie.into()))
+    let (hello, environment): (Hello, _) = proxy.receive().doing("understand the proxy")?;
+    check_hello(&hello).map_err(|lie| Error::Refused(lie.into()))?;
+    let mut variables = environment::parse(&environment);
+    let credentials = Credentials {
+        codes: variables
+            .remove(CLAIM_VARIABLE.as_bytes())
+            .unwrap_or_default(),
+        is_local_user: !descriptors.is_empty()
+            && socket_peercred(proxy).is_ok_and(|peer| peer.uid.as_raw() == hello.user.uid),
+    };
+    Ok(Caller {
+        hello,
+        variables,
+        credentials,
+    })
 }
 
-fn ask_proof(proxy: &Line, path: &Path) -> Result<Proof> {
-    let request = Request::Digest(bytes_of(path));
+fn ask(proxy: &Line, request: &Request) -> Result<(Reply, Vec<u8>)> {
     proxy
         .send(&FromHost::Request(request.clone()))
         .doing("reach the proxy")?;
-    let (reply, head) = loop {
-        match proxy.receive().doing("understand the proxy")? {
-            (FromGuest::Reply(reply), head) => break (reply, head),
-            (FromGuest::Signal(libc::SIGWINCH), _) => {}
-            _ => refuse!("the launch was interrupted"),
-        }
+    let (FromGuest::Reply(reply), payload) = proxy.receive().doing("understand the proxy")? else {
+        refuse!("the guest has lied: an answer of the wrong kind");
     };
-    match check_reply(&request, reply, &head) {
-        Ok(Reply::Digest(digest)) => Ok(Some((digest.into(), head))),
-        Ok(Reply::Failed(libc::ENOENT)) => Ok(None),
-        Ok(Reply::Failed(errno)) => refuse!(
-            "cannot read {path:?}: {}",
-            std::io::Error::from_raw_os_error(errno)
-        ),
-        other => refuse!("the guest has lied: {}", other.err().unwrap_or_default()),
+    match check_reply(request, reply, &payload) {
+        Ok(reply) => Ok((reply, payload)),
+        Err(lie) => refuse!("the guest has lied: {lie}"),
     }
 }
 
+fn ask_proof(proxy: &Line, path: &Path) -> Result<Proof> {
+    match ask(proxy, &Request::Digest(bytes_of(path)))? {
+        (Reply::Digest(digest), head) => Ok(Some((digest.into(), head))),
+        (Reply::Failed(errno), _) if errno != libc::ENOENT => refuse!(
+            "cannot read {path:?}: {}",
+            std::io::Error::from_raw_os_error(errno)
+        ),
+        _ => Ok(None),
+    }
+}
+
+/// Whether the guest has anything in its own directory of that name, or may have.
+fn has_own_files(proxy: &Line, directory: &Path) -> Result<bool> {
+    let (reply, listing) = ask(proxy, &Request::List(bytes_of(directory)))?;
+    let is_file =
+        |(kind, name): &(u8, &[u8])| !matches!(*name, b"." | b"..") && *kind != libc::DT_SOCK;
+    Ok(match reply {
+        Reply::Failed(errno) => errno != libc::ENOENT,
+        _ => entries(&listing).unwrap_or_default().iter().any(is_file),
+    })
+}
+
 /// It asks again if another launch has replaced the guest's copy meanwhile.
-fn demand_proof(proxy: &Line, safe: &Safe, path: &Path) -> Result<Proof> {
+fn demand_proof(
+    proxy: &Line,
+    safe: &Safe,
+    path: &Path,
+    credentials: &Credentials,
+) -> Result<Proof> {
     loop {
         let (before, proof, after) = (safe.record()?, ask_proof(proxy, path)?, safe.record()?);
-        if after.accepts(&proof) {
+        if after.accepts(&proof, credentials) {
             return Ok(proof);
         }
         if before == after {
@@ -100,6 +144,7 @@ fn shared_worker(
     group: &Arc<Group>,
     user: &User,
     safe: Safe,
+    proxy: &Line,
 ) -> Result<Visit> {
     let slot = tenant.slot(&safe.group, user.uid);
     let mut slot = lock(&slot);
@@ -109,23 +154,34 @@ fn shared_worker(
         .filter(|keeper| Arc::ptr_eq(&keeper.group, group) && keeper.user == *user);
     let visit = match fitting.and_then(Keeper::visit) {
         Some(visit) => visit,
-        None => Keeper::start(tenant, vm, group.clone(), user.clone(), Some(safe))?,
+        None => Keeper::start(tenant, vm, group.clone(), user.clone(), Some(safe), proxy)?,
     };
     *slot = Arc::downgrade(&visit.keeper);
     Ok(visit)
+}
+
+fn program_of(hello: &Hello) -> String {
+    String::from_utf8_lossy(
+        hello.command[0]
+            .rsplit(|byte| *byte == b'/')
+            .next()
+            .unwrap_or_default(),
+    )
+    .into()
 }
 
 fn admit<'a>(
     tenant: &'a Arc<Tenant>,
     vm: Option<i32>,
     proxy: &Line,
-    mut hello: Hello,
+    Caller {
+        mut hello,
+        variables,
+        credentials,
+    }: Caller,
+    shown: &[String],
 ) -> Result<(Visit, Account<'a>, Line)> {
-    let program = hello.command[0]
-        .rsplit(|byte| *byte == b'/')
-        .next()
-        .unwrap_or_default();
-    let program = &String::from_utf8_lossy(program).into_owned();
+    let program = &program_of(&hello);
     let (group, user) = (tenant.group_of(program)?, &hello.user.clone());
     let manifest = &group.manifest;
     let layout = Layout {
@@ -139,6 +195,16 @@ fn admit<'a>(
         &hello.command[1..],
     )?;
     let (rules, mut is_guest_behind) = (manifest.use_at(use_index), false);
+    let launch = environment::Launch {
+        hello: &hello,
+        manifest,
+        rules,
+        layout: &layout,
+        names_in_code: group.names_in_code.as_ref(),
+    };
+    let surroundings = launch.surroundings(&variables)?;
+    let sealed = layout.sealed.as_ref().filter(|_| rules.sealed);
+    let has_own_files = sealed.map_or(Ok(false), |top| has_own_files(proxy, top))?;
     tenant
         .quota
         .set_limit(tenant.shelf.quota_mib()? * PAGES_IN_MIB);
@@ -148,15 +214,26 @@ fn admit<'a>(
     if cache.is_divided() && lock(&tenant.evicted).is_some_and(|when| when.elapsed() < BAN) {
         refuse!("a ghost of this VM has kept others out of the cache; try again in two minutes");
     }
-    if rules.sealed && !shown(&hello).1 {
+    if rules.sealed && hello.command.join(&0).len() > MAX_LOGGED {
         refuse!("a command on sealed files has at most 8 KiB, so that the audit log has all of it");
     }
 
     let visit = if rules.sealed {
         let safe = tenant.shelf.safe(manifest.name(), user.uid);
-        let proof = demand_proof(proxy, &safe, &manifest.sealed_file_under(&user.home))?;
-        let visit = shared_worker(tenant, vm, &group, user, safe)?;
+        let was = safe.record()?;
+        let proof = demand_proof(
+            proxy,
+            &safe,
+            &manifest.sealed_file_under(&user.home),
+            &credentials,
+        )?;
+        let visit = shared_worker(tenant, vm, &group, user, safe, proxy)?;
         for safe in visit.keeper.safe.iter().map(lock) {
+            // An import may have come while this launch waited for its worker, and have made a claim necessary.
+            let now = safe.record()?;
+            if now.claim.is_some() && now.claim != was.claim && !now.accepts(&proof, &credentials) {
+                refuse!("the sealed files have been imported anew as this launch began");
+            }
             proof
                 .iter()
                 .try_for_each(|(digest, _)| safe.confirm(*digest))?;
@@ -168,13 +245,10 @@ fn admit<'a>(
         }
         visit
     } else {
-        Keeper::start(tenant, vm, group.clone(), user.clone(), None)?
+        Keeper::start(tenant, vm, group.clone(), user.clone(), None, proxy)?
     };
     let account = tenant.quota.open(Arc::downgrade(&visit.keeper), true);
-    let (shown, directory) = (
-        shown(&hello).0,
-        String::from_utf8_lossy(&hello.directory).into_owned(),
-    );
+    let directory = String::from_utf8_lossy(&hello.directory).into_owned();
     let fields = [
         ("launch", &account.id as _),
         ("uid", &user.uid as _),
@@ -186,7 +260,11 @@ fn admit<'a>(
 
     proxy
         .send(&FromHost::Started(announcement(
-            program, rules, &layout, &cache,
+            program,
+            rules,
+            &layout,
+            has_own_files,
+            &cache,
         )))
         .doing("reach the proxy")?;
     set_patience(proxy, None)?;
@@ -201,6 +279,7 @@ fn admit<'a>(
         use_index,
         is_guest_behind,
         needs_seat: cache.is_divided(),
+        surroundings,
     };
     visit
         .keeper
@@ -208,34 +287,65 @@ fn admit<'a>(
     Ok((visit, account, Line::new(ours, TO_DAEMON)))
 }
 
-/// As much of a command as is logged, and whether that is all.
-fn shown(hello: &Hello) -> (Vec<String>, bool) {
-    let whole = hello.command.join(&0);
-    let words = whole[..whole.len().min(MAX_LOGGED)].split(|byte| *byte == 0);
-    (
-        words
-            .map(|word| String::from_utf8_lossy(word).into())
-            .collect(),
-        whole.len() <= MAX_LOGGED,
-    )
+/// What is logged of a command: its first 8,192 characters, without what may be a secret. Of a program that no manifest
+/// describes, that is only its name.
+fn shown(tenant: &Tenant, hello: &Hello) -> Vec<String> {
+    let (program, mut room) = (program_of(hello), MAX_LOGGED + 1);
+    let arguments = tenant
+        .group_of(&program)
+        .map(|group| group.manifest.redact(&program, &hello.command[1..]));
+    let words = [String::from_utf8_lossy(&hello.command[0]).into()]
+        .into_iter()
+        .chain(arguments.unwrap_or_default());
+    Vec::from_iter(words.map_while(|word: String| {
+        let kept = String::from_iter(word.chars().take(room.checked_sub(1)?));
+        room -= kept.chars().count() + 1;
+        Some(kept)
+    }))
 }
 
-pub fn attend(tenant: &Arc<Tenant>, vm: Option<i32>, proxy: Line) {
-    let hello = hear_hello(&proxy);
-    let (uid, command) = hello
+/// A refusal quotes the word that it is about, which the log may not show.
+fn redact_reason(reason: &str, command: &[Bytes], shown: &[String]) -> String {
+    let differs =
+        |(index, word): &(usize, &Bytes)| shown.get(*index).is_none_or(|it| it.as_bytes() != *word);
+    let is_quoted = |word: &Bytes| {
+        (0..word.len().clamp(1, 64)).any(|start| {
+            word.get(start..)
+                .is_some_and(|end| reason.contains(&quoted(end)))
+        })
+    };
+    match command
+        .iter()
+        .enumerate()
+        .skip(1)
+        .filter(differs)
+        .any(|(_, word)| is_quoted(word))
+    {
+        true => "the manifest refuses an argument that may hold a secret".into(),
+        false => reason.into(),
+    }
+}
+
+pub fn attend(tenant: &Arc<Tenant>, vm: Option<i32>, proxy: Line, caller: Result<Caller>) {
+    let hello = caller.as_ref().map(|it| it.hello.clone()).ok();
+    let command = hello
         .as_ref()
-        .map(|it| (Some(it.user.uid), shown(it).0))
+        .map(|it| shown(tenant, it))
         .unwrap_or_default();
-    match hello.and_then(|hello| admit(tenant, vm, &proxy, hello)) {
+    match caller.and_then(|caller| admit(tenant, vm, &proxy, caller, &command)) {
         Ok((visit, account, line)) => {
             drop(proxy);
             reports::serve(tenant, visit, &account, &line);
         }
         Err(error) => {
-            let (reason, uid) = (error.to_string(), uid.map_or(-1, i64::from));
+            let (reason, uid) = (
+                error.to_string(),
+                hello.as_ref().map_or(-1, |it| i64::from(it.user.uid)),
+            );
+            let logged = redact_reason(&reason, &hello.unwrap_or_default().command, &command);
             let _ = tenant.shelf.audit(
                 "refused",
-                &[("uid", &uid), ("command", &command), ("reason", &reason)],
+                &[("uid", &uid), ("command", &command), ("reason", &logged)],
             );
             let _ = proxy.send(&FromHost::Refused(reason));
         }

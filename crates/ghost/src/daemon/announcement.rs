@@ -46,9 +46,23 @@ fn may_host_swap() -> bool {
         && !super::cgroups::own().is_some_and(is_forbidden)
 }
 
-pub fn announcement(program: &str, rules: &Use, layout: &Layout, cache: &Partition) -> String {
+/// `has_own_files` says that the guest has files of its own where the ghost has its sealed directory.
+pub fn announcement(
+    program: &str,
+    rules: &Use,
+    layout: &Layout,
+    has_own_files: bool,
+    cache: &Partition,
+) -> String {
     let sealed = layout.sealed.as_ref().filter(|_| rules.sealed);
-    let hidden = sealed.map_or(String::new(), |path| format!(" and {path:?}"));
+    let (hidden, open) = match sealed {
+        None => Default::default(),
+        Some(path) if has_own_files => (
+            " and its sealed files".into(),
+            format!("the guest's own files in {path:?}, which it does not use, and "),
+        ),
+        Some(path) => (format!(" and {path:?}"), String::new()),
+    };
     let names = rules.channels.iter().map(|channel| match channel {
         Channel::Stdin => "input",
         Channel::Stdout => "output",
@@ -75,7 +89,7 @@ pub fn announcement(program: &str, rules: &Use, layout: &Layout, cache: &Partiti
         ""
     };
     format!(
-        "{program}: hidden from this guest: its memory{hidden}; not hidden: its {}; {cache}{unlocked}",
+        "{program}: hidden from this guest: its memory{hidden}; not hidden: {open}its {}; {cache}{unlocked}",
         seen.join(", ")
     )
 }

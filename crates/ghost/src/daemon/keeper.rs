@@ -12,7 +12,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use louver_proxy::line::{Line, lock};
-use louver_proxy::wire::User;
+use louver_proxy::wire::{FromHost, LIMITS, User};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 
@@ -26,7 +26,8 @@ use crate::{Error, PAGE, PAGES_IN_MIB, Result};
 
 /// For a worker to start, or to save its files and end.
 const PATIENCE: Duration = Duration::from_secs(60);
-const PATIENCE_FOR_ROOM: Duration = Duration::from_secs(20);
+/// After so long, a launch that is queued says so.
+const SILENT_WAIT: Duration = Duration::from_secs(30);
 const TICK: Duration = Duration::from_millis(250);
 
 struct State {
@@ -56,16 +57,30 @@ pub struct Visit {
     is_active: bool,
 }
 
-fn charge_room(account: &Account, group: &Group) -> Result<()> {
-    let (pages, since) = (
+/// It waits for as long as its proxy does.
+fn charge_room(account: &Account, group: &Group, proxy: Line) -> Result<()> {
+    let (pages, mut silent_since) = (
         group.enrolment.bytes() / PAGE + group.manifest.room_mib.0 * PAGES_IN_MIB,
-        Instant::now(),
+        Some(Instant::now()),
     );
+    let moment = Timespec {
+        tv_sec: 0,
+        tv_nsec: 10_000_000,
+    };
     loop {
-        match account.charge(pages) {
+        match account.charge_worker(pages) {
             Grant::Granted => return Ok(()),
-            Grant::Wait if since.elapsed() < PATIENCE_FOR_ROOM => {
-                thread::sleep(Duration::from_millis(10))
+            Grant::Wait => {
+                // A proxy says nothing until it has started, so this is its end.
+                if poll(&mut [PollFd::new(&proxy, PollFlags::IN)], Some(&moment)) == Ok(1) {
+                    refuse!("the proxy has gone while it waited for room");
+                }
+                if silent_since
+                    .take_if(|it| it.elapsed() > SILENT_WAIT)
+                    .is_some()
+                {
+                    let _ = proxy.send(&FromHost::Warning("waiting for this VM's other ghosts to end, since they hold its quota of memory".into()));
+                }
             }
             _ => refuse!(
                 "this VM's quota of ghost memory is exhausted: {} needs {} MiB to start; the host's operator can raise it with `louver ghost enroll --quota`",
@@ -170,7 +185,7 @@ impl Keeper {
         self: &Arc<Self>,
         tenant: &Tenant,
         vm: Option<i32>,
-        door: OwnedFd,
+        [door, proxy]: [OwnedFd; 2],
         ready: &mpsc::Sender<Result<()>>,
     ) -> Result<()> {
         let _running = tenant.shelf.mark_running()?;
@@ -181,7 +196,7 @@ impl Keeper {
             .map(|safe| safe.lock())
             .transpose()?;
         let account = tenant.quota.open(Arc::downgrade(self), false);
-        charge_room(&account, &self.group)?;
+        charge_room(&account, &self.group, Line::new(proxy, LIMITS))?;
         let mut command = Command::new("/proc/self/exe");
         command
             .arg0("louver")
@@ -217,7 +232,12 @@ impl Keeper {
         group: Arc<Group>,
         user: User,
         safe: Option<Safe>,
+        proxy: &Line,
     ) -> Result<Visit> {
+        let proxy = proxy
+            .as_fd()
+            .try_clone_to_owned()
+            .doing("keep the proxy's socket")?;
         let (ours, theirs) = UnixStream::pair().doing("make a socket")?;
         [Timeout::Recv, Timeout::Send]
             .into_iter()
@@ -247,7 +267,7 @@ impl Keeper {
             mpsc::channel(),
         );
         let live = move || {
-            let outcome = keeper.keep(&tenant, vm, theirs.into(), &ready);
+            let outcome = keeper.keep(&tenant, vm, [theirs.into(), proxy], &ready);
             lock(&keeper.state).is_retired = true;
             ready.send(outcome)
         };

@@ -4,6 +4,7 @@
 mod admission;
 mod announcement;
 mod cgroups;
+mod environment;
 mod keeper;
 mod quota;
 mod reports;
@@ -43,13 +44,20 @@ enum Caller {
     Vsock(u32),
 }
 
+/// Counts a VM's connections by its clones.
+#[derive(Default)]
+struct Ticket {
+    /// Each connection whose proxy has spoken holds a clone.
+    spoken: Arc<()>,
+}
+
 struct Daemon {
     store: Store,
     cache: Arc<Cache>,
     cgroups: Option<Arc<Cgroups>>,
     tenants: Mutex<HashMap<String, Arc<Tenant>>>,
     /// Each connection holds a clone.
-    tickets: Mutex<HashMap<Caller, Arc<()>>>,
+    tickets: Mutex<HashMap<Caller, Arc<Ticket>>>,
     /// By vsock address. An entry is checked at each use.
     processes: Mutex<HashMap<u32, i32>>,
     last_stranger: Mutex<Option<Instant>>,
@@ -133,15 +141,26 @@ impl Daemon {
         if Arc::strong_count(&ticket) > MAX_CONNECTIONS + 1 {
             // A guest that gives no credit would hold up the thread that accepts every VM.
             let _ = rustix::io::ioctl_fionbio(&proxy, true);
-            let _ = proxy.send(&FromHost::Refused(format!(
-                "a VM runs at most {MAX_CONNECTIONS} ghosts at once"
-            )));
+            // A proxy waits for its turn, unless no ghost is running whose end could bring that.
+            let answer = if Arc::strong_count(&ticket.spoken) > 1 {
+                FromHost::Busy
+            } else {
+                FromHost::Refused(format!(
+                    "a VM runs at most {MAX_CONNECTIONS} ghosts at once, and has that many silent connections"
+                ))
+            };
+            let _ = proxy.send(&answer);
             return;
         }
         let _ = thread::Builder::new().spawn(move || {
-            let _ticket = ticket;
+            let ticket = ticket;
+
             match admission::be_impatient(&proxy).and_then(|()| daemon.identify(&caller)) {
-                Ok((tenant, pid)) => admission::attend(&tenant, pid, proxy),
+                Ok((tenant, pid)) => {
+                    let caller = admission::hear_hello(&proxy);
+                    let _has_spoken = ticket.spoken.clone();
+                    admission::attend(&tenant, pid, proxy, caller);
+                }
                 Err(error) => {
                     let reason = error.to_string();
                     daemon.log_stranger(&reason);
@@ -207,6 +226,7 @@ pub fn run(
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o077));
     louver_service::allow_many_files();
     let _only = store.be_the_only_daemon()?;
+    store.mend_audit_logs();
     let named = sockets
         .iter()
         .map(|(vm, path)| Ok((store.shelf(vm).map(|_| Some(&**vm))?, listen_at(path)?)));

@@ -1,6 +1,6 @@
 //! What the daemon holds for one VM.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
@@ -24,6 +24,8 @@ pub type Slot = Arc<Mutex<Weak<Keeper>>>;
 pub struct Group {
     pub enrolment: Enrolment,
     pub manifest: Manifest,
+    /// What could be variables that its programs read, if its manifest does not say.
+    pub names_in_code: Option<HashSet<Vec<u8>>>,
     stamp: Stamp,
 }
 
@@ -67,11 +69,15 @@ impl Tenant {
         let (mut groups, stamp) = (lock(&self.groups), self.stamp(name));
         if groups.get(name).is_none_or(|group| group.stamp != stamp) {
             let (enrolment, manifest) = self.shelf.enrolment(name)?;
+            let names_in_code = (manifest.refused_variables.is_none()).then(|| {
+                super::environment::names_in(&enrolment.tree, &self.shelf.store.objects())
+            });
             groups.insert(
                 name.into(),
                 Arc::new(Group {
                     enrolment,
                     manifest,
+                    names_in_code,
                     stamp,
                 }),
             );

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use louver_proxy::wire::Bytes;
 
@@ -17,13 +17,15 @@ struct Reading<'a> {
     rules: &'a Use,
     layout: &'a Layout<'a>,
     directory: &'a Path,
+    /// The user's, if there is a sealed directory.
+    home: Option<&'a Path>,
     rest: VecDeque<Bytes>,
     options: Vec<Bytes>,
     operands: Vec<Bytes>,
     has_command: bool,
 }
 
-fn shown(word: &[u8]) -> String {
+pub fn shown(word: &[u8]) -> String {
     format!(
         "{:?}",
         String::from_utf8_lossy(&word[..word.len().min(256)])
@@ -31,6 +33,30 @@ fn shown(word: &[u8]) -> String {
 }
 
 impl Reading<'_> {
+    /// What a program that expands `~` or `~USER` by itself would make of a path.
+    fn with_home(&self, word: &[u8]) -> Option<PathBuf> {
+        let mut parts = Path::new(OsStr::from_bytes(word)).iter();
+        parts
+            .next()
+            .filter(|first| first.as_bytes().starts_with(b"~"))?;
+        Some(self.home?.join(parts.as_path()))
+    }
+
+    /// Returns the word to pass on. A shell leaves a `~` that is quoted or follows `=`, and only some programs expand it.
+    fn accept(&self, word: Bytes, expected: &Value) -> Outcome<Bytes> {
+        let expanded = self.with_home(&word).map(|it| crate::orders::bytes_of(&it));
+        match (expected, expanded) {
+            (Value::Kind(Kind::Sealed), Some(expanded)) if word.starts_with(b"~/") => {
+                self.check(&expanded, expected).map(|()| expanded)
+            }
+            (Value::Kind(Kind::Guest | Kind::Sealed), Some(expanded)) => self
+                .check(&expanded, expected)
+                .and(self.check(&word, expected))
+                .map(|()| word),
+            _ => self.check(&word, expected).map(|()| word),
+        }
+    }
+
     fn check(&self, word: &[u8], expected: &Value) -> Outcome<()> {
         let place = || {
             let resolved = self
@@ -95,8 +121,8 @@ impl Reading<'_> {
         };
         let value = attached.map(Bytes::from).or_else(|| self.rest.pop_front());
         let value = value.ok_or_else(|| format!("{} needs a value", shown(name)))?;
-        self.check(&value, expected)?;
         self.has_command |= self.rules.commands.iter().any(|it| it.as_bytes() == name);
+        let value = self.accept(value, expected)?;
         // As a word of its own, a value that the program holds optional could pass for another option.
         if name.starts_with(b"--") {
             self.options.push([name, b"=", &value].concat());
@@ -138,41 +164,48 @@ impl Reading<'_> {
         Ok(())
     }
 
-    fn read(&mut self) -> Outcome<()> {
-        let mut are_options_over = false;
+    fn take_operand(&mut self, word: Bytes) -> Outcome<()> {
+        let expected = self
+            .rules
+            .operands
+            .as_ref()
+            .ok_or_else(|| format!("{} is not allowed", shown(&word)))?;
+        let word = self.accept(word, expected)?;
+        match self.rules.keeps_order {
+            true => self.options.push(word),
+            false => self.operands.push(word),
+        }
+        Ok(())
+    }
+
+    /// Returns all that this use has against the command.
+    fn read(&mut self) -> Vec<String> {
+        let (mut are_options_over, mut problems) = (false, Vec::new());
         while let Some(word) = self.rest.pop_front() {
             if !are_options_over && word == b"--" && !self.rules.keeps_order {
                 are_options_over = true;
             } else if !are_options_over && matches!(word[..], [b'-', _, ..]) {
-                self.take_dashed(&word)?;
+                problems.extend(self.take_dashed(&word).err());
             } else {
-                let expected = self.rules.operands.as_ref();
-                self.check(
-                    &word,
-                    expected.ok_or_else(|| format!("{} is not allowed", shown(&word)))?,
-                )?;
-                match self.rules.keeps_order {
-                    true => self.options.push(word),
-                    false => self.operands.push(word),
-                }
+                problems.extend(self.take_operand(word).err());
                 are_options_over |= self
                     .rules
                     .options_end_after
                     .is_some_and(|it| self.operands.len() > it);
             }
         }
-        match self.has_command || self.rules.commands.is_empty() {
-            true => Ok(()),
-            false => Err(format!(
+        if !self.has_command && !self.rules.commands.is_empty() {
+            problems.push(format!(
                 "one of {} is needed",
                 self.rules.commands.join(", ")
-            )),
+            ));
         }
+        problems
     }
 }
 
 impl Manifest {
-    /// The first use that allows it, and the whole command.
+    /// The first use that allows it, and the whole command. A refusal speaks for the uses that come closest.
     pub fn allow(
         &self,
         layout: &Layout,
@@ -180,7 +213,15 @@ impl Manifest {
         program: &str,
         words: &[Bytes],
     ) -> Result<(usize, Vec<Bytes>)> {
-        let mut reasons = Vec::new();
+        let mut refusals = Vec::new();
+        let depth = self
+            .sealed
+            .as_ref()
+            .map_or(0, |it| it.get_ref().components().count());
+        let home = layout
+            .sealed
+            .as_ref()
+            .and_then(|it| it.ancestors().nth(depth));
         for (index, rules) in self.uses.iter().map(|it| it.get_ref()).enumerate() {
             if !rules.programs.iter().any(|it| it == program) {
                 continue;
@@ -192,24 +233,36 @@ impl Manifest {
                 rules,
                 layout,
                 directory,
+                home,
                 rest: words.to_vec().into(),
                 options: start.map(Bytes::from).collect(),
                 operands: Vec::new(),
                 has_command: false,
             };
-            match reading.read() {
-                Ok(()) => {
-                    let separator =
-                        Vec::from_iter((!reading.operands.is_empty()).then(|| b"--".into()));
-                    return Ok((
-                        index,
-                        [reading.options, separator, reading.operands].concat(),
-                    ));
-                }
-                Err(reason) if !reasons.contains(&reason) => reasons.push(reason),
-                Err(_) => {}
+            let problems = reading.read();
+            if problems.is_empty() {
+                let separator =
+                    Vec::from_iter((!reading.operands.is_empty()).then(|| b"--".into()));
+                return Ok((
+                    index,
+                    [reading.options, separator, reading.operands].concat(),
+                ));
             }
+            // A use whose command is missing is not the one that was meant.
+            refusals.push((
+                (
+                    !reading.has_command && !rules.commands.is_empty(),
+                    problems.len(),
+                ),
+                problems,
+            ));
         }
+        let fewest = refusals.iter().map(|(distance, _)| *distance).min();
+        let closest = refusals
+            .iter()
+            .filter(|(distance, _)| Some(*distance) == fewest);
+        let mut reasons = Vec::from_iter(closest.map(|(_, problems)| &problems[0][..]));
+        reasons.dedup();
         let reasons = reasons.join("; or else ");
         Err(Error::Refused(format!(
             "the manifest of {} refuses these arguments: {reasons}",

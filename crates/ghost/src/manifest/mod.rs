@@ -1,6 +1,8 @@
 //! A ghost manifest: a group of programs, and each way in which a guest may use them.
 
 mod arguments;
+mod redaction;
+mod sealed_paths;
 #[cfg(test)]
 mod tests;
 
@@ -17,6 +19,8 @@ use toml::Spanned;
 
 use crate::error::{Doing, refuse};
 use crate::{Error, Result};
+pub(crate) use arguments::shown as quoted;
+pub use sealed_paths::SealedPaths;
 
 const MAX_BYTES: usize = 64 << 10;
 const FORMAT: Format = Format {
@@ -33,6 +37,17 @@ pub const SHIPPED: [(&str, &str); 4] = [
     ("gpg", include_str!("../../../../manifests/ghost/gpg.toml")),
     ("ssh", include_str!("../../../../manifests/ghost/ssh.toml")),
 ];
+
+/// BLAKE3 of each of `SHIPPED` as it was when stores of the first format were first written. An enrolment that holds
+/// such a text stands for the shipped manifest, whose rules for variables and the audit log it lacks.
+const FIRST_SHIPPED: [&str; 4] = [
+    "ce91b81460f2fa7cd15108ae5d3a1947afd63ba62f34543f31d40c8ca4921a1f",
+    "0fb5076909146d1bbc8dd3dd3801a9d7686ccfaa8baa04cbd74dd52d48ae2628",
+    "146dd6cc529ecaac14d2da7416a4b7aa837cbc5ce95bd86f2e6ac2258a63df59",
+    "033cede2a21298f15bb7557d31934532b9480c48d482ff7c110fb1e9cebb5f6f",
+];
+/// What `learn` puts beside each line that someone must settle.
+pub const UNDECIDED: &str = "DECIDE";
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(try_from = "Vec<String>")]
@@ -99,6 +114,10 @@ pub struct Use {
     pub log: Option<PathBuf>,
     pub sequential: bool,
     pub duplicates_stdin: bool,
+    /// The guest's variables that are passed, beside those of zone and locale.
+    pub variables: Vec<String>,
+    /// The options of the kind `text` whose values are no secret.
+    logged: Vec<String>,
     forced: Vec<String>,
     commands: Vec<String>,
     flags: Patterns,
@@ -121,13 +140,17 @@ pub struct Manifest {
     pub texts: BTreeMap<PathBuf, String>,
     sealed: Option<Spanned<PathBuf>>,
     #[serde(default)]
-    pub frozen: Patterns,
+    pub frozen: SealedPaths,
     #[serde(default)]
-    pub kept: Patterns,
+    pub kept: SealedPaths,
     #[serde(default)]
-    pub transient: Patterns,
+    pub transient: SealedPaths,
     #[serde(default)]
     pub environment: BTreeMap<String, String>,
+    /// The guest's variables that would change a result. Without the key, they are sought in the enrolled files.
+    pub refused_variables: Option<Vec<String>>,
+    #[serde(default)]
+    pub needs_only_charset: bool,
     #[serde(default)]
     pub linger_seconds: Within<0, 86400, 10>,
     #[serde(default)]
@@ -197,6 +220,15 @@ impl Use {
     pub fn allows(&self, channel: Channel) -> bool {
         self.channels.contains(&channel)
     }
+
+    pub fn has_files(&self) -> bool {
+        self.allows(Channel::Read) || self.allows(Channel::Write)
+    }
+
+    /// Whether the worker hears of each read and write, and so can keep the guest's regular files in step.
+    pub fn follows_files(&self) -> bool {
+        self.has_files() && !self.sequential
+    }
 }
 
 /// It can be a file's name, and cannot be taken for an option.
@@ -215,6 +247,13 @@ pub fn is_inner(path: &Path) -> bool {
             .all(|it| matches!(it, Component::Normal(_)))
 }
 
+/// A path from the home, without the `~/` or `./` that someone may have put before it.
+pub fn from_home(path: &Path) -> &Path {
+    path.strip_prefix("~")
+        .or_else(|_| path.strip_prefix("."))
+        .unwrap_or(path)
+}
+
 /// The text of a shipped manifest or of a file, once it has been checked.
 pub fn load(source: &Path) -> Result<String> {
     if let Some((_, text)) = SHIPPED.iter().find(|(name, _)| source.as_os_str() == *name) {
@@ -227,8 +266,20 @@ pub fn load(source: &Path) -> Result<String> {
     let mut bytes = Vec::new();
     (File::open(source).and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)))
         .doing(format_args!("read {source:?}"))?;
-    Manifest::parse(&bytes).map_err(|error| Error::Refused(format!("{source:?}, {error}")))?;
+    let checked = FORMAT.read(&bytes, |manifest| {
+        Manifest::check(manifest)?.check_new(&bytes)
+    });
+    checked.map_err(|mistake| Error::Refused(format!("{source:?}, {mistake}")))?;
     String::from_utf8(bytes).doing("read a manifest")
+}
+
+/// The text that an enrolment's stands for today.
+pub fn migrate(text: String) -> String {
+    let digest = blake3::hash(text.as_bytes()).to_string();
+    FIRST_SHIPPED
+        .iter()
+        .position(|it| *it == digest)
+        .map_or(text, |index| SHIPPED[index].1.into())
 }
 
 impl Manifest {
@@ -236,13 +287,21 @@ impl Manifest {
         (FORMAT.read(bytes, Self::check)).map_err(|mistake| Error::Refused(mistake.to_string()))
     }
 
-    fn check(manifest: Self) -> std::result::Result<Self, Fault> {
+    fn check(mut manifest: Self) -> std::result::Result<Self, Fault> {
         require(
             is_name(manifest.name()),
             manifest.name.span().start,
             "a name has up to 64 letters, digits and ._-+",
         )?;
-        if let Some(sealed) = &manifest.sealed {
+        if let Some(sealed) = &mut manifest.sealed {
+            *sealed.get_mut() = from_home(sealed.get_ref()).into();
+            for paths in [
+                &mut manifest.frozen,
+                &mut manifest.kept,
+                &mut manifest.transient,
+            ] {
+                paths.accept_from_home(sealed.get_ref());
+            }
             require(
                 is_inner(sealed.get_ref()),
                 sealed.span().start,
@@ -271,6 +330,37 @@ impl Manifest {
             )?;
         }
         Ok(manifest)
+    }
+
+    /// What is refused when a manifest is enrolled, but must not close an enrolment that a store already has.
+    fn check_new(self, text: &[u8]) -> std::result::Result<(), Fault> {
+        let find = |word: &str| {
+            text.windows(word.len())
+                .position(|it| it == word.as_bytes())
+        };
+        if let Some(at) = find(UNDECIDED) {
+            return Err(Fault(
+                at,
+                format!(
+                    "this is still a draft: settle each line that says {UNDECIDED}, and take that word out"
+                ),
+            ));
+        }
+        for (key, paths) in [
+            ("frozen", &self.frozen),
+            ("kept", &self.kept),
+            ("transient", &self.transient),
+        ] {
+            if let Some(pattern) = paths.first_outside() {
+                return Err(Fault(
+                    find(pattern).unwrap_or(0),
+                    format!(
+                        "{pattern:?} can match nothing: `{key}` takes paths from inside the sealed directory"
+                    ),
+                ));
+            }
+        }
+        Ok(())
     }
 
     pub fn name(&self) -> &str {

@@ -158,3 +158,101 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_refusal_names_the_word_that_is_wrong() {
+    for (name, command, reason) in [
+        (
+            "gpg",
+            "gpg --list-keys --homedir x",
+            "\"--homedir\" is not allowed",
+        ),
+        ("gpg", "gpg -k --with-colons -r me", "\"-r\" is not allowed"),
+        (
+            "gpg",
+            "gpg -s -u me --with-colons f",
+            "\"--with-colons\" is not allowed",
+        ),
+        (
+            "gpg",
+            "gpg --with-colons --digest-algo MD5 -s",
+            "\"--with-colons\" is not allowed",
+        ),
+        (
+            "cc",
+            "cc sealed-cc/a.c -o sealed-cc/a -DX",
+            "\"-DX\" is not allowed",
+        ),
+    ] {
+        assert_eq!(
+            allow(name, command)
+                .unwrap_err()
+                .split_once("arguments: ")
+                .unwrap()
+                .1,
+            reason
+        );
+    }
+}
+
+#[test]
+fn a_tilde_means_the_home() {
+    assert!(
+        allow("ssh", "ssh -i~/.ssh/k h")
+            .unwrap()
+            .1
+            .ends_with("-i /h/.ssh/k -- h")
+    );
+    assert!(
+        allow("gpg", "gpg -s --output=~/signed f")
+            .unwrap()
+            .1
+            .ends_with("--output=~/signed -- f")
+    );
+    for home in ["~", "~me"] {
+        assert!(
+            allow("gpg", &format!("gpg -s --passphrase-file {home}/.gnupg/k"))
+                .unwrap_err()
+                .contains("is sealed")
+        );
+    }
+}
+
+#[test]
+fn a_log_shows_no_value_that_may_be_a_secret() {
+    for (name, command, expected) in [
+        (
+            "gpg",
+            "gpg --passphrase S -su me --passphrase=S f",
+            "--passphrase … -su me --passphrase=… f",
+        ),
+        (
+            "gpg",
+            "gpg --pas S --other=S -XS --export-secret-keys -a",
+            "--pas … --other=… -X… --export-secret-keys -a",
+        ),
+        (
+            "gpg",
+            "gpg --passphrase -S -o --passphrase -K f",
+            "--passphrase … -o --passphrase -K f",
+        ),
+        (
+            "ssh",
+            "ssh-keygen -qNS -P S -p -N S -f .ssh/k",
+            "-qN… -P … -p -N … -f .ssh/k",
+        ),
+        (
+            "cc",
+            "cc -pass S --password=S -O2 a.c",
+            "-pass … --password=… -O2 a.c",
+        ),
+    ] {
+        let words = Vec::from_iter(command.split(' ').map(Vec::from));
+        assert_eq!(
+            shipped(name)
+                .redact(command.split(' ').next().unwrap(), &words[1..])
+                .join(" "),
+            expected
+        );
+    }
+}

@@ -1,32 +1,30 @@
 //! What the host keeps: its secret, each VM's enrolments and audit log, and its own copy of each sealed file.
 
+mod audit;
 mod enrol;
 mod list;
 pub(crate) mod safe;
 mod transfer;
 
-use std::fs::{self, File};
-use std::io::Write;
+use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use louver_service::journal::{self, Field, Priority};
 use serde::{Deserialize, Serialize};
 
 pub use enrol::Source;
 pub use list::{Group, Guest};
-pub use transfer::{Export, Import};
+pub use transfer::{Export, Import, Imported};
 
 use crate::Result;
 use crate::error::{Doing, refuse};
 use crate::files::*;
 use crate::layout::Tree;
-use crate::manifest::{Manifest, is_name};
+use crate::manifest::{self, Manifest, is_name};
 use crate::sealed::Key;
 
 const USUAL_QUOTA_MIB: u64 = 4096;
-const MAX_LOG: u64 = 64 << 20;
 
 #[derive(Clone)]
 pub struct Store {
@@ -76,8 +74,11 @@ impl Store {
             },
             |top: &Path| top.join("secret"),
         );
-        make_directory(&store.top)?;
-        let _lock = store.lock()?;
+        // A store that exists may be full or read-only, and its keys must still come out.
+        let is_new = !path(&store.top).exists();
+        let _lock = is_new
+            .then(|| make_directory(&store.top).and_then(|()| store.lock()))
+            .transpose()?;
         match read_if_there(&path(&store.top))?.map(Key::try_from) {
             Some(Ok(secret)) => store.secret = secret,
             None if !store.top.join("vms").exists() => replace(&path(&store.top), &store.secret)?,
@@ -201,7 +202,8 @@ impl Shelf {
         if blake3::Hash::from_hex(claimed.trim_ascii_end())
             .is_ok_and(|it| it == self.signature(record))
         {
-            let enrolment: Enrolment = from_json(&path, record)?;
+            let mut enrolment: Enrolment = from_json(&path, record)?;
+            enrolment.manifest = manifest::migrate(enrolment.manifest);
             let manifest = Manifest::parse(enrolment.manifest.as_bytes())?;
             if enrolment.vm == self.vm && manifest.name() == group {
                 return Ok((enrolment, manifest));
@@ -217,21 +219,5 @@ impl Shelf {
         let file = open_lock(&self.top.join("running"))?;
         flock(&file, rustix::fs::FlockOperation::LockShared);
         Ok(file)
-    }
-
-    /// The journal has it too, since a guest can push old lines out of the file.
-    pub fn audit(&self, event: &str, fields: &[Field]) -> Result<()> {
-        let (time, path) = (now(), self.top.join("audit.log"));
-        let fields = [&[("time", &time as _), ("vm", &self.vm as _)], fields].concat();
-        journal::log(Priority::Info, event, &fields[1..]);
-        if path.metadata().is_ok_and(|about| about.len() > MAX_LOG) {
-            let _ = fs::rename(&path, path.with_extension("log.1"));
-        }
-        let line = journal::line(event, &fields);
-        (private_file()
-            .append(true)
-            .open(&path)
-            .and_then(|mut file| file.write_all(line.as_bytes())))
-        .doing("write the audit log")
     }
 }

@@ -1,7 +1,8 @@
 //! The host's copy of one user's sealed file, and which copies the guest may hold.
 //!
 //! The host's is always the one that is opened, so nothing that a guest does to its own loses data. The
-//! guest's shows that a caller is that user, which vsock cannot.
+//! guest's shows that a caller is that user, which vsock cannot. A user who has no copy yet shows a *claim* instead:
+//! a code that the operator has got from an import, and that serves once.
 
 use std::fs::File;
 use std::io::Read;
@@ -9,6 +10,7 @@ use std::path::PathBuf;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use louver_proxy::wire::CLAIM_VARIABLE;
 use rustix::fs::FlockOperation::{LockExclusive, NonBlockingLockExclusive};
 use serde::{Deserialize, Serialize};
 
@@ -42,20 +44,78 @@ pub struct Record {
     /// The version of a backup that the guest has not been given yet.
     #[serde(default)]
     pub restored: Option<u64>,
+    /// The digest of the code that is waiting to be used.
+    #[serde(default)]
+    pub claim: Option<String>,
+    /// A claim has shown that the copies in `accepted` went to that very user. Otherwise they went to whoever asked first.
+    #[serde(default)]
+    pub is_vouched: bool,
+    /// Those of `accepted` that a backup has brought, and for which its host has vouched.
+    #[serde(default)]
+    pub from_backup: Vec<String>,
+    /// It holds only what launches have made, so no claim guards it.
+    #[serde(default)]
+    pub is_self_made: bool,
+}
+
+/// What a launch shows beside the guest's copy.
+pub struct Credentials {
+    /// The value of the variable that holds claims.
+    pub codes: Vec<u8>,
+    /// The kernel has said that the proxy runs as the user whom it names.
+    pub is_local_user: bool,
+}
+
+/// Hashes compare in constant time.
+fn is_among(digest: blake3::Hash, all: &[String]) -> bool {
+    all.iter()
+        .any(|it| it.parse::<blake3::Hash>().is_ok_and(|it| it == digest))
 }
 
 impl Record {
-    pub fn accepts(&self, proof: &Proof) -> bool {
-        // Hashes compare in constant time.
-        let is_listed = |digest| {
-            self.accepted
-                .iter()
-                .any(|it| it.parse::<blake3::Hash>().is_ok_and(|it| it == digest))
-        };
+    /// Whether the guest may hold that copy, whoever shows it.
+    pub fn fits(&self, proof: &Proof) -> bool {
         self.accepts_any
-            || proof
-                .as_ref()
-                .map_or(self.accepts_none, |(digest, _)| is_listed(*digest))
+            || proof.as_ref().map_or(self.accepts_none, |(digest, _)| {
+                is_among(*digest, &self.accepted)
+            })
+    }
+
+    /// The copies that show who their holder is.
+    pub fn proving(&self) -> &[String] {
+        if self.claim.is_none() || self.is_vouched {
+            &self.accepted
+        } else {
+            &self.from_backup
+        }
+    }
+
+    pub fn is_claimed_by(&self, credentials: &Credentials) -> bool {
+        credentials
+            .codes
+            .split(|byte| *byte == b',')
+            .any(|code| is_among(blake3::hash(code.trim_ascii()), self.claim.as_slice()))
+    }
+
+    pub fn accepts(&self, proof: &Proof, credentials: &Credentials) -> bool {
+        let is_proven = proof
+            .as_ref()
+            .is_some_and(|(digest, _)| is_among(*digest, self.proving()));
+        let needs_no_proof = credentials.is_local_user || self.is_self_made;
+        is_proven
+            || (needs_no_proof && self.fits(proof))
+            || (self.is_claimed_by(credentials) && !self.would_lose(proof))
+    }
+
+    /// Whether the guest's copy is later than a backup that has been restored, and the operator has not chosen between them.
+    pub fn would_lose(&self, proof: &Proof) -> bool {
+        let theirs = proof
+            .as_ref()
+            .and_then(|(_, head)| Header::parse(head).ok());
+        !self.fits(proof)
+            && theirs
+                .zip(self.restored)
+                .is_some_and(|(theirs, restored)| theirs.version > restored)
     }
 }
 
@@ -118,6 +178,10 @@ impl Safe {
                 accepts_none: true,
                 accepts_any: false,
                 restored: None,
+                claim: None,
+                is_vouched: false,
+                from_backup: Vec::new(),
+                is_self_made: true,
             })
         };
         read_if_there(&path)?.map_or_else(first, |bytes| from_json(&path, &bytes))
@@ -154,8 +218,7 @@ impl Safe {
         Header::parse(&head).ok()
     }
 
-    /// The record comes first, so that a crash between the two leaves only a digest too many.
-    pub fn store(&self, sealed: &[u8]) -> Result<()> {
+    pub fn check_quota(&self, sealed: &[u8]) -> Result<()> {
         let groups = names(&self.shelf.top.join("groups"));
         let all: u64 = groups
             .iter()
@@ -169,8 +232,33 @@ impl Safe {
         if growth > 0 && (all + growth) >> 20 >= quota {
             refuse!("this VM's sealed files would exceed its quota of {quota} MiB");
         }
+        Ok(())
+    }
+
+    /// The record comes first, so that a crash between the two leaves only a digest too many.
+    pub fn store(&self, sealed: &[u8]) -> Result<()> {
+        self.check_quota(sealed)?;
         self.change_record(|record| record.accepted.push(blake3::hash(sealed).to_string()))?;
         replace(&self.top.join("sealed"), sealed)
+    }
+
+    /// Before an import. Returns the code that the user must show, unless the copy that they have will do.
+    pub fn demand_claim(&self, is_copy_lost: bool) -> Result<Option<String>> {
+        let code = format!("{:032x}", rand::random::<u128>());
+        let code = (is_copy_lost || !self.record()?.is_vouched).then_some(code);
+        self.change_record(|record| {
+            record.is_self_made = false;
+            record.claim = code
+                .as_ref()
+                .map(|it| blake3::hash(it.as_bytes()).to_string())
+                .or(record.claim.take());
+        })?;
+        Ok(code)
+    }
+
+    /// Where the version that an import replaces is kept.
+    pub fn replaced_path(&self, version: u64) -> PathBuf {
+        self.top.join(format!("replaced-{version}.backup"))
     }
 
     /// From now on, nothing older will do.
@@ -183,6 +271,8 @@ impl Safe {
             {
                 record.accepted.drain(..index);
                 (record.accepts_none, record.accepts_any, record.restored) = (false, false, None);
+                record.is_vouched |= record.claim.take().is_some();
+                record.from_backup.clear();
             }
         })
     }
@@ -195,10 +285,15 @@ impl Safe {
         let Some(ours) = self.header().map(|it| it.version) else {
             return "is unknown to this host; its operator can bring it in with `louver ghost import --backup`".into();
         };
-        let restored = self.record().ok().and_then(|it| it.restored);
+        let record = self.record().ok();
         let problem = match theirs {
-            Some(Some(theirs)) if restored.is_some_and(|it| theirs > it) => {
+            _ if record.as_ref().is_some_and(|it| it.would_lose(proof)) => {
                 return "is later than the backup that the host has restored; its operator can keep it with `louver ghost import --backup FILE --sealed FILE`, or drop it with `--resend`".into();
+            }
+            _ if record.is_some_and(|it| it.fits(proof)) => {
+                return format!(
+                    "has not been claimed since the host's operator imported it; set {CLAIM_VARIABLE} to the code that `louver ghost import` has printed, or that `import --resend` prints"
+                );
             }
             None => "is missing".into(),
             Some(Some(theirs)) if theirs < ours => {

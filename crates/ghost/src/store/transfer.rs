@@ -1,6 +1,6 @@
 //! The operator's ways into a sealed directory, and out of it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{Read, Write};
@@ -13,10 +13,10 @@ use serde::{Deserialize, Serialize};
 use super::Shelf;
 use super::safe::Safe;
 use crate::Result;
-use crate::contents::{self, Item};
+use crate::contents::{self, Item, MAX_ITEMS, Selection};
 use crate::error::{Doing, refuse};
-use crate::files::private_file;
-use crate::manifest::Patterns;
+use crate::files::{names, private_file};
+use crate::manifest::SealedPaths;
 use crate::sealed::{self, Key};
 
 const BACKUP_MAGIC: &[u8; 12] = b"LOUVBACK\x01\0\0\0";
@@ -30,6 +30,15 @@ pub enum Import {
         sealed: Option<PathBuf>,
     },
     Resend,
+}
+
+/// What the operator must know after an import.
+#[derive(Serialize)]
+pub struct Imported {
+    /// The code with which the user claims the files.
+    pub claim: Option<String>,
+    /// A backup of the version before, if the import has replaced or removed a file.
+    pub replaced: Option<PathBuf>,
 }
 
 pub enum Export {
@@ -57,14 +66,28 @@ fn read(path: &Path) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-fn read_backup(path: &Path) -> Result<Backup> {
-    match read(path)?
-        .strip_prefix(BACKUP_MAGIC)
-        .map(postcard::from_bytes)
-    {
-        Some(Ok(backup)) => Ok(backup),
-        _ => refuse!("{path:?} is not a whole backup in format 1"),
-    }
+/// With the name of its group, which follows it in all but the earliest backups.
+fn read_backup(path: &Path) -> Result<(Backup, Option<String>)> {
+    let whole = read(path)?;
+    let parts = whole.strip_prefix(BACKUP_MAGIC).and_then(|bytes| {
+        let (backup, rest) = postcard::take_from_bytes(bytes).ok()?;
+        Some((
+            backup,
+            (!rest.is_empty())
+                .then(|| postcard::from_bytes(rest))
+                .transpose()
+                .ok()?,
+        ))
+    });
+    parts.map_or_else(|| refuse!("{path:?} is not a whole backup in format 1"), Ok)
+}
+
+fn files(items: &[Item]) -> HashMap<&[u8], &[u8]> {
+    HashMap::from_iter(
+        items
+            .iter()
+            .filter_map(|it| Some((&it.path[..], &it.bytes.as_ref()?[..]))),
+    )
 }
 
 impl Safe {
@@ -83,8 +106,52 @@ impl Safe {
             .transpose()
     }
 
+    fn write_backup(&self, sealed: Vec<u8>, path: &Path) -> Result<()> {
+        let backup = Backup {
+            key: self.key(),
+            accepted: self.record()?.proving().into(),
+            sealed,
+        };
+        let bytes = postcard::to_extend(&(backup, &self.group), BACKUP_MAGIC.to_vec())
+            .doing("pack a backup")?;
+        let mut file = private_file()
+            .create_new(true)
+            .open(path)
+            .doing(format_args!("write {path:?}"))?;
+        let written = (file.write_all(&bytes).and_then(|()| file.sync_all()))
+            .and_then(|()| sync_parent(&std::path::absolute(path)?));
+        written
+            .inspect_err(|_| _ = std::fs::remove_file(path))
+            .doing(format_args!("write {path:?}"))
+    }
+
+    /// A key that `items` lack may be the only copy of it. So the present version is backed up first, even if it is damaged.
+    fn keep_what_is_lost(&self, items: &[Item]) -> Result<Option<PathBuf>> {
+        let Some(sealed) = self.load()? else {
+            return Ok(None);
+        };
+        let new = files(items);
+        if self.items().ok().flatten().is_some_and(|old| {
+            files(&old)
+                .iter()
+                .all(|(path, bytes)| new.get(path) == Some(bytes))
+        }) {
+            return Ok(None);
+        }
+        let path = self.replaced_path(self.header().map_or(0, |it| it.version));
+        // An import that has failed may have left one of this very version.
+        if !read_backup(&path).is_ok_and(|(kept, _)| kept.sealed == sealed) {
+            let _ = std::fs::rename(
+                &path,
+                path.with_extension(format!("{:x}.backup", rand::random::<u32>())),
+            );
+            self.write_backup(sealed, &path)?;
+        }
+        Ok(Some(path))
+    }
+
     /// As a version after both its own and the host's.
-    fn store_items(&self, items: &[Item], after: u64, room_mib: u64) -> Result<()> {
+    fn store_items(&self, items: &[Item], after: u64, room_mib: u64) -> Result<Imported> {
         let pages = |item: &Item| {
             item.bytes
                 .as_ref()
@@ -95,21 +162,29 @@ impl Safe {
             refuse!("these files would not fit the manifest's `room_mib` of {room_mib}");
         }
         let version = self.header().map_or(0, |it| it.version).max(after) + 1;
-        self.store(&sealed::seal(
-            &self.key(),
-            self.uid,
-            version,
-            &contents::encode(items)?,
-        )?)
+        let sealed = sealed::seal(&self.key(), self.uid, version, &contents::encode(items)?)?;
+        self.check_quota(&sealed)?;
+        let imported = Imported {
+            replaced: self.keep_what_is_lost(items)?,
+            claim: self.demand_claim(false)?,
+        };
+        self.store(&sealed).map(|()| imported)
     }
 
-    fn add(&self, directory: &Path, left_out: &Patterns, room_mib: u64) -> Result<()> {
+    fn add(&self, directory: &Path, left_out: &SealedPaths, room_mib: u64) -> Result<Imported> {
         if !directory.is_dir() {
             refuse!("{directory:?} is not a directory");
         }
         let (mut all, mut added) = (
             BTreeMap::new(),
-            contents::gather(directory, &Patterns::default())?,
+            contents::gather(
+                directory,
+                &Selection {
+                    left_out: &SealedPaths::default(),
+                    max_items: MAX_ITEMS,
+                    earlier: HashMap::new(),
+                },
+            )?,
         );
         let is_transient = |item: &mut Item| {
             item.bytes.is_some() && left_out.has_path(OsStr::from_bytes(&item.path).as_ref())
@@ -120,7 +195,9 @@ impl Safe {
                 OsStr::from_bytes(&item.path)
             );
         }
-        for item in [self.items()?.unwrap_or_default(), added].concat() {
+        let present = self.items()?.unwrap_or_default();
+        let max_items = present.len().max(MAX_ITEMS);
+        for item in present.into_iter().chain(added) {
             let (parts, is_file) = (
                 Vec::from_iter(item.path.split(|it| *it == b'/').map(Vec::from)),
                 item.bytes.is_some(),
@@ -135,18 +212,55 @@ impl Safe {
                 );
             }
         }
+        if all.len() > max_items {
+            refuse!(
+                "a sealed directory holds at most {MAX_ITEMS} files, and with these it would have {}",
+                all.len()
+            );
+        }
         self.store_items(&Vec::from_iter(all.into_values()), 0, room_mib)
     }
 
-    fn restore(&self, backup: Option<&Path>, sealed: Option<&Path>, room_mib: u64) -> Result<()> {
+    /// The group that a key of this host's belongs to, which tells whose a backup is that names none.
+    fn group_with_key(&self, key: &Key) -> Option<String> {
+        (self.shelf.store.shelves()).find_map(|shelf| {
+            names(&shelf.top.join("groups"))
+                .into_iter()
+                .find(|group| shelf.key(group) == *key)
+        })
+    }
+
+    fn check_group(&self, group: Option<String>, items: &[Item]) -> Result<()> {
+        let (own, present) = (&self.group, self.items().ok().flatten().unwrap_or_default());
+        let (old, new) = (files(&present), files(items));
+        match group {
+            Some(group) if group != *own => refuse!(
+                "this is a backup of {group:?}, and not of {own}; `export --to` and `import --from` move files between groups"
+            ),
+            None if !old.is_empty() && !old.keys().any(|path| new.contains_key(path)) => refuse!(
+                "this backup names no group, and has none of the files that {own} has now, so it seems to be another group's; import it into an empty --store, and export it from there anew"
+            ),
+            _ => Ok(()),
+        }
+    }
+
+    fn restore(
+        &self,
+        backup: Option<&Path>,
+        sealed: Option<&Path>,
+        room_mib: u64,
+    ) -> Result<Imported> {
         let own = || {
-            Ok(Backup {
-                key: self.key(),
-                accepted: Vec::new(),
-                sealed: Vec::new(),
-            })
+            Ok((
+                Backup {
+                    key: self.key(),
+                    accepted: Vec::new(),
+                    sealed: Vec::new(),
+                },
+                None,
+            ))
         };
-        let mut backup = backup.map_or_else(own, read_backup)?;
+        let (mut backup, group) = backup.map_or_else(own, read_backup)?;
         if let Some(path) = sealed {
             backup.sealed = read(path)?;
             backup.accepted = vec![blake3::hash(&backup.sealed).to_string()];
@@ -157,24 +271,36 @@ impl Safe {
             refuse!("the sealed file belongs to user {}", header.uid);
         }
         let items = contents::decode(&bytes)?;
-        self.store_items(&items, header.version, room_mib)?;
+        self.check_group(group.or_else(|| self.group_with_key(&backup.key)), &items)?;
+        let imported = self.store_items(&items, header.version, room_mib)?;
         self.change_record(|record| {
+            record.from_backup = backup.accepted.clone();
             backup.accepted.retain(|it| !record.accepted.contains(it));
             record.accepted.splice(..0, backup.accepted);
             record.restored = Some(header.version);
+        })?;
+        Ok(imported)
+    }
+
+    fn resend(&self) -> Result<Imported> {
+        let claim = self.demand_claim(true)?;
+        self.change_record(|record| record.accepts_any = true)?;
+        Ok(Imported {
+            claim,
+            replaced: None,
         })
     }
 }
 
 impl Shelf {
     /// The guest gets its new copy at that user's next launch.
-    pub fn import(&self, group: &str, uid: u32, import: &Import) -> Result<()> {
+    pub fn import(&self, group: &str, uid: u32, import: &Import) -> Result<Imported> {
         let (manifest, safe) = (self.enrolment(group)?.1, self.safe(group, uid));
         if manifest.sealed_under("/").is_none() {
             refuse!("the manifest of {group} has no sealed directory");
         }
         let (_lock, room) = (safe.lock()?, manifest.room_mib.0);
-        match import {
+        let imported = match import {
             Import::Directory(directory) => safe.add(directory, &manifest.transient, room)?,
             Import::Restore { backup, sealed } => {
                 safe.restore(backup.as_deref(), sealed.as_deref(), room)?
@@ -182,12 +308,13 @@ impl Shelf {
             Import::Resend if safe.header().is_none() => {
                 refuse!("user {uid} has no sealed files of {group}")
             }
-            Import::Resend => safe.change_record(|record| record.accepts_any = true)?,
-        }
+            Import::Resend => safe.resend()?,
+        };
         self.audit("imported", &[("group", &group), ("uid", &uid)])
+            .map(|()| imported)
     }
 
-    /// It overwrites nothing.
+    /// It overwrites nothing, and needs to write nothing in the store.
     pub fn export(&self, group: &str, uid: u32, export: &Export) -> Result<()> {
         let safe = self.safe(group, uid);
         let kept = crate::manifest::is_name(group)
@@ -202,24 +329,12 @@ impl Shelf {
         if path.symlink_metadata().is_ok() {
             refuse!("{path:?} already exists");
         }
-        self.audit("exported", &[("group", &group), ("uid", &uid)])?;
+        if let Err(error) = self.audit("exported", &[("group", &group), ("uid", &uid)]) {
+            eprintln!("louver: {error}; the line above is this export's only record");
+        }
         match export {
             Export::Directory(top) => contents::lay_out(&contents::decode(&bytes)?, top),
-            Export::Backup(path) => {
-                let backup = Backup {
-                    key: safe.key(),
-                    accepted: safe.record()?.accepted,
-                    sealed,
-                };
-                let bytes =
-                    postcard::to_extend(&backup, BACKUP_MAGIC.to_vec()).doing("pack a backup")?;
-                let write = || {
-                    let mut file = private_file().create_new(true).open(path)?;
-                    file.write_all(&bytes).and_then(|()| file.sync_all())?;
-                    sync_parent(&std::path::absolute(path)?)
-                };
-                write().doing(format_args!("write {path:?}"))
-            }
+            Export::Backup(path) => safe.write_backup(sealed, path),
         }
     }
 }

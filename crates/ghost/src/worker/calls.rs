@@ -2,6 +2,7 @@
 
 use std::io::Result;
 use std::rc::Rc;
+use std::time::Duration;
 
 use libc::*;
 use louver_linux::errno;
@@ -11,10 +12,14 @@ use louver_linux::trace::stop::{Gadget, Stop};
 use louver_linux::trace::tracee::Tracee;
 
 use super::commit::Space;
+use super::file_calls::Transfer;
 use super::launch::Launch;
 use super::stand_ins::{StandIn, inode};
 
 const RED_ZONE: u64 = 128;
+/// The kernel's own result for a call that starts again, unless a handler without SA_RESTART runs first.
+const RESTART: i64 = -512;
+const MOMENT: Duration = Duration::from_millis(2);
 pub const HERE: u64 = AT_FDCWD as u64;
 const NO_FOLLOW: u64 = AT_SYMLINK_NOFOLLOW as u64;
 
@@ -24,6 +29,8 @@ pub enum Verdict {
     Answer(u64),
     /// It starts anew.
     Again,
+    /// It starts anew in a moment, unless a signal interrupts it, as a call that blocks would be.
+    Wait,
 }
 
 pub const DONE: Verdict = Verdict::Answer(0);
@@ -74,8 +81,28 @@ impl Call<'_, '_> {
         }
         let arguments @ [a, b, c, d, e, _] = self.stop.arguments();
         match self.stop.registers.orig_rax as c_long {
-            SYS_read | SYS_readv | SYS_recvfrom | SYS_recvmsg => self.await_input([a]),
-            SYS_dup | SYS_dup2 | SYS_dup3 | SYS_fcntl => self.lose_sight_of(a),
+            SYS_read => self.read(a, Transfer::Plain(b, c), None),
+            SYS_readv => self.read(a, Transfer::Vectors(b, c), None),
+            SYS_pread64 => self.read(a, Transfer::Plain(b, c), Some(d)),
+            SYS_preadv => self.read(a, Transfer::Vectors(b, c), Some(d)),
+            SYS_write => self.write(a, Transfer::Plain(b, c), None),
+            SYS_writev => self.write(a, Transfer::Vectors(b, c), None),
+            SYS_pwrite64 => self.write(a, Transfer::Plain(b, c), Some(d)),
+            SYS_pwritev => self.write(a, Transfer::Vectors(b, c), Some(d)),
+            SYS_lseek => self.seek(a, b as i64, c as c_int),
+            SYS_ftruncate => self.truncate(a, b),
+            SYS_fallocate => self.allocate(a, b as u32, c, d),
+            SYS_flock => self.lock_file(a, b as c_int),
+            SYS_fcntl if super::locks::COMMANDS.contains(&(b as c_int)) => {
+                self.lock_range(a, b as c_int, c)
+            }
+            SYS_fcntl if b as c_int == F_SETFL => self.set_flags(a, c as c_int),
+            SYS_statfs => self.file_system_of(Some(a), 0),
+            SYS_fstatfs => self.file_system_of(None, a),
+            SYS_recvfrom | SYS_recvmsg => self.await_input([a]),
+            SYS_dup | SYS_fcntl => self.lose_sight_of(a),
+            SYS_dup2 | SYS_dup3 => self.duplicate_onto(a, b),
+            SYS_close_range => self.close_many(),
             SYS_epoll_ctl => self.lose_sight_of(c),
             SYS_poll | SYS_ppoll => self.poll(a, b),
             SYS_select | SYS_pselect6 => self.select(a, b),
@@ -152,6 +179,13 @@ impl Launch<'_> {
             Ok(Verdict::Run) => {}
             Ok(Verdict::Answer(value)) => call.stop.answer(value),
             Ok(Verdict::Again) => call.stop.rewind(),
+            Ok(Verdict::Wait) => {
+                std::thread::sleep(MOMENT);
+                // Another call takes its place. The kernel looks for a call to restart only on its way out of a stop.
+                call.stop.call(SYS_getpid, &[])?;
+                call.stop.registers.rax = RESTART as u64;
+                tracee.interrupt()?;
+            }
             // It has been killed, and may be another thread by now.
             Err(error) if error.raw_os_error() == Some(ESRCH) => return Err(error),
             Err(error) => call

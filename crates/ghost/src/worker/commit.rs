@@ -18,7 +18,6 @@ use louver_linux::trace::tracee::Tracee;
 use super::calls::{Call, Verdict};
 use super::jail::Jail;
 use super::launch::Launch;
-use super::stand_ins::StandIn;
 use crate::PAGE;
 use crate::orders::Grant;
 
@@ -237,8 +236,8 @@ impl Call<'_, '_> {
 
     pub fn map(&mut self, mut arguments: [u64; 6]) -> Result<Verdict> {
         let [_, length, access, flags, file, _] = arguments;
-        let is_written = flags & MAP_SHARED as u64 != 0
-            && matches!(self.stand_in(file), Ok(Some(StandIn::Copy(Some(_), _))));
+        let is_of_file = flags & MAP_ANONYMOUS as u64 == 0;
+        let is_written = is_of_file && self.guests_file(file)?.is_some_and(|it| it.is_written());
         let (is_writable, has) = (access as c_int & PROT_WRITE != 0, |bits| {
             flags as c_int & bits != 0
         });
@@ -256,6 +255,9 @@ impl Call<'_, '_> {
             return Err(self
                 .launch
                 .deny(format!("refused: a ghost cannot {problem}"), EPERM));
+        }
+        if is_of_file {
+            self.refresh(file)?;
         }
         arguments[3] &= !(MAP_NONBLOCK | MAP_LOCKED) as u64;
         arguments[3] |= if self.launch.worker.manifest.demand_paging {

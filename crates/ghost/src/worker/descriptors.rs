@@ -13,12 +13,13 @@ use super::guest::Kind;
 use super::paths::{GuestPath, Intent};
 use super::stand_ins::{StandIn, inode};
 use crate::conversation;
+use crate::layout::Place;
 use crate::manifest::Channel;
 
 const MAX_WAITED_FOR: u64 = 512;
 
 impl Call<'_, '_> {
-    fn stream(&mut self, descriptor: u64) -> Option<(Handle, Status)> {
+    pub fn stream(&mut self, descriptor: u64) -> Option<(Handle, Status)> {
         match self.stand_in(descriptor) {
             Ok(Some(StandIn::Stream(handle, status))) => Some((*handle, *status)),
             _ => None,
@@ -62,52 +63,76 @@ impl Call<'_, '_> {
         }))
     }
 
-    /// Returns the guest's handle, once the guest has what was written to the file.
+    /// Waits until the guest has what was written to a file that the ghost has as a stream.
+    pub fn drain(&mut self, descriptor: u64) -> Result<()> {
+        let file = self
+            .stream(descriptor)
+            .filter(|(handle, _)| self.launch.guest.kind(*handle) == Some(Kind::File));
+        file.map_or(Ok(()), |(handle, _)| self.launch.guest.drain(handle))
+    }
+
+    /// The guest's handle, once the guest has what was written to the file. None for a file of the ghost's own.
     pub fn flush(&mut self, descriptor: u64) -> Result<Option<Handle>> {
-        let guest = self.launch.guest.clone();
+        self.drain(descriptor)
+            .inspect_err(|_| self.launch.has_heard_of_loss = true)?;
         match self.stand_in(descriptor)? {
-            Some(&mut StandIn::Stream(handle, _)) if guest.kind(handle) == Some(Kind::File) => {
-                guest.drain(handle).map(|()| Some(handle))
-            }
-            Some(&mut StandIn::Stream(handle, _)) => Ok(Some(handle)),
-            Some(&mut StandIn::Copy(Some(handle), _)) => self
-                .launch
-                .stand_ins
-                .write_back(&guest, handle)
-                .map(|()| Some(handle)),
+            Some(StandIn::Stream(handle, _)) => Ok(Some(*handle)),
+            Some(StandIn::File(file)) => Ok(Some(file.handle)),
+            Some(StandIn::Snapshot(_)) => Err(errno(EPERM)),
             _ => Ok(None),
         }
     }
 
-    pub fn close(&mut self, descriptor: u64) -> Result<Verdict> {
-        let Some(flushed) = self.flush(descriptor).transpose() else {
-            return Ok(Verdict::Run);
-        };
-        self.complete()?;
-        self.launch.stand_ins.settle(&self.launch.guest, false);
-        flushed.map(|_| DONE)
-    }
-
     pub fn sync(&mut self, descriptor: u64) -> Result<Verdict> {
+        let (worker, guest) = (self.launch.worker, self.launch.guest.clone());
         if let Some(handle) = self.flush(descriptor)? {
-            return self.launch.guest.ask(Request::Sync(handle)).map(|_| DONE);
+            return guest.ask(Request::Sync(handle)).map(|_| DONE);
         }
-        let worker = self.launch.worker;
         let path = worker.jail.path_of(self.tracee(), descriptor as i32)?;
-        match worker
+        if let Some(vault) = worker
             .vault
             .as_ref()
             .filter(|vault| path.starts_with(&vault.top))
         {
-            Some(vault) => vault
+            let own = inode(&worker.jail.examine(self.tracee(), descriptor as i32)?);
+            vault
+                .hold_still()
+                .drafts
+                .checkpoint(self.launch.id, Some(own))?;
+            return vault
                 .save(worker, self.launch.daemon)
                 .map(|()| DONE)
-                .map_err(|error| self.launch.deny(error.to_string(), EIO)),
-            None => Ok(Verdict::Run),
+                .map_err(|error| self.launch.deny(error.to_string(), EIO));
         }
+        let Some(directory) = self.guests_directory(descriptor)? else {
+            return Ok(Verdict::Run);
+        };
+        let (handle, _) = guest.open_file(directory.spelt, O_RDONLY | O_DIRECTORY, 0)?;
+        let synced = guest.ask(Request::Sync(handle));
+        guest.close(handle);
+        synced.map(|_| DONE)
     }
 
-    fn guests_directory(&mut self, descriptor: u64) -> Result<Option<GuestPath>> {
+    /// Whether a descriptor is the empty twin of a directory of the guest's, which its use may not be able to look into.
+    pub fn is_twin(&mut self, descriptor: u64) -> Result<bool> {
+        let path = self
+            .launch
+            .worker
+            .jail
+            .path_of(self.tracee(), descriptor as i32)?;
+        Ok(path.is_absolute()
+            && path.is_dir()
+            && self
+                .launch
+                .layout
+                .place(&path, &self.launch.rules.guest_paths)
+                == Place::Guest)
+    }
+
+    pub fn guests_directory(&mut self, descriptor: u64) -> Result<Option<GuestPath>> {
+        if !self.is_twin(descriptor)? {
+            return Ok(None);
+        }
         let path = self
             .launch
             .worker
@@ -124,7 +149,11 @@ impl Call<'_, '_> {
             .examine(self.tracee(), descriptor as i32)?;
         let status = match self.launch.stand_ins.get(inode(&own)) {
             Some(StandIn::Stream(_, status)) => *status,
-            Some(StandIn::Copy(_, status)) => Status {
+            Some(StandIn::File(file)) => {
+                let current = file.current_status(&self.launch.guest);
+                self.explain(current)?
+            }
+            Some(StandIn::Snapshot(status)) => Status {
                 size: own.st_size as u64,
                 ..*status
             },
@@ -155,7 +184,13 @@ impl Call<'_, '_> {
             return Err(errno(ENOTDIR));
         }
         let Some(path) = self.guests_directory(descriptor)? else {
-            return Ok(Verdict::Run);
+            return match self.is_twin(descriptor)? {
+                true => Err(self.launch.deny(
+                    "refused: this command may not list the guest's directories".into(),
+                    EACCES,
+                )),
+                false => Ok(Verdict::Run),
+            };
         };
         let mut position = self
             .stop

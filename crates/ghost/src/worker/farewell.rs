@@ -17,7 +17,7 @@ pub struct Farewell<'a> {
     pub worker: &'a Worker,
     pub daemon: &'a Daemon,
     pub guest: Arc<Guest>,
-    pub lost: Option<io::Error>,
+
     pub input: Option<UnixStream>,
     /// As wait gives it.
     pub status: i32,
@@ -50,10 +50,7 @@ impl Farewell<'_> {
         {
             guest.tell(FromHost::Warning(format!("{error}; the host has kept it")));
         }
-        let lost = self
-            .lost
-            .take()
-            .or(guest.write_error().map(io::Error::from_raw_os_error));
+        let lost = guest.write_error().map(io::Error::from_raw_os_error);
         match (
             libc::WIFEXITED(self.status),
             libc::WEXITSTATUS(self.status),

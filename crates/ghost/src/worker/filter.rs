@@ -13,11 +13,10 @@ pub const FIRST_LAZY: u32 = 448;
 #[rustfmt::skip]
 const NATIVE: &[c_long] = &[
     SYS_write, SYS_futex, SYS_rt_sigprocmask, SYS_getpid, SYS_clock_gettime, SYS_getrandom, SYS_writev, SYS_pread64,
-    SYS_pwrite64, SYS_preadv, SYS_pwritev, SYS_lseek, SYS_ftruncate, SYS_fallocate, SYS_fadvise64, SYS_flock,
+    SYS_pwrite64, SYS_preadv, SYS_pwritev, SYS_lseek, SYS_ftruncate, SYS_fallocate, SYS_fadvise64,
     SYS_pipe, SYS_pipe2, SYS_close_range, SYS_eventfd2, SYS_epoll_create1, SYS_epoll_wait, SYS_epoll_pwait,
     SYS_timerfd_create, SYS_timerfd_settime, SYS_timerfd_gettime, SYS_signalfd4, SYS_bind, SYS_listen, SYS_accept,
-    SYS_accept4, SYS_shutdown, SYS_sendto, SYS_sendmsg, SYS_sendmmsg, SYS_getcwd, SYS_fchdir, SYS_umask, SYS_statfs,
-    SYS_fstatfs, SYS_gettid, SYS_getppid, SYS_getuid, SYS_geteuid, SYS_getgid, SYS_getegid, SYS_getresuid,
+    SYS_accept4, SYS_shutdown, SYS_sendto, SYS_sendmsg, SYS_sendmmsg, SYS_getcwd, SYS_fchdir, SYS_umask, SYS_gettid, SYS_getppid, SYS_getuid, SYS_geteuid, SYS_getgid, SYS_getegid, SYS_getresuid,
     SYS_getresgid, SYS_getgroups, SYS_setuid, SYS_setgid, SYS_setresuid, SYS_setresgid, SYS_setsid, SYS_getsid,
     SYS_setpgid, SYS_getpgid, SYS_getpgrp, SYS_kill, SYS_tkill, SYS_tgkill, SYS_rt_sigaction, SYS_rt_sigreturn,
     SYS_rt_sigpending, SYS_rt_sigsuspend, SYS_rt_sigtimedwait, SYS_sigaltstack, SYS_pause, SYS_alarm, SYS_setitimer,
@@ -39,6 +38,14 @@ const DECIDED: &[c_long] = &[
     SYS_lchown, SYS_fchownat, SYS_utimensat, SYS_chdir, SYS_connect, SYS_getsockname, SYS_getpeername,
     SYS_setsockopt, SYS_getsockopt, SYS_mmap, SYS_munmap, SYS_mprotect, SYS_mremap, SYS_brk, SYS_madvise, SYS_fork,
     SYS_clone, SYS_prctl, SYS_prlimit64,
+    SYS_flock, SYS_statfs, SYS_fstatfs,
+];
+
+/// The worker hears of these too, in a use that follows the guest's files.
+#[rustfmt::skip]
+const ON_FILES: &[c_long] = &[
+    SYS_read, SYS_readv, SYS_pread64, SYS_preadv, SYS_write, SYS_writev, SYS_pwrite64, SYS_pwritev, SYS_lseek,
+    SYS_ftruncate, SYS_fallocate,
 ];
 
 /// Libraries try these, and do without.
@@ -149,7 +156,22 @@ pub fn for_ghost(rules: &Use, is_stdin_lazy: bool) -> Code {
     let may_wait_for_input =
         is_stdin_lazy || rules.allows(Channel::Terminal) || rules.allows(Channel::Read);
     let harmless_controls = [PR_SET_NAME, PR_GET_NAME, PR_GET_DUMPABLE, PR_SET_PDEATHSIG];
+    let only_if = |is_needed, calls: &'static [c_long]| if is_needed { calls } else { &[] };
+    let on_commands = [
+        load(low(1)),
+        for_each(super::locks::COMMANDS.map(i64::from), trap()),
+        for_each([F_SETFL.into()], trap_if(rules.follows_files())),
+    ]
+    .concat();
     finish(&[
+        (only_if(rules.follows_files(), ON_FILES), trap()),
+        (
+            only_if(
+                rules.has_files() || rules.sealed,
+                &[SYS_close, SYS_close_range, SYS_dup2, SYS_dup3],
+            ),
+            trap(),
+        ),
         (
             &[SYS_read, SYS_readv, SYS_recvfrom, SYS_recvmsg],
             on_lazy(0),
@@ -162,10 +184,14 @@ pub fn for_ghost(rules: &Use, is_stdin_lazy: bool) -> Code {
         (&[SYS_dup, SYS_dup2, SYS_dup3], on_lazy(0)),
         (
             &[SYS_fcntl],
-            by_argument(1, &[F_DUPFD, F_DUPFD_CLOEXEC], on_lazy(0), allow()),
+            [
+                on_commands,
+                by_argument(1, &[F_DUPFD, F_DUPFD_CLOEXEC], on_lazy(0), allow()),
+            ]
+            .concat(),
         ),
         (&[SYS_epoll_ctl], on_lazy(2)),
-        (&[SYS_close], trap_if(rules.allows(Channel::Write))),
+        (&[SYS_close], allow()),
         (
             &[SYS_ioctl],
             by_argument(1, &[FIONREAD, FIONBIO, FIOCLEX, FIONCLEX], allow(), trap()),

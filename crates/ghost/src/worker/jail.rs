@@ -255,6 +255,28 @@ impl Jail {
         directory.metadata().map(drop)
     }
 
+    /// Adds a file of the host's to the enrolled ones, unless they have one there. Other launches may be doing the same.
+    pub fn supply(&self, path: &Path, bytes: &[u8]) -> io::Result<()> {
+        if path.exists() {
+            return Ok(());
+        }
+        self.make_twin(path.parent().unwrap_or(path))?;
+        let partial = format!("{:x}", rand::random::<u128>());
+        let file = openat(
+            &self.code,
+            &partial,
+            OFlags::CREATE | OFlags::WRONLY | OFlags::CLOEXEC,
+            Mode::RUSR,
+        )?;
+        File::from(file).write_all(bytes)?;
+        Ok(rustix::fs::renameat(
+            &self.code,
+            partial,
+            &self.code,
+            path.strip_prefix("/").unwrap_or(path),
+        )?)
+    }
+
     pub fn open(&self, tracee: Tracee, file: &str) -> io::Result<File> {
         Ok(openat(
             &self.proc,

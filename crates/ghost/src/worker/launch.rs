@@ -42,6 +42,7 @@ pub struct Thread {
 }
 
 pub struct Launch<'a> {
+    pub id: u64,
     pub worker: &'a Worker,
     pub rules: &'a Use,
     pub layout: Layout<'a>,
@@ -57,6 +58,8 @@ pub struct Launch<'a> {
     early: HashSet<Tracee>,
     denials: HashSet<String>,
     has_ended: bool,
+    /// A call has told the program that a write to a stream has failed.
+    pub has_heard_of_loss: bool,
 }
 
 /// The worker's own stops must not make a call fail with EINTR.
@@ -162,7 +165,14 @@ impl Launch<'_> {
             Event::Gone => {
                 self.threads.remove(&tracee);
                 self.seats.forget(tracee);
-                self.stand_ins.settle(&self.guest, false);
+                for (thread, was_killed) in events.deaths.iter_mut().flat_map(std::mem::take) {
+                    self.worker.vault.iter().for_each(|it| {
+                        it.hold_still()
+                            .drafts
+                            .note_death(self.id, thread, was_killed)
+                    });
+                }
+                self.settle_files();
                 self.reserve.trim(self.pages());
                 return Ok(None);
             }
@@ -182,6 +192,7 @@ impl Launch<'_> {
                     tracee,
                     Thread::new(Rc::new(Space::default().forked(party)), false),
                 );
+                self.settle_files();
             }
             Event::Clone { is_vfork } => self.adopt(events, tracee, is_vfork)?,
             Event::Pause if !self.threads.contains_key(&tracee) => {
@@ -238,6 +249,7 @@ impl Launch<'_> {
     fn trace(&mut self, first: Tracee, mut input: Option<UnixStream>) {
         let mut events = Events::default();
         events.watched = Some(first);
+        events.deaths = Some(Vec::new());
         thread::scope(|scope| {
             while let Ok(next) = events.next(self.seats.is_waiting()) {
                 // ESRCH is a thread that has been killed, which says so itself.
@@ -251,15 +263,11 @@ impl Launch<'_> {
                 if let Some(status) = events.end_of_watched.take() {
                     self.has_ended = true;
                     self.guest.set_group(None);
-                    self.stand_ins.settle(&self.guest, true);
-                    let (guest, lost, input) =
-                        (self.guest.clone(), self.stand_ins.lost.take(), input.take());
                     let farewell = Farewell {
                         worker: self.worker,
                         daemon: self.daemon,
-                        guest,
-                        lost,
-                        input,
+                        guest: self.guest.clone(),
+                        input: input.take(),
                         status,
                     };
                     scope.spawn(|| farewell.say());
@@ -293,6 +301,8 @@ pub fn attend(worker: &Worker, start: Start, [line, swap]: [OwnedFd; 2], pressur
         early: HashSet::new(),
         denials: HashSet::new(),
         has_ended: false,
+        has_heard_of_loss: false,
+        id: start.id,
     };
     match launch.start(&start) {
         Ok((first, input)) => launch.trace(first, input),

@@ -2,14 +2,19 @@
 //! for each launch, and turns their input and output into requests to the proxy.
 
 mod calls;
+mod closing;
 mod commit;
 mod daemon;
 mod descriptors;
+mod drafts;
 mod farewell;
+mod file_calls;
 pub(crate) mod filter;
 mod guest;
+mod guest_file;
 mod jail;
 mod launch;
+mod locks;
 mod opening;
 mod paths;
 mod pause;

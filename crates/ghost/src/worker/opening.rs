@@ -1,24 +1,33 @@
 //! Opens a file of the guest's, and gives the ghost a stand-in for it.
 
 use std::fs::{self, File};
-use std::io::{Result, Write};
+use std::io::Result;
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 
 use libc::*;
 use louver_linux::errno;
-use louver_proxy::wire::{Handle, LIMITS, Request, Status, WINDOW};
+use louver_proxy::wire::{Handle, Status, WINDOW};
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::calls::{Call, Verdict};
 use super::filter::FIRST_LAZY;
 use super::guest::Kind;
+use super::guest_file::{self, GuestFile};
 use super::paths::{GuestPath, Intent};
 use super::stand_ins::{StandIn, inode};
 use crate::layout::{PRIVATE, TERMINAL};
 use crate::manifest::Channel;
 
-const FORWARDED: c_int =
-    O_ACCMODE | O_CREAT | O_EXCL | O_TRUNC | O_APPEND | O_NOFOLLOW | O_DIRECTORY | O_NONBLOCK;
+const FORWARDED: c_int = O_ACCMODE
+    | O_CREAT
+    | O_EXCL
+    | O_TRUNC
+    | O_APPEND
+    | O_NOFOLLOW
+    | O_DIRECTORY
+    | O_NONBLOCK
+    | O_SYNC;
 
 impl Call<'_, '_> {
     /// Connects a socket of the ghost's to the worker, and returns the worker's end.
@@ -87,42 +96,51 @@ impl Call<'_, '_> {
         self.register(descriptor, StandIn::Stream(handle, status))
     }
 
-    fn fetch(&mut self, handle: Handle, status: Status, mut copy: &File) -> Result<()> {
-        let (mut offset, count) = (0, LIMITS.payload as u32);
-        loop {
-            let bytes = self.launch.guest.ask(Request::Read {
-                handle,
-                offset,
-                count,
-            })?;
-            offset += bytes.len() as u64;
-            if copy.write_all(&bytes).is_err() {
-                let room = self.launch.worker.manifest.room_mib.0;
-                return Err(self.launch.deny(
-                    format!("a file does not fit the manifest's `room_mib` of {room}"),
-                    EFBIG,
-                ));
-            }
-            if bytes.is_empty() || offset == status.size {
-                return Ok(());
-            }
-        }
+    /// The same pipe under another name, as /dev/stdin is, must not be read ahead by a second stream.
+    fn duplicate_input(&mut self, status: Status, flags: c_int) -> Option<u64> {
+        let (_, input) = self
+            .stream(0)
+            .filter(|(handle, _)| *handle == 0 && flags & O_ACCMODE == O_RDONLY)?;
+        let command = if flags & O_CLOEXEC == 0 {
+            F_DUPFD
+        } else {
+            F_DUPFD_CLOEXEC
+        };
+        let is_same =
+            status.is(S_IFIFO) && (status.device, status.inode) == (input.device, input.inode);
+        is_same.then(|| {
+            self.stop
+                .call(SYS_fcntl, &[0, command as u64, FIRST_LAZY.into()])
+                .ok()
+        })?
     }
 
-    fn open_copy(&mut self, handle: Handle, status: Status, flags: c_int) -> Result<u64> {
-        let (path, is_written) = (
-            format!("{PRIVATE}/{:x}", rand::random::<u128>()),
-            flags & O_ACCMODE != O_RDONLY,
-        );
-        let copy = File::options()
+    fn open_private(&mut self, handle: Handle, status: Status, flags: c_int) -> Result<u64> {
+        let (rules, guest) = (self.launch.rules, self.launch.guest.clone());
+        let path = format!("{PRIVATE}/{:x}", rand::random::<u128>());
+        let private = File::options()
             .read(true)
             .write(true)
             .create_new(true)
             .open(&path)?;
-        let mut open = || {
-            if !is_written || status.size > 0 {
-                self.fetch(handle, status, &copy)?;
+        let is_blind = flags & O_ACCMODE == O_RDWR && !rules.allows(Channel::Read);
+        let mut file = GuestFile {
+            handle,
+            status,
+            flags: flags & (O_ACCMODE | O_APPEND),
+            offset: 0,
+            is_blind,
+            private,
+            is_behind: true,
+        };
+        let fetched = match () {
+            _ if !rules.follows_files() => {
+                guest_file::fetch(&guest, handle, status.size, &file.private)
             }
+            _ if !file.is_written() => file.refresh(&guest),
+            _ => Ok(()),
+        };
+        let opened = self.explain(fetched).and_then(|()| {
             let name = self.scratch(format!("{path}\0").as_bytes())?;
             self.stop.call(
                 SYS_open,
@@ -131,56 +149,76 @@ impl Call<'_, '_> {
                     (flags & (O_ACCMODE | O_CLOEXEC | O_NONBLOCK | O_APPEND)) as u64,
                 ],
             )
-        };
-        let opened = open();
+        });
         fs::remove_file(&path)?;
-        let descriptor = opened?;
-        match is_written {
-            true => self.launch.stand_ins.keep_writable(copy, handle)?,
-            false => self.launch.guest.close(handle),
+        if rules.follows_files() {
+            return self.register(opened?, StandIn::File(file));
         }
-        self.register(
-            descriptor,
-            StandIn::Copy(is_written.then_some(handle), status),
-        )
+        self.register(opened?, StandIn::Snapshot(status))
+            .inspect(|_| guest.close(handle))
     }
 
     fn open_in_guest(&mut self, path: GuestPath, flags: c_int, mode: u64) -> Result<u64> {
         let (rules, access) = (self.launch.rules, flags & O_ACCMODE);
-        let is_streamed = access != O_RDWR && (rules.sequential || flags & O_APPEND != 0);
-        // A copy starts with what the file holds.
-        let keeps_contents = flags & O_TRUNC == 0 && flags & (O_CREAT | O_EXCL) != O_CREAT | O_EXCL;
         let is_terminal = path.resolved == *TERMINAL;
-        let must_read = access == O_WRONLY && !is_streamed && keeps_contents && !is_terminal;
-        if (must_read || access == O_RDWR && keeps_contents && !is_terminal)
-            && !rules.allows(Channel::Read)
-        {
-            return Err(errno(EACCES));
+        if access == O_RDWR && !is_terminal {
+            let keeps_contents =
+                flags & O_TRUNC == 0 && flags & (O_CREAT | O_EXCL) != O_CREAT | O_EXCL;
+            let problem = match () {
+                _ if rules.sequential => {
+                    Some("is `sequential`, and cannot open a file to both read and write")
+                }
+                _ if keeps_contents && !rules.allows(Channel::Read) => {
+                    Some("may not read the guest's files")
+                }
+                _ => None,
+            };
+            if let Some(problem) = problem {
+                return Err(self.launch.deny(
+                    format!("refused: {:?}: this command {problem}", path.resolved),
+                    EACCES,
+                ));
+            }
         }
-        let mut asked = flags & FORWARDED & !if is_streamed { 0 } else { O_APPEND };
-        asked = if must_read {
-            asked & !O_ACCMODE | O_RDWR
-        } else {
-            asked
-        };
         // Without O_CREAT, the mode is whatever its register held.
         let mode = if flags & O_CREAT == 0 {
             0
         } else {
             self.masked(mode)?
         };
-        let (handle, status) = self.launch.guest.open_file(path.spelt, asked, mode)?;
+        let (handle, status) = self
+            .launch
+            .guest
+            .open_file(path.spelt, flags & FORWARDED, mode)?;
         let opened = if status.is(S_IFDIR) && !is_terminal {
             self.launch.guest.close(handle);
             let twin = self.twin(&path.resolved)?;
             self.stop
                 .call(SYS_open, &[twin, (flags & O_CLOEXEC | O_DIRECTORY) as u64])
-        } else if status.is(S_IFREG) && !is_streamed {
-            self.open_copy(handle, status, flags)
+        } else if status.is(S_IFREG)
+            && !rules.sequential
+            && (rules.has_files() || access == O_RDONLY)
+        {
+            self.open_private(handle, status, flags)
+        } else if let Some(descriptor) = self.duplicate_input(status, flags) {
+            self.launch.guest.close(handle);
+            Ok(descriptor)
         } else {
             self.open_stream(handle, status, flags)
         };
         opened.inspect_err(|_| self.launch.guest.close(handle))
+    }
+
+    fn open_own_to_write(&mut self, whole: &Path) -> Result<Verdict> {
+        let Some((vault, path)) = self.saved_place(whole) else {
+            return Ok(Verdict::Run);
+        };
+        let (launch, opener) = (self.launch.id, self.process()?);
+        vault
+            .hold_still()
+            .drafts
+            .begin(&path, launch, opener, || self.complete())
+            .map(Verdict::Answer)
     }
 
     pub fn open(&mut self, directory: u64, path: u64, flags: u64, mode: u64) -> Result<Verdict> {
@@ -190,7 +228,9 @@ impl Call<'_, '_> {
             bits if bits & O_TRUNC == 0 => Intent::Change,
             _ => Intent::Destroy,
         };
-        match self.name(directory, path, intent)? {
+        let whole = self.whole_path(directory, path)?;
+        match self.locate(&whole, intent)? {
+            None if intent != Intent::Read => self.open_own_to_write(&whole),
             None => Ok(Verdict::Run),
             Some(_) if flags & O_TMPFILE == O_TMPFILE => Err(errno(EOPNOTSUPP)),
             Some(path) => self.open_in_guest(path, flags, mode).map(Verdict::Answer),

@@ -9,9 +9,11 @@ use libc::*;
 use louver_linux::errno;
 use louver_linux::memory::Memory;
 use louver_proxy::wire::{Bytes, Request, Status, Target};
+use walkdir::WalkDir;
 
 use super::calls::{Call, DONE, HERE, Verdict};
 use super::guest::Kind;
+use super::vault::Vault;
 use crate::conversation::MAX_PATH;
 use crate::layout::{DEVICES, PRIVATE, Place, TERMINAL};
 use crate::manifest::Channel;
@@ -32,7 +34,7 @@ pub struct GuestPath {
     pub resolved: PathBuf,
 }
 
-impl Call<'_, '_> {
+impl<'b> Call<'_, 'b> {
     fn string(&self, address: u64) -> Result<Bytes> {
         let bytes = self.tracee().read_some(address, MAX_PATH + 1);
         let problem = if bytes.len() > MAX_PATH {
@@ -58,7 +60,7 @@ impl Call<'_, '_> {
         let is_readable = || rules.allows(Channel::Read) || rules.guest_paths.has_path(&resolved);
         let manifest = &launch.worker.manifest;
         let is_kept = |inner: &Path| {
-            manifest.kept.has_path(inner)
+            manifest.kept.covers(inner)
                 && !manifest.transient.has_path(inner)
                 && resolved
                     .metadata()
@@ -78,7 +80,7 @@ impl Call<'_, '_> {
                 "is sealed, and this command's output goes to the guest"
             }
             (Place::Sealed(inner), Intent::Change)
-                if launch.worker.manifest.frozen.has_path(&inner) =>
+                if launch.worker.manifest.frozen.covers(&inner) =>
             {
                 "can be changed only from the host"
             }
@@ -116,12 +118,7 @@ impl Call<'_, '_> {
         Err(launch.deny(format!("refused: {resolved:?} {problem}"), EACCES))
     }
 
-    pub fn name(
-        &mut self,
-        directory: u64,
-        address: u64,
-        intent: Intent,
-    ) -> Result<Option<GuestPath>> {
+    pub fn whole_path(&self, directory: u64, address: u64) -> Result<PathBuf> {
         let whole = match &self.string(address)?[..] {
             [] => return Err(errno(ENOENT)),
             path @ [b'/', ..] => OsStr::from_bytes(path).into(),
@@ -132,30 +129,56 @@ impl Call<'_, '_> {
                 .path_of(self.tracee(), directory as i32)?
                 .join(OsStr::from_bytes(path)),
         };
-        match whole.is_absolute() {
-            true => self.locate(&whole, intent),
-            false => Err(errno(ENOTDIR)),
-        }
+        whole.is_absolute().then_some(whole).ok_or(errno(ENOTDIR))
+    }
+
+    pub fn name(
+        &mut self,
+        directory: u64,
+        address: u64,
+        intent: Intent,
+    ) -> Result<Option<GuestPath>> {
+        let whole = self.whole_path(directory, address)?;
+        self.locate(&whole, intent)
+    }
+
+    /// The vault and the resolved path, if what lies at a path is saved with the sealed directory.
+    pub fn saved_place(&self, whole: &Path) -> Option<(&'b Vault, PathBuf)> {
+        let worker = self.launch.worker;
+        let (vault, resolved) = (worker.vault.as_ref()?, self.launch.layout.resolve(whole));
+        let inner = resolved.strip_prefix(&vault.top).ok()?;
+        (resolved.is_dir() || !worker.manifest.transient.has_path(inner))
+            .then_some((vault, resolved))
     }
 
     fn forward(&mut self, request: Request) -> Result<Verdict> {
         self.launch.guest.ask(request).map(|_| DONE)
     }
 
-    /// A program that removes or renames a file counts on what it has written before.
-    fn change_names(&mut self, request: Option<Request>) -> Result<Verdict> {
-        let Some(request) = request else {
-            let _still = self
-                .launch
-                .worker
-                .vault
-                .as_ref()
-                .map(|vault| vault.hold_still());
-            return self.complete().map(Verdict::Answer);
-        };
-        self.launch.stand_ins.settle(&self.launch.guest, false);
-        let _ = self.launch.guest.drain_all(|kind| kind == Kind::File);
-        self.forward(request)
+    /// Removes, renames or links files of the ghost's own. A program that does so to a sealed file counts on what it
+    /// has written before, as when it removes its input.
+    fn change_own_names(&mut self, paths: &[PathBuf]) -> Result<Verdict> {
+        let is_saved = paths.iter().any(|path| self.saved_place(path).is_some());
+        let mut still = self.launch.worker.vault.as_ref().map(Vault::hold_still);
+        if let Some(still) = still.as_mut().filter(|_| is_saved) {
+            still.drafts.checkpoint(self.launch.id, None)?;
+        }
+        self.complete().map(Verdict::Answer)
+    }
+
+    /// The same in the guest. A program that has not heard of a failed write must not go on to remove its input.
+    fn change_names(&mut self, request: Request) -> Result<Verdict> {
+        let drained = self.launch.guest.drain_all(|kind| kind == Kind::File);
+        let lost = drained.err().or(self.launch.guest.write_error().map(errno));
+        match lost.filter(|_| !self.launch.has_heard_of_loss) {
+            Some(error) => Err(self.launch.deny(
+                format!(
+                    "refused: no file is removed or renamed after a write that has failed: {error}"
+                ),
+                error.raw_os_error().unwrap_or(EIO),
+            )),
+            None => self.forward(request),
+        }
     }
 
     pub fn write_status(&self, address: u64, status: &Status) -> Result<Verdict> {
@@ -227,14 +250,17 @@ impl Call<'_, '_> {
     }
 
     pub fn remove(&mut self, directory: u64, path: u64, flags: u64) -> Result<Verdict> {
-        let (path, is_directory) = (
-            self.name(directory, path, Intent::Destroy)?,
+        let (whole, is_directory) = (
+            self.whole_path(directory, path)?,
             flags & AT_REMOVEDIR as u64 != 0,
         );
-        self.change_names(path.map(|path| Request::Remove {
-            path: path.spelt,
-            is_directory,
-        }))
+        match self.locate(&whole, Intent::Destroy)? {
+            Some(path) => self.change_names(Request::Remove {
+                path: path.spelt,
+                is_directory,
+            }),
+            None => self.change_own_names(&[whole]),
+        }
     }
 
     pub fn make_directory(&mut self, directory: u64, path: u64, mode: u64) -> Result<Verdict> {
@@ -251,37 +277,78 @@ impl Call<'_, '_> {
         Ok((mode & 0o7777 & !self.launch.worker.jail.status(self.tracee(), "Umask:", 8)?) as u32)
     }
 
-    fn pair(
+    /// For a call that gives a file another name. `check_own` is for names of the ghost's own.
+    fn name_anew(
         &mut self,
         [from_directory, from, to_directory, to]: [u64; 4],
-    ) -> Result<Option<(Bytes, Bytes)>> {
+        request: impl FnOnce(Bytes, Bytes) -> Request,
+        check_own: fn(&mut Self, &Path, &Path) -> Result<()>,
+    ) -> Result<Verdict> {
+        let [from, to] = [
+            self.whole_path(from_directory, from)?,
+            self.whole_path(to_directory, to)?,
+        ];
         match (
-            self.name(from_directory, from, Intent::Change)?,
-            self.name(to_directory, to, Intent::Change)?,
+            self.locate(&from, Intent::Change)?,
+            self.locate(&to, Intent::Change)?,
         ) {
-            (Some(from), Some(to)) => Ok(Some((from.spelt, to.spelt))),
-            (None, None) => Ok(None),
+            (Some(from), Some(to)) => self.change_names(request(from.spelt, to.spelt)),
+            (None, None) => {
+                check_own(self, &from, &to).and_then(|()| self.change_own_names(&[from, to]))
+            }
             _ => Err(errno(EXDEV)),
         }
+    }
+
+    /// Moving a directory changes each path in it, and moving a file to where it is not saved removes it.
+    fn check_move(&mut self, from: &Path, to: &Path) -> Result<()> {
+        let (from, to) = (
+            self.launch.layout.resolve(from),
+            self.launch.layout.resolve(to),
+        );
+        if self.launch.worker.vault.is_none() {
+            return Ok(());
+        }
+        for entry in WalkDir::new(&from).into_iter().flatten() {
+            let target = PathBuf::from_iter(
+                to.iter()
+                    .chain(entry.path().strip_prefix(&from).unwrap_or(entry.path())),
+            );
+            let is_lost = self.saved_place(&target).is_none();
+            self.locate(
+                entry.path(),
+                if is_lost {
+                    Intent::Destroy
+                } else {
+                    Intent::Change
+                },
+            )?;
+            self.locate(&target, Intent::Change)?;
+        }
+        Ok(())
     }
 
     pub fn rename(&mut self, paths: [u64; 4], flags: u64) -> Result<Verdict> {
         if flags as u32 & !RENAME_NOREPLACE != 0 {
             return Err(errno(EINVAL));
         }
-        let request = self.pair(paths)?.map(|(from, to)| Request::Rename {
-            from,
-            to,
-            replaces: flags as u32 == 0,
-        });
-        self.change_names(request)
+        self.name_anew(
+            paths,
+            |from, to| Request::Rename {
+                from,
+                to,
+                replaces: flags as u32 == 0,
+            },
+            Self::check_move,
+        )
     }
 
     pub fn link(&mut self, paths: [u64; 4]) -> Result<Verdict> {
-        let request = self
-            .pair(paths)?
-            .map(|(from, to)| Request::Link { from, to });
-        self.change_names(request)
+        self.name_anew(
+            paths,
+            |from, to| Request::Link { from, to },
+            |_, _, _| Ok(()),
+        )
     }
 
     fn change(
@@ -292,9 +359,20 @@ impl Call<'_, '_> {
         request: impl FnOnce(Target) -> Request,
     ) -> Result<Verdict> {
         let follows = flags & AT_SYMLINK_NOFOLLOW as u64 == 0;
-        let target = match path {
-            Some(path) => self
-                .name(descriptor, path, Intent::Change)?
+        let named = match path {
+            Some(path) => Some(self.whole_path(descriptor, path)?),
+            None if self.stand_in(descriptor)?.is_some() => None,
+            None => Some(
+                self.launch
+                    .worker
+                    .jail
+                    .path_of(self.tracee(), descriptor as i32)?,
+            )
+            .filter(|it| it.is_absolute()),
+        };
+        let target = match named {
+            Some(whole) => self
+                .locate(&whole, Intent::Change)?
                 .map(|path| Target::Path {
                     path: path.spelt,
                     follows,

@@ -1,32 +1,27 @@
-//! What each of the guest's files is to a ghost: a socket, a pipe or a private copy. They are known by their inodes.
-//!
-//! So the host's kernel serves each read, write, seek and wait, and no length or offset is the guest's word.
+//! What each of the guest's files is to a ghost: a socket, a pipe or a private file. They are known by their inodes.
 
-use std::collections::{HashMap, VecDeque};
-use std::fs::File;
-use std::io::{self, Result, Seek};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
-use louver_linux::errno;
-use louver_proxy::wire::{Handle, LIMITS, Request, Status};
+use louver_proxy::wire::{Handle, Request, Status};
 use rustix::fs::Stat;
 
 use super::guest::Guest;
+use super::guest_file::GuestFile;
 
-/// Closes go unseen, so beyond this the oldest are forgotten, and look like the host's files.
+/// The closes of streams and snapshots go unseen, so beyond this the oldest are forgotten, and look like the host's files.
 const MAX_KNOWN: usize = 16384;
 const MAX_LISTINGS: usize = 8;
 
 pub type Inode = (u64, u64);
 
-#[derive(Clone)]
 pub enum StandIn {
     Stream(Handle, Status),
-    /// It has a handle if it may be written.
-    Copy(Option<Handle>, Status),
+    File(GuestFile),
+    /// One of the `guest_paths`, as it was when it was opened, in a use that has no channel for files.
+    Snapshot(Status),
     Socket(Socket),
 }
 
@@ -40,56 +35,27 @@ pub struct Socket {
     pub options: HashMap<(i32, i32), i32>,
 }
 
-struct Writable {
-    file: File,
-    handle: Handle,
-    /// Of what the guest has.
-    digest: blake3::Hash,
-}
-
 #[derive(Default)]
 pub struct StandIns {
     known: HashMap<Inode, StandIn>,
     order: VecDeque<Inode>,
-    writable: Vec<Writable>,
+    /// Those that are a `StandIn::File`.
+    files: HashSet<Inode>,
+    /// For each process that may have POSIX locks on a file of the guest's: the stand-in through which it last asked.
+    owners: HashMap<(i32, (u64, u64)), Inode>,
     /// Of the directories that were last read.
     pub listings: HashMap<PathBuf, Vec<u8>>,
-    /// Of a copy that could not be written back when its last holder ended.
-    pub lost: Option<io::Error>,
 }
 
 pub fn inode(about: &Stat) -> Inode {
     (about.st_dev, about.st_ino)
 }
 
-fn digest(mut file: &File) -> Result<blake3::Hash> {
-    file.rewind()?;
-    Ok(blake3::Hasher::new().update_reader(file)?.finalize())
-}
-
-impl Writable {
-    /// Whole and in order, whatever the ghost has touched.
-    fn write_back(&mut self, guest: &Guest) -> Result<()> {
-        let (now, handle) = (digest(&self.file)?, self.handle);
-        if now == self.digest {
-            return Ok(());
-        }
-        let (mut buffer, mut size) = (vec![0; LIMITS.payload], 0);
-        while let count @ 1.. = self.file.read_at(&mut buffer, size)? {
-            guest.write(handle, size, &buffer[..count])?;
-            size += count as u64;
-        }
-        guest
-            .ask(Request::Truncate { handle, size })
-            .map(|_| self.digest = now)
-    }
-
-    /// The kernel grants this lease only to a file's last holder.
-    #[allow(unsafe_code)]
-    fn is_closed(&self) -> bool {
-        // SAFETY: it takes numbers.
-        unsafe { libc::fcntl(self.file.as_raw_fd(), libc::F_SETLEASE, libc::F_WRLCK) == 0 }
-    }
+/// The kernel grants a write lease only to a file's last holder, which is then the worker.
+#[allow(unsafe_code)]
+fn is_closed(file: &GuestFile) -> bool {
+    // SAFETY: F_SETLEASE takes only a number.
+    unsafe { libc::fcntl(file.private.as_raw_fd(), libc::F_SETLEASE, libc::F_WRLCK) == 0 }
 }
 
 impl StandIns {
@@ -98,9 +64,12 @@ impl StandIns {
     }
 
     pub fn insert(&mut self, inode: Inode, stand_in: StandIn) {
-        let is_standard = matches!(stand_in, StandIn::Stream(0..3, _));
+        match stand_in {
+            StandIn::Stream(0..3, _) => {}
+            StandIn::File(_) => _ = self.files.insert(inode),
+            _ => self.order.push_back(inode),
+        }
         self.known.insert(inode, stand_in);
-        self.order.extend((!is_standard).then_some(inode));
         if self.order.len() > MAX_KNOWN {
             self.order
                 .pop_front()
@@ -118,26 +87,56 @@ impl StandIns {
         self.listings.insert(directory, listing);
     }
 
-    pub fn keep_writable(&mut self, file: File, handle: Handle) -> Result<()> {
-        let digest = digest(&file)?;
-        self.writable.push(Writable {
-            file,
-            handle,
-            digest,
-        });
-        Ok(())
-    }
-
-    pub fn write_back(&mut self, guest: &Guest, handle: Handle) -> Result<()> {
-        let copy = self.writable.iter_mut().find(|it| it.handle == handle);
-        copy.ok_or(errno(libc::EBADF))?.write_back(guest)
-    }
-
-    /// Writes back and closes each copy that no ghost holds any more, or all.
-    pub fn settle(&mut self, guest: &Guest, is_last: bool) {
-        for mut copy in self.writable.extract_if(.., |it| is_last || it.is_closed()) {
-            self.lost = self.lost.take().or(copy.write_back(guest).err());
-            guest.close(copy.handle);
+    fn file(&self, inode: Inode) -> Option<&GuestFile> {
+        match self.known.get(&inode) {
+            Some(StandIn::File(file)) => Some(file),
+            _ => None,
         }
+    }
+
+    pub fn has_owners(&self) -> bool {
+        !self.owners.is_empty()
+    }
+
+    pub fn note_owner(&mut self, owner: i32, inode: Inode) {
+        if let Some(identity) = self.file(inode).map(GuestFile::identity) {
+            self.owners.insert((owner, identity), inode);
+        }
+    }
+
+    fn unlock(&mut self, guest: &Guest, is_over: impl Fn(i32, (u64, u64), Inode) -> bool) {
+        for ((owner, file), _) in self
+            .owners
+            .extract_if(|(owner, file), through| is_over(*owner, *file, *through))
+        {
+            // If this fails, the proxy has gone, and its locks with it.
+            let _ = guest.ask(Request::Unlock { owner, file });
+        }
+    }
+
+    /// A descriptor of this stand-in has been closed, by this process if that is known.
+    pub fn note_close(&mut self, guest: &Guest, inode: Inode, closer: Option<i32>) {
+        let Some((handle, identity, is_last)) = self
+            .file(inode)
+            .map(|it| (it.handle, it.identity(), is_closed(it)))
+        else {
+            return;
+        };
+        self.unlock(guest, |owner, file, through| {
+            (Some(owner) == closer && file == identity) || (is_last && through == inode)
+        });
+        if is_last {
+            self.files.remove(&inode);
+            self.known.remove(&inode);
+            guest.close(handle);
+        }
+    }
+
+    /// Closes each file that no ghost holds any more, and ends the locks of processes that have gone.
+    pub fn settle(&mut self, guest: &Guest, is_alive: impl Fn(i32) -> bool) {
+        self.unlock(guest, |owner, _, _| !is_alive(owner));
+        Vec::from_iter(self.files.iter().copied())
+            .into_iter()
+            .for_each(|inode| self.note_close(guest, inode, None));
     }
 }

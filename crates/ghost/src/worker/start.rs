@@ -10,7 +10,7 @@ use std::path::Path;
 use std::rc::Rc;
 
 use louver_linux::trace::tracee::Tracee;
-use louver_proxy::wire::{Bytes, Handle, Hello, WINDOW};
+use louver_proxy::wire::{Handle, Hello, Status, WINDOW};
 
 use super::filter;
 use super::guest::{End, Kind};
@@ -19,11 +19,15 @@ use super::spawn::Image;
 use super::stand_ins::{StandIn, inode};
 use crate::Result;
 use crate::error::Doing;
-use crate::layout::PRIVATE;
 use crate::manifest::Channel;
 use crate::orders::{Start, bytes_of};
 
 impl Launch<'_> {
+    /// A program that duplicates its input, as ssh does, reads it ahead by itself.
+    fn peeks_at(&self, input: &Status) -> bool {
+        (input.is(libc::S_IFIFO) || input.is(libc::S_IFSOCK)) && !self.rules.duplicates_stdin
+    }
+
     fn standard_stream(&mut self, hello: &Hello, handle: Handle) -> io::Result<OwnedFd> {
         let status = hello.standard[handle as usize];
         let (ours, theirs) = if handle > 0 && status.is(libc::S_IFIFO) {
@@ -37,8 +41,13 @@ impl Launch<'_> {
             inode(&rustix::fs::fstat(&theirs)?),
             StandIn::Stream(handle, status),
         );
+        let kind = if handle == 0 && self.peeks_at(&status) {
+            Kind::Peeked
+        } else {
+            Kind::of(&status)
+        };
         self.guest
-            .attach(handle, ours, Kind::of(&status), handle == 0, handle > 0)?;
+            .attach(handle, ours, kind, handle == 0, handle > 0)?;
         Ok(theirs)
     }
 
@@ -76,30 +85,7 @@ impl Launch<'_> {
         Ok([input, output, errors])
     }
 
-    fn environment(&self, hello: &Hello) -> Vec<Bytes> {
-        let (user, temporary) = (&self.worker.user, format!("{PRIVATE}/tmp"));
-        let usual = [
-            ("PATH", "/usr/bin"),
-            ("TMPDIR", &temporary),
-            ("HOME", &user.home),
-            ("USER", &user.name),
-            ("LOGNAME", &user.name),
-        ];
-        let mut all = std::collections::BTreeMap::from(usual);
-        all.extend(hello.terminal_type.as_deref().map(|it| ("TERM", it)));
-        all.extend(
-            self.worker
-                .manifest
-                .environment
-                .iter()
-                .map(|(name, value)| (&**name, &**value)),
-        );
-        all.into_iter()
-            .map(|(name, value)| format!("{name}={value}").into())
-            .collect()
-    }
-
-    /// Returns the first process, and a copy of its standard input if that is a file of the guest's.
+    /// Returns the first process, and a copy of its standard input if what it leaves unread goes back to the guest.
     pub fn start(&mut self, start: &Start) -> Result<(Tracee, Option<UnixStream>)> {
         let (worker, hello) = (self.worker, &start.hello);
         if let Some(vault) = worker.vault.as_ref().filter(|_| start.is_guest_behind) {
@@ -107,6 +93,12 @@ impl Launch<'_> {
                 vault.save(worker, self.daemon)?;
             }
             vault.deliver(worker, self.daemon, &self.guest, true)?;
+        }
+        for (path, bytes) in &start.surroundings.files {
+            worker
+                .jail
+                .supply(path, bytes)
+                .doing(format_args!("copy {path:?}"))?;
         }
         let directory = self
             .layout
@@ -128,7 +120,8 @@ impl Launch<'_> {
             .standard_streams(hello)
             .doing("connect the standard streams")?;
         let is_file = self.rules.allows(Channel::Stdin) && hello.standard[0].is(libc::S_IFREG);
-        let input = is_file
+        let is_peeked = self.rules.allows(Channel::Stdin) && self.peeks_at(&hello.standard[0]);
+        let input = (is_file || is_peeked)
             .then(|| standard[0].try_clone())
             .transpose()
             .doing("keep standard input")?;
@@ -138,7 +131,7 @@ impl Launch<'_> {
         let image = Image {
             file: bytes_of(&worker.manifest.programs[&*String::from_utf8_lossy(&hello.command[0])]),
             command: hello.command.clone(),
-            environment: self.environment(hello),
+            environment: start.surroundings.variables.clone(),
             directory: bytes_of(&directory),
             standard,
             umask: hello.umask,

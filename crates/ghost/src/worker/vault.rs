@@ -9,7 +9,9 @@ use louver_proxy::wire::Request;
 
 use super::Worker;
 use super::daemon::Daemon;
+use super::drafts::Drafts;
 use super::guest::Guest;
+use crate::contents::{MAX_ITEMS, Selection};
 use crate::error::Doing;
 use crate::orders::{Readiness, Report, bytes_of};
 use crate::sealed::{self, Key};
@@ -18,6 +20,9 @@ use crate::{Result, contents};
 pub struct Saved {
     version: u64,
     contents: Option<blake3::Hash>,
+    /// A directory that an import once took past the limit may stay as large.
+    max_items: usize,
+    pub drafts: Drafts,
 }
 
 pub struct Vault {
@@ -54,6 +59,8 @@ impl Vault {
             Saved {
                 version: 0,
                 contents: None,
+                max_items: MAX_ITEMS,
+                drafts: Drafts::default(),
             },
             Vec::new(),
         );
@@ -66,13 +73,9 @@ impl Vault {
                     header.uid
                 );
             }
-            (saved, items) = (
-                Saved {
-                    version: header.version,
-                    contents: Some(blake3::hash(&bytes)),
-                },
-                contents::decode(&bytes)?,
-            );
+            items = contents::decode(&bytes)?;
+            (saved.version, saved.contents) = (header.version, Some(blake3::hash(&bytes)));
+            saved.max_items = items.len().max(MAX_ITEMS);
         }
         worker
             .jail
@@ -99,18 +102,20 @@ impl Vault {
     /// Once it returns, a crash loses nothing.
     pub fn save(&self, worker: &Worker, daemon: &Daemon) -> Result<()> {
         let mut saved = self.hold_still();
-        let bytes = contents::encode(&contents::gather(&self.top, &worker.manifest.transient)?)?;
-        let next = Saved {
-            version: saved.version + 1,
-            contents: Some(blake3::hash(&bytes)),
+        let selection = Selection {
+            left_out: &worker.manifest.transient,
+            max_items: saved.max_items,
+            earlier: saved.drafts.earlier(),
         };
-        if next.contents != saved.contents {
-            let sealed = sealed::seal(&self.key, worker.user.uid, next.version, &bytes)?;
+        let bytes = contents::encode(&contents::gather(&self.top, &selection)?)?;
+        let next = (saved.version + 1, Some(blake3::hash(&bytes)));
+        if next.1 != saved.contents {
+            let sealed = sealed::seal(&self.key, worker.user.uid, next.0, &bytes)?;
             daemon
                 .ask::<Readiness>(Report::Store, &sealed)?
                 .0
                 .map_err(crate::Error::Refused)?;
-            *saved = next;
+            (saved.version, saved.contents) = next;
         }
         Ok(())
     }

@@ -36,6 +36,8 @@ pub struct Events {
     /// Whose wait status to keep.
     pub watched: Option<Tracee>,
     pub end_of_watched: Option<i32>,
+    /// If it is there, each thread that ends is added, with whether a signal has ended it.
+    pub deaths: Option<Vec<(Tracee, bool)>>,
 }
 
 fn decode(tracee: Tracee, status: i32) -> Event {
@@ -88,6 +90,16 @@ impl Events {
         };
         if !libc::WIFSTOPPED(status) && self.watched.take_if(|it| *it == tracee).is_some() {
             self.end_of_watched = Some(status);
+        }
+        if let Some(deaths) = &mut self.deaths {
+            // The stop on its way out comes before its files are closed, and has the status that it will end with.
+            let last_words = (status >> 16 == libc::PTRACE_EVENT_EXIT)
+                .then(|| tracee.other().ok())
+                .flatten();
+            let ending = last_words
+                .map(|it| it.0)
+                .or((!libc::WIFSTOPPED(status)).then_some(status));
+            deaths.extend(ending.map(|it| (tracee, libc::WIFSIGNALED(it))));
         }
         Ok(Some((tracee, decode(tracee, status))))
     }

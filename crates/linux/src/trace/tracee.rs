@@ -152,7 +152,7 @@ impl Tracee {
             .map(drop)
     }
 
-    /// The other thread of a clone or an exec.
+    /// The other thread of a clone or an exec. At an exit, its number is the status.
     pub fn other(self) -> Result<Self> {
         // SAFETY: it gives a word.
         unsafe { self.ask::<u64>(libc::PTRACE_GETEVENTMSG, 0) }.map(|id| Self(id as i32))

@@ -4,7 +4,7 @@ use std::io::{Result, Write};
 
 use louver_ghost::Check;
 use louver_ghost::cache::SelfTest;
-use louver_ghost::store::{Group, Guest};
+use louver_ghost::store::{Group, Guest, Imported};
 
 use super::{Render, printable};
 
@@ -49,6 +49,24 @@ impl Render for Vec<Guest> {
                 guest.vm, guest.quota_mib
             )?;
             guest.groups.iter().try_for_each(|group| group.render(out))
+        })
+    }
+}
+
+impl Render for Imported {
+    fn render(&self, out: &mut impl Write) -> Result<()> {
+        if let Some(path) = &self.replaced {
+            writeln!(
+                out,
+                "the files that this has replaced are in the backup {path:?}; delete it when nothing of them is needed"
+            )?;
+        }
+        self.claim.iter().try_for_each(|code| {
+            writeln!(
+                out,
+                "give this code to that user alone, for their next launch: {}={code}",
+                louver_proxy::wire::CLAIM_VARIABLE
+            )
         })
     }
 }

@@ -120,9 +120,13 @@ impl Guest {
                 if kind(handle) != Some(Kind::File)
                     && state.conversation.flows[&handle].write_error.is_some() =>
             {
+                let error = state.conversation.flows[&handle].write_error;
+                // EPIPE would not tell the program that a device has had no room for what it wrote before.
+                state.write_error = state.write_error.or(error.filter(|it| {
+                    handle > 2 && matches!(*it, libc::ENOSPC | libc::EDQUOT | libc::EFBIG)
+                }));
                 // The ghost's next write gets EPIPE. No program stops because its errors have no room.
-                let is_fatal = handle != 2
-                    || state.conversation.flows[&handle].write_error == Some(libc::EPIPE);
+                let is_fatal = handle != 2 || error == Some(libc::EPIPE);
                 state
                     .streams
                     .get(&handle)

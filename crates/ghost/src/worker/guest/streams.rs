@@ -3,7 +3,8 @@
 use std::io::Result;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::time::Duration;
 
 use louver_linux::errno;
 use louver_proxy::line::lock;
@@ -12,12 +13,18 @@ use rustix::net::{Shutdown, shutdown};
 
 use super::{End, Guest, State, spawn};
 
+/// How soon, at first and at last, a pump looks whether a ghost has read all that was peeked for it.
+const FIRST_LOOK: Duration = Duration::from_micros(100);
+const LAST_LOOK: Duration = Duration::from_millis(20);
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
     /// A write's error waits for the close, as on NFS. A read's error ends the launch, or it would pass for the end.
     File,
     /// It is read only when the ghost asks, so that what is typed ahead stays in the guest.
     Terminal,
+    /// Standard input that is a pipe or a socket. The proxy takes out of it only what the ghost has read.
+    Peeked,
     Other,
 }
 
@@ -85,12 +92,28 @@ impl Guest {
     }
 
     fn pump_in(&self, handle: Handle, end: &End, queue: Receiver<Option<Vec<u8>>>) -> Result<()> {
-        while let Ok(Some(bytes)) = queue.recv() {
+        let mut patience = Duration::MAX;
+        loop {
+            let bytes = match queue.recv_timeout(patience) {
+                Ok(Some(bytes)) => {
+                    patience = FIRST_LOOK;
+                    bytes
+                }
+                Err(RecvTimeoutError::Timeout) => {
+                    patience = LAST_LOOK.min(2 * patience);
+                    Vec::new()
+                }
+                _ => break,
+            };
             let mut rest = &bytes[..];
             while !rest.is_empty() {
                 let count = end.write(rest)?;
                 self.change(handle, |stream| stream.delivered += count as u64);
                 rest = &rest[count..];
+            }
+            // The worker may not hear of the read that takes the last of it.
+            if !(self.kind(handle) == Some(Kind::Peeked) && end.has_unread()) {
+                patience = Duration::MAX;
             }
             self.top_up(handle, |_| false);
         }
@@ -166,6 +189,17 @@ impl Guest {
             return;
         };
         let (is_wanted, queued) = (is_wanted(stream), (flow.received - stream.delivered) as u32);
+        if stream.kind == Kind::Peeked {
+            let is_due =
+                (is_wanted || stream.is_flowing) && queued == 0 && !stream.end.has_unread();
+            // An answer has at least a byte, so a whole chunk of credit is a question that is still open.
+            if is_due && stream.inbox.is_some() && !flow.has_ended && flow.credit < CHUNK as u32 {
+                flow.credit = CHUNK as u32;
+                drop(guard);
+                self.tell(FromHost::Peek(handle));
+            }
+            return;
+        }
         let goal = match stream.is_flowing {
             true => WINDOW - queued,
             false if is_wanted && queued == 0 && !stream.end.has_unread() => CHUNK as u32,
