@@ -59,11 +59,12 @@ medium() {
 }
 
 long() {
-	local kernel vcpus cpus cpu letters backend
+	local kernel vcpus cpus cpu letters backend modules_of_results="test_copies test_files test_sequences test_surroundings"
 	# shellcheck disable=SC2034
 	deadline=7200
 	medium
 	start libraries-long "$here/libraries/run" long
+	start libraries-debian-13 as_root "$here/libraries/in-debian-13" "$here/libraries/run"
 	start ghost-kills env LOUVER_KILLS=1000 "$here/ghosts/run" test_sealed.Crashes
 	for cpus in 2 1; do
 		for vcpus in 2 1; do
@@ -123,11 +124,13 @@ long() {
 	done
 
 	start pku-all library_tests pku "pku_guards test_isolation test_calls test_bad_input"
+	start pku-results library_tests pku "$modules_of_results"
 	start pku-programs library_tests pku "test_programs shell test_sharing"
 	start pku-kills library_tests pku test_sharing.Database kills=1000
 	start pku-outside library_tests pku "outside outside_shell"
 	for backend in pagetable vmfunc; do
 		start "$backend-all" library_tests $backend "cell_process cell_guards test_isolation test_calls test_bad_input"
+		start "$backend-results" library_tests $backend "$modules_of_results"
 		start "$backend-programs" library_tests $backend "test_programs shell test_sharing.Locks test_sharing.Port"
 		start "$backend-many" library_tests $backend many_libraries
 		start "$backend-kills" library_tests $backend test_sharing.Database kills=1000

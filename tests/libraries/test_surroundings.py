@@ -33,6 +33,14 @@ show()
 os.environ["LANG"] = "nb_NO"
 print(scribe.scribe_variable(b"LANG"))
 """
+BUSY_END = """
+def keep_calling():
+    while True:
+        scribe.scribe_count()
+scribe.scribe_leave_last_words()
+threading.Thread(target=keep_calling, daemon=True).start()
+libc.exit(0)
+"""
 SQLITE = """
 import os, sqlite3, time
 db = sqlite3.connect(":memory:")
@@ -88,3 +96,7 @@ class Surroundings(Case):
         result = protected("env", "BOOK=two", *command, **rest)
         self.assert_says(result, 0, 'the caller has set "BOOK=two", and the library has only the launcher')
         self.assert_prints(result, -2)
+
+    def test_exit_handlers_and_destructors_run(self):
+        for script in "scribe.scribe_leave_last_words()", BUSY_END:
+            self.assertEqual(self.assert_same(PYTHON, "-c", START + script, protect=[SCRIBE]), ["handler", "destructor"])

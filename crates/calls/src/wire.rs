@@ -21,7 +21,8 @@ pub mod tag {
     pub const RELAY: u8 = 6;
     pub const THREAD: u8 = 7;
     pub const FORKED: u8 = 8;
-    pub const FLUSH: u8 = 9;
+    pub const END: u8 = 9;
+    pub const CALLS_ANOTHER: u8 = 10;
 }
 
 pub fn about<E: Display>(name: &str) -> impl FnOnce(E) -> String {

@@ -6,6 +6,11 @@
 #[unsafe(link_section = ".init_array")]
 static ON_LOAD: extern "C" fn() = louver_calls::program::follow_forks;
 
+/// The loader runs it after the destructors of every stub's users, since each stub needs this library.
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static ON_EXIT: extern "C" fn() = louver_calls::program::end_domains;
+
 /// # Safety
 /// Only a stub's gate may jump here.
 #[unsafe(naked)]

@@ -29,6 +29,7 @@ static DOMAIN: AtomicUsize = AtomicUsize::new(0);
 static SLOTS_USED: AtomicUsize = AtomicUsize::new(1);
 /// A child of a fork that finds this false has the library in the middle of something.
 static IS_READY_TO_FORK: AtomicBool = AtomicBool::new(false);
+static IS_IN_DESTRUCTORS: AtomicBool = AtomicBool::new(false);
 static MAY_RELAY: AtomicBool = AtomicBool::new(false);
 static FORK_HANDLERS: Mutex<Vec<ForkHandlers>> = Mutex::new(Vec::new());
 
@@ -119,12 +120,13 @@ fn may_run(slot: usize) -> bool {
     match door().state.load(SeqCst) {
         state::OPEN => true,
         state::FORKED => claim().map(|_| after_fork(IN_CHILD)).is_ok(),
-        _ if slot == 0 => IS_READY_TO_FORK.load(SeqCst),
+        _ if slot == 0 => IS_READY_TO_FORK.load(SeqCst) || IS_IN_DESTRUCTORS.load(SeqCst),
         now => now == state::HELD && WORKER.with(|worker| worker.depth.get() > 0),
     }
 }
 
-fn prepare_to_fork(instance: &Instance, own_calls: usize) {
+/// Waits until only so many calls are under way, and no slot runs. If that fails, the door stays open.
+fn freeze(instance: &Instance, own_calls: usize) -> bool {
     let started = Instant::now();
     let eventually = |holds: &dyn Fn() -> bool| {
         while !holds() && started.elapsed() < PATIENCE_TO_FORK {
@@ -143,29 +145,53 @@ fn prepare_to_fork(instance: &Instance, own_calls: usize) {
             seen.get()
         })
     };
-    while started.elapsed() < PATIENCE_TO_FORK && !IS_READY_TO_FORK.load(SeqCst) {
+    while started.elapsed() < PATIENCE_TO_FORK {
         door().state.store(state::HELD, SeqCst);
         if eventually(&is_idle) {
             door().state.store(state::FROZEN, SeqCst);
             if slots()[1..].iter().all(has_rested) && is_idle() {
-                run_fork_handlers(BEFORE);
-                IS_READY_TO_FORK.store(true, SeqCst);
-                return;
+                return true;
             }
         }
     }
     door().state.store(state::OPEN, SeqCst);
+    false
 }
 
-fn direct_table(library: &Library, runtime: &CStr, permits: Permits) -> &'static [Direct] {
+/// Does what `exit` would, since this libc never exits. Returns whether the library has ended, so that the door stays
+/// frozen for good. One that is still in a call only has its streams written out, as its destructors could crash that.
+fn end(instance: &Instance, is_in_call: bool) -> bool {
+    unsafe extern "C" {
+        fn __cxa_finalize(object: *mut libc::c_void);
+    }
+    let has_ended = !is_in_call && freeze(instance, 0);
+    if has_ended {
+        IS_IN_DESTRUCTORS.store(true, SeqCst);
+        // SAFETY: no call is under way, and none can start. Null stands for all handlers, of which the loader's runs the destructors.
+        unsafe { __cxa_finalize(ptr::null_mut()) };
+        IS_IN_DESTRUCTORS.store(false, SeqCst);
+    } else {
+        let name = &instance.library.manifest.name;
+        crate::say(format_args!(
+            "{name}: the program ends in the middle of a call, so the library's destructors do not run"
+        ));
+    }
+    // SAFETY: it takes the streams' own locks.
+    unsafe { libc::fflush(ptr::null_mut()) };
+    has_ended
+}
+
+fn calls_another(runtime: &CStr) -> bool {
     // SAFETY: it loads nothing.
-    let calls_another =
-        !unsafe { libc::dlopen(runtime.as_ptr(), libc::RTLD_NOLOAD | libc::RTLD_NOW) }.is_null();
+    !unsafe { libc::dlopen(runtime.as_ptr(), libc::RTLD_NOLOAD | libc::RTLD_NOW) }.is_null()
+}
+
+fn direct_table(library: &Library, is_permitted: bool) -> &'static [Direct] {
     let all = direct::functions(&library.manifest).map(|(index, masks)| Direct {
         address: library.functions[index],
         masks,
     });
-    Vec::from_iter(all.filter(|_| permits.direct_calls && !calls_another)).leak()
+    Vec::from_iter(all.filter(|_| is_permitted)).leak()
 }
 
 fn start_slot(instance: &'static Instance, direct_count: usize) -> Result<usize> {
@@ -248,7 +274,7 @@ pub unsafe fn attend(
     let library = Box::leak(Box::new(library.unwrap_or_else(|problem| die(&problem))));
     // SAFETY: it takes no argument.
     unsafe { libc::syscall(keys::request::HAS_STARTED as i64) };
-    let table = direct_table(library, runtime, permits);
+    let table = direct_table(library, permits.direct_calls && !calls_another(runtime));
     books()
         .direct
         .store(table.as_ptr().expose_provenance() as u64, SeqCst);
@@ -258,16 +284,19 @@ pub unsafe fn attend(
         let answer = match message[..] {
             [tag::THREAD] => start_slot(instance, table.len()),
             [tag::FORK, is_in_call] if !IS_READY_TO_FORK.load(SeqCst) => {
-                prepare_to_fork(instance, usize::from(is_in_call != 0));
+                if freeze(instance, usize::from(is_in_call != 0)) {
+                    run_fork_handlers(BEFORE);
+                    IS_READY_TO_FORK.store(true, SeqCst);
+                }
                 Ok(0)
             }
             [tag::FORKED] => {
                 after_fork(IN_PARENT);
                 Ok(0)
             }
-            [tag::FLUSH] if !IS_READY_TO_FORK.load(SeqCst) => {
-                // SAFETY: it takes the streams' own locks.
-                Ok(unsafe { libc::fflush(ptr::null_mut()) } as usize)
+            [tag::CALLS_ANOTHER] => Ok(calls_another(runtime).into()),
+            [tag::END, is_in_call] if !IS_READY_TO_FORK.load(SeqCst) => {
+                Ok(end(instance, is_in_call != 0).into())
             }
             _ => Ok(0),
         };

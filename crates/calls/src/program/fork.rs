@@ -7,7 +7,7 @@ use std::{hint, io, mem};
 
 use super::link::{Connection, Link, SignalsBlocked};
 use super::references::Kept;
-use super::{CALLBACKS_UNDER_WAY, Stub, keyed, lock};
+use super::{Stub, is_called_back_by, keyed, lock};
 use crate::channel::Channel;
 use crate::control;
 use crate::stub::Place;
@@ -60,9 +60,10 @@ fn fork_instance(link: &Link, connection: &mut Connection) -> io::Result<OwnedFd
 
 fn prepare_link(link: &'static Link) -> Prepared {
     let mut connection = lock(&link.connection);
-    if let (Connection::Keyed(first), Place::Keyed(domain)) = (&*connection, &link.place) {
-        let is_in_call = CALLBACKS_UNDER_WAY.get() & 1 << domain != 0;
-        let _ = keyed::ask(first, &[tag::FORK, is_in_call.into()]);
+    if let (Connection::Keyed(first), Place::Keyed(domain)) = (&*connection, &link.place)
+        && !link.has_ended_here()
+    {
+        let _ = keyed::ask(first, &[tag::FORK, is_called_back_by(*domain).into()]);
     }
     let is_open = matches!(*connection, Connection::Open(_));
     Prepared {
@@ -87,7 +88,9 @@ extern "C" fn prepare() {
 extern "C" fn in_parent() {
     let held = HELD.with_borrow_mut(|slot| slot.take());
     for each in held.iter().flat_map(|held| &held.prepared) {
-        if let Connection::Keyed(first) = &*each.connection {
+        if let Connection::Keyed(first) = &*each.connection
+            && !each.link.has_ended_here()
+        {
             let _ = keyed::ask(first, &[tag::FORKED]);
         }
     }

@@ -4,6 +4,7 @@ use std::io;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::is_called_back_by;
 use super::link::{CRASHED, Connection, Link};
 use crate::channel::{Channel, Party};
 use crate::keys::{MAX_DOMAINS, request};
@@ -114,11 +115,20 @@ pub fn open_channel(first: &Channel) -> io::Result<Channel> {
     Ok(unsafe { Channel::in_slot(domain, slot as usize, Party::Program) })
 }
 
-/// A domain's own libc never exits, and so would not write out its streams.
-pub extern "C" fn flush() {
-    for link in super::fork::links() {
-        if let Ok(Connection::Keyed(first)) = link.connection.try_lock().as_deref() {
-            let _ = ask(first, &[tag::FLUSH]);
+/// Runs the libraries' destructors, after those of all that depends on their stubs.
+pub extern "C" fn end_domains() {
+    let ask_link = |link: &Link, question: &[u8]| match link.connection.try_lock().as_deref() {
+        Ok(Connection::Keyed(first)) => ask(first, question).is_ok_and(|answer| answer != 0),
+        _ => false,
+    };
+    let mut links = super::fork::links();
+    // The destructors of a library may call the others that it uses.
+    links.sort_by_cached_key(|link| !ask_link(link, &[tag::CALLS_ANOTHER]));
+    for link in links {
+        if let Place::Keyed(domain) = link.place
+            && ask_link(link, &[tag::END, is_called_back_by(domain).into()])
+        {
+            link.note_end();
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, Ordering};
 use std::{io, mem, ptr};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -35,6 +35,8 @@ pub struct Link {
     /// The socket's number, for a thread that waits. It is closed only in a child of a fork.
     descriptor: AtomicI32,
     is_severed: AtomicBool,
+    /// The thread that has run the library's destructors as it exits, or 0. Any other that calls then waits for the process's end.
+    ender: AtomicU64,
     /// Rust's own thread-locals are gone when `atexit` handlers call a library.
     key: libc::pthread_key_t,
 }
@@ -63,6 +65,11 @@ impl Drop for SignalsBlocked {
     }
 }
 
+fn this_thread() -> libc::pthread_t {
+    // SAFETY: it only reads the thread pointer.
+    unsafe { libc::pthread_self() }
+}
+
 unsafe extern "C" fn drop_channel(channel: *mut c_void) {
     // SAFETY: only `put` sets the key.
     let channel = unsafe { Box::from_raw(channel.cast::<Channel>()) };
@@ -82,6 +89,7 @@ impl Link {
                 connection: Mutex::new(Connection::NotYet),
                 descriptor: AtomicI32::new(-1),
                 is_severed: AtomicBool::new(false),
+                ender: AtomicU64::new(0),
                 key,
             }),
             error => Err(io::Error::from_raw_os_error(error)),
@@ -153,6 +161,9 @@ impl Link {
         if self.is_severed.load(Ordering::Relaxed) {
             return Err(CRASHED.into());
         }
+        if self.has_ended_here() {
+            return Err("the program is ending, and the library's destructors have run".into());
+        }
         if let (Some(relay), Place::Keyed(domain)) = (self.relay, &self.place) {
             return keyed::through_relay(relay, *domain, message);
         }
@@ -172,6 +183,14 @@ impl Link {
         }
         self.put(channel);
         done
+    }
+
+    pub fn note_end(&self) {
+        self.ender.store(this_thread(), Ordering::Relaxed);
+    }
+
+    pub fn has_ended_here(&self) -> bool {
+        self.ender.load(Ordering::Relaxed) == this_thread()
     }
 
     fn socket(&self) -> BorrowedFd<'_> {

@@ -26,11 +26,15 @@ use link::Link;
 use references::{Kept, ProgramSide};
 
 pub use fork::follow_forks;
-pub use keyed::Answer;
+pub use keyed::{Answer, end_domains};
 
 thread_local! {
     /// A bit for each domain that has called this thread back.
     static CALLBACKS_UNDER_WAY: Cell<u64> = const { Cell::new(0) };
+}
+
+fn is_called_back_by(domain: usize) -> bool {
+    CALLBACKS_UNDER_WAY.get() & 1 << domain != 0
 }
 
 /// One stub, from its first call to the end of the process.
@@ -107,8 +111,6 @@ impl Stub {
     fn introduce(&'static self, known: &mut fork::Known, header: &StubHeader) {
         if known.stubs.is_empty() {
             crash::explain_faults();
-            // SAFETY: the runtime is never unloaded.
-            unsafe { libc::atexit(keyed::flush) };
         }
         known.stubs.push(self);
         match self.link.place {
