@@ -3,11 +3,13 @@
 use std::io;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
 use super::is_called_back_by;
 use super::link::{CRASHED, Connection, Link};
 use crate::channel::{Channel, Party};
 use crate::keys::{MAX_DOMAINS, request};
+use crate::library::PATIENCE_TO_END;
 use crate::stub::Place;
 use crate::wire::{MALFORMED, Reader, Result, tag};
 
@@ -115,12 +117,24 @@ pub fn open_channel(first: &Channel) -> io::Result<Channel> {
     Ok(unsafe { Channel::in_slot(domain, slot as usize, Party::Program) })
 }
 
+/// Whether a domain that is open answers yes. Another thread may be using its first slot for a moment. In the child of
+/// a bare `clone`, that thread is gone and never lets go.
+fn ask_link(link: &Link, question: &[u8]) -> bool {
+    let started = Instant::now();
+    while started.elapsed() < PATIENCE_TO_END {
+        match link.connection.try_lock().as_deref() {
+            Ok(Connection::Keyed(first)) => {
+                return ask(first, question).is_ok_and(|answer| answer != 0);
+            }
+            Ok(_) => break,
+            Err(_) => std::thread::yield_now(),
+        }
+    }
+    false
+}
+
 /// Runs the libraries' destructors, after those of all that depends on their stubs.
 pub extern "C" fn end_domains() {
-    let ask_link = |link: &Link, question: &[u8]| match link.connection.try_lock().as_deref() {
-        Ok(Connection::Keyed(first)) => ask(first, question).is_ok_and(|answer| answer != 0),
-        _ => false,
-    };
     let mut links = super::fork::links();
     // The destructors of a library may call the others that it uses.
     links.sort_by_cached_key(|link| !ask_link(link, &[tag::CALLS_ANOTHER]));
