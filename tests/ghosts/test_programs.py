@@ -200,7 +200,8 @@ class Gpg(Programs):
         self.assert_ok(self.ghost("gpg", "--sign", "a", env=tap.env))
         self.assert_says(self.native("gpg", "--verify", "a.gpg"), 0, "Good signature")
         (key,) = (self.home / ".gnupg/private-keys-v1.d").iterdir()
-        secret = re.search(rb"\(d\s*#(\w{16})", re.sub(rb"\s", b"", key.read_bytes()))[1]
+        # Its last bytes, since only some forms of a key start with a zero.
+        secret = re.search(rb"\(d#\w*(\w{16})#", re.sub(rb"\s", b"", key.read_bytes()))[1]
         for form in (secret, bytes.fromhex(secret.decode())):
             self.assertNotIn(form, tap.seen() + (self.home / ".louver-gpg.sealed").read_bytes())
         smuggled = ["--batch", "-a", "--passphrase", "--comment", "-k", "--passphrase", "--export-secret-keys"]
