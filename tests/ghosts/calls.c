@@ -68,6 +68,23 @@ static long map(int file)
 	return munmap(start, size) ?: sum;
 }
 
+/* A mapping that outlives its call, of a file's first page. */
+static char *kept = MAP_FAILED;
+
+static long keep_mapping(int file)
+{
+	kept = mmap(NULL, 1, PROT_READ, a, file, 0);
+	return kept == MAP_FAILED ? -1 : 0;
+}
+
+static long rewrite_for_ever(void)
+{
+	for (int file; (file = open(path, O_WRONLY | O_TRUNC)) >= 0; close(file))
+		if (write(file, filled(a), a) != a)
+			break;
+	return -1;
+}
+
 static long list(void)
 {
 	struct dirent **names;
@@ -127,6 +144,10 @@ static long call(int file)
 	     : IS("sync") ? fsync(file)
 	     : IS("flags") ? fcntl(file, F_SETFL, a)
 	     : IS("map") ? map(file)
+	     : IS("keep_mapping") ? keep_mapping(file)
+	     : IS("first_mapped") ? *kept
+	     : IS("unmap") ? munmap(kept, 1)
+	     : IS("rewrite") ? rewrite_for_ever()
 	     : IS("fstat") ? summary(fstat(file, &about), &about)
 	     : IS("fchmod") ? fchmod(file, a)
 	     : IS("flock") ? flock(file, a)

@@ -45,6 +45,11 @@ class BadInput(Case):
         self.assert_prints(self.ghost("sealed-toy", "hold", 4 << 10), "ready", 0)
         self.assertEqual(self.unsealed("toy"), {"a": b"kept"})
 
+    def test_a_launch_does_not_queue_for_ever_behind_one_that_only_waits(self):
+        self.host.enroll_toy("--quota", 100, kind="calls", settings="room_mib = 60")
+        self.begin("calls")
+        self.assert_says(self.ghost("calls"), 1, "quota of ghost memory is exhausted: calls needs 6")
+
     def test_a_file_larger_than_the_room(self):
         self.assert_says(self.ghost("toy", "can_read", self.write("a", bytes(5 << 20))), 0, "does not fit .*room_mib")
 

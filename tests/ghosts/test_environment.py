@@ -33,14 +33,17 @@ class Environment(Case):
 
     def test_a_variable_that_the_program_reads_is_passed_or_refused(self):
         self.enroll_tools()
-        self.assert_says(self.ghost("ls", env=dict(QUOTING_STYLE="c")), 1, '"QUOTING_STYLE" would change')
+        for name in ("QUOTING_STYLE", "BLOCK_SIZE", "TZDIR"):
+            self.assert_says(self.ghost("ls", env={name: "c"}), 1, f'"{name}" would change')
+        self.assertNotEqual(*self.outputs(["ls", "-aC"], dict(COLUMNS="1"), dict(COLUMNS="80")))
         self.assertEqual(self.outputs(["ls"], dict(EDITOR="vi", SHELL="/bin/sh")), ["tools.toml\n"])
         self.enroll_tools('variables = ["QUOTING_STYLE"]')
         self.assertEqual(self.outputs(["ls"], dict(QUOTING_STYLE="c")), ['"tools.toml"\n'])
 
     def test_gpg_never_answers_from_another_keyring_than_is_named(self):
         self.host.must("enroll", "vm", "gpg")
-        self.assert_says(self.ghost("gpg", "-k", env=dict(GNUPGHOME=self.home / "other")), 1, '"GNUPGHOME" would change')
+        self.assert_says(self.ghost("gpg", "-k", env=dict(GNUPGHOME=self.home / "other")), 1,
+                         '"GNUPGHOME" would change')
         for own in (self.home / ".gnupg", ".gnupg/", "~/.gnupg", ""):
             self.assert_ok(self.ghost("gpg", "-k", env=dict(GNUPGHOME=own)))
 
@@ -49,4 +52,5 @@ class Environment(Case):
         self.assert_ok(self.shell("mkdir i; echo found __DATE__ >i/a.h; echo '#include <a.h>' >a.c"))
         settings = dict(CPATH="i", SOURCE_DATE_EPOCH="0")
         self.assertEqual(self.outputs(["cc", "-E", "-P", "a.c"], settings), ['found "Jan  1 1970"\n'])
-        self.assert_says(self.ghost("cc", "-c", "sealed-cc/a.c", "-o", "sealed-cc/a.o", env=settings), 1, '"CPATH" would')
+        self.assert_says(self.ghost("cc", "-c", "sealed-cc/a.c", "-o", "sealed-cc/a.o", env=settings), 1,
+                         '"CPATH" would')

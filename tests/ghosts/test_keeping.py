@@ -2,9 +2,11 @@
 
 import json
 import os
+import random
 import re
 import signal
 import subprocess
+import time
 
 from caller import Caller
 from harness import USER, Case, eventually
@@ -76,6 +78,9 @@ class Kills(Case):
         ends = [lambda it: it.process.kill(), lambda it: it.process.terminate(), lambda it: it.send("kill")]
         for end in ends:
             writer = self.begin_writing()
+            self.assertEqual([writer("unlink", "sealed/none"), writer("open", "sealed/lock", 2, OVERWRITE)],
+                             ["ENOENT", 0])
+            self.assertEqual([writer("close", 2), writer("unlink", "sealed/lock")], [0, 0])
             # Another launch's end saves the directory meanwhile.
             self.assert_ok(self.ghost("sealed-calls", input="mkdir sealed/d - 0 0 0 0"))
             self.assertEqual(self.unsealed("calls"), {"key": b"precious"})
@@ -87,6 +92,30 @@ class Kills(Case):
             self.host.stop()
             self.assertEqual(self.unsealed("calls"), {"key": b"precious"})
             self.host.start()
+
+    def test_a_kill_at_any_moment_leaves_a_whole_file(self):
+        self.seal("calls", {"key": b"precious"})
+        dice = random.Random(5)
+        for _ in range(40):
+            writer = Caller(self, "sealed-calls")
+            writer.send("rewrite", "sealed/key", 0, 8)
+            time.sleep(dice.uniform(0, 0.01))
+            ends = self.host.audit().count("event=failed")
+            writer.process.kill()
+            eventually(lambda: self.host.audit().count("event=failed") > ends)
+            self.assertEqual(len(self.unsealed("calls")["key"]), 8)
+
+    def test_no_launch_loses_what_another_has_finished(self):
+        for name, end_first in (("exits", self.finish), ("is-killed", subprocess.Popen.kill)):
+            first, second = Caller(self, "sealed-calls"), Caller(self, "sealed-calls")
+            for each in (first, second):
+                self.assertEqual(each("open", f"sealed/{name}", 0, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 0)
+                self.assertEqual(each("write", 0, 1), 1)
+            for end, each in ((end_first, first), (self.finish, second))[::1 if name == "exits" else -1]:
+                end(each.process)
+            eventually(lambda: not self.host.processes("calls"))
+            self.assertEqual(Caller(self, "sealed-calls")("stat", f"sealed/{name}") >> 24, 2)
+            self.assertEqual(self.unsealed("calls")[name], b"aa")
 
     def test_what_is_closed_synced_or_left_at_an_exit_is_saved(self):
         writer = self.begin_writing()
@@ -129,6 +158,12 @@ class Guards(Case):
             with self.subTest(pattern):
                 self.assertEqual(self.attempts(f'frozen = ["{pattern}"]'), [0] + ["EACCES"] * 4)
                 self.assertEqual(self.unsealed("calls"), {"keys/config": b"precious"})
+
+    def test_a_subdirectory_may_have_the_sealed_directorys_name(self):
+        self.host.enroll_toy(kind="calls", settings='transient = ["sealed/*"]')
+        self.seal("calls", {"key": b"precious"})
+        self.assert_ok(self.ghost("sealed-calls"))
+        self.assertEqual(self.unsealed("calls"), {"key": b"precious"})
 
     def test_a_pattern_that_can_match_nothing_is_refused(self):
         for key, pattern in (("frozen", "/keys"), ("kept", "../keys"), ("transient", "~/other/a")):

@@ -122,7 +122,8 @@ class Tools(Case):
 
     def test_a_draft_notes_each_call_that_changes_a_file(self):
         self.assert_ok(self.shell("mkdir d; touch a"))
-        for call in ("rmdir('d')", "link('a', 'b')", "link('a', 'c', follow_symlinks=False)", "lchown('a', -1, -1)", "stat('a')"):
+        for call in ("rmdir('d')", "link('a', 'b')", "link('a', 'c', follow_symlinks=False)", "lchown('a', -1, -1)",
+                     "stat('a')"):
             channels = re.search(r"the channels (.*)", self.learn("python3", "-Ic", f"import os; os.{call}"))[1]
             self.assertEqual("write" in channels, call != "stat('a')", call)
 

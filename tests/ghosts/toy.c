@@ -253,6 +253,19 @@ CASE(wait_calmly)
 CASE(can_reserve) { return mmap(NULL, 64L << 30, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) != MAP_FAILED; }
 CASE(one_byte) { return read(0, &(char){ 0 }, 1); }
 
+CASE(byte_between_turns)
+{
+	sigset_t turn;
+	int count;
+
+	sigemptyset(&turn);
+	sigaddset(&turn, SIGUSR1);
+	sigprocmask(SIG_BLOCK, &turn, NULL);
+	count = read(0, &(char){ 0 }, 1);
+	puts("ready");
+	return sigwaitinfo(&turn, NULL) < 0 ? -1 : count;
+}
+
 static long faults(void)
 {
 	struct rusage usage;

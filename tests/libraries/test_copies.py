@@ -122,12 +122,22 @@ class Outputs(Case):
             "7 b'old' 3 b'abc'", "0 None 0 None", "7",
         ])
 
+    def guarded(self):
+        (WORK / "guarded.toml").write_text(SCRIBE.read_text().replace("stray-accesses", "hostile-caller"))
+        return WORK / "guarded.toml"
+
     def test_hostile_caller_sees_nothing_of_a_callbacks_output(self):
-        script = START + "scribe.scribe_ask(CFUNCTYPE(c_int, POINTER(c_int))(lambda it: print(it[0]) or 0))"
-        guarded = WORK / "guarded.toml"
-        guarded.write_text(SCRIBE.read_text().replace("stray-accesses", "hostile-caller"))
-        self.assert_prints(protected(PYTHON, "-c", script, protect=[SCRIBE]), 7)
-        self.assert_prints(protected(PYTHON, "-c", script, protect=[guarded]), 0)
+        script = START + "print(scribe.scribe_ask(CFUNCTYPE(c_int, POINTER(c_int))(lambda it: print(it[0] == 7) or 0)))"
+        self.assert_prints(protected(PYTHON, "-c", script, protect=[SCRIBE]), True, 7)
+        self.assert_prints(protected(PYTHON, "-c", script, protect=[self.guarded()]), False, 7)
+
+    def test_hostile_caller_cannot_move_the_librarys_pointer(self):
+        script = START + "def move(cursor): cursor[0] += 8\n"
+        script += "print(scribe.scribe_hand_over(CFUNCTYPE(None, POINTER(c_long))(move)))"
+        self.assert_prints(protected(PYTHON, "-c", script, protect=[SCRIBE]), 8)
+        result = protected(PYTHON, "-c", script, protect=[self.guarded()])
+        self.assertIn("cannot move this pointer", result.stderr)
+        self.assertNotIn("8", result.stdout)
 
     def test_variable_that_the_loader_allocates_for_a_thread(self):
         script = START + "print(scribe.scribe_count(), scribe.scribe_count())"

@@ -2,7 +2,7 @@
 
 import shutil
 
-from harness import PYTHON, WORK, Case, directory, plain, protected
+from harness import LIBRARY_USER, PROGRAM_USER, PYTHON, WORK, Case, directory, plain, protected
 
 SCRIBE = WORK / "scribe.toml"
 START = f"""
@@ -64,7 +64,8 @@ class Surroundings(Case):
 
     def test_zone_reaches_a_function_of_plain_numbers(self):
         whole = SCRIBE.read_text()
-        numbers = edited(whole[whole.index("optional"):], '[functions]\nscribe_hour = "(a: i64) -> i32"')
+        numbers = edited(whole[whole.index("optional"):],
+                         'environment = []\n[functions]\nscribe_hour = "(a: i64) -> i32"')
         zones = ["Asia/Tokyo", "unset", "<-03>3", ":/usr/share/zoneinfo/Europe/Oslo", ""]
         lines = self.assert_same(PYTHON, "-c", START.replace("scribe.scribe_locale.r", "#") + ZONES, *zones,
                                  protect=[numbers])
@@ -96,7 +97,22 @@ class Surroundings(Case):
         result = protected("env", "BOOK=two", *command, **rest)
         self.assert_says(result, 0, 'the caller has set "BOOK=two", and the library has only the launcher')
         self.assert_prints(result, -2)
+        self.assert_says(protected("env", "-u", "BOOK", *command, **rest), 0, "the caller has unset BOOK")
+
+    def test_variables_are_found_in_a_library_whose_manifest_lists_none(self):
+        script = START + "os.environ[sys.argv[1]] = 'x'; print(scribe.scribe_has_pen())"
+        self.assertEqual(self.assert_same(PYTHON, "-c", script, "OTHER", protect=[SCRIBE]), ["0"])
+        result = protected(PYTHON, "-c", script, "SCRIBE_PEN", protect=[SCRIBE])
+        self.assert_says(result, 0, 'the caller has set "SCRIBE_PEN=x"')
+        self.assert_prints(result, -2)
+
+    def test_zones_that_the_caller_can_write_lower_the_level(self):
+        rest = {"protect": ["sqlite"], "options": ["--data", directory(LIBRARY_USER)], "as_root": True}
+        for owner, words in (LIBRARY_USER, "resists a hostile caller"), (PROGRAM_USER,
+                                                                         "the program's user can replace"):
+            self.assert_says(protected("true", env={"TZDIR": directory(owner, 0o755)}, **rest), 0, words)
 
     def test_exit_handlers_and_destructors_run(self):
         for script in "scribe.scribe_leave_last_words()", BUSY_END:
-            self.assertEqual(self.assert_same(PYTHON, "-c", START + script, protect=[SCRIBE]), ["handler", "destructor"])
+            self.assertEqual(self.assert_same(PYTHON, "-c", START + script, protect=[SCRIBE]),
+                             ["handler", "destructor"])

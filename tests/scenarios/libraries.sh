@@ -7,6 +7,16 @@ chmod 666 /dev/kvm
 [ ! -e /bin/sed ] || ln -s /bin/sed /usr/bin
 # A cell's program runs in the first view, which to the tracer is a kernel's.
 [ $backend != vmfunc ] || set_tracer counting
+case $modules in *test_copies*)
+	# What a library has lent goes to a disk.
+	modprobe loop
+	truncate -s 400M /tmp/disk.img
+	mke2fs -F /tmp/disk.img >/dev/null
+	mkdir -p /var/tmp
+	mount -t ext4 -o loop /tmp/disk.img /var/tmp
+	chmod 1777 /var/tmp
+	;;
+esac
 cd /in/library-tests || exit
 export LOUVER_BACKEND=$backend LOUVER_STAGE=/in/libraries LOUVER_DEADLINE=3000 LOUVER_KILLS="${kills:-20}"
 python3 -B -m unittest -v $modules || fail "the tests of $backend"

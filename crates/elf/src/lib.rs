@@ -274,3 +274,26 @@ impl<'a> Elf<'a> {
         Ok(library)
     }
 }
+
+/// The strings in a file that could be names of environment variables. A linker keeps one string for two if the one
+/// ends in the other, so a tail of several words counts too.
+pub fn variable_names(file: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let is_name = |text: &&[u8]| {
+        text.len() > 2
+            && text[0].is_ascii_alphabetic()
+            && text
+                .iter()
+                .all(|it| it.is_ascii_alphanumeric() || *it == b'_')
+            && (!text.iter().any(u8::is_ascii_lowercase) || text.ends_with(b"_proxy"))
+    };
+    let tails = file
+        .split(|byte| *byte == 0)
+        .filter(is_name)
+        .flat_map(|name| {
+            let starts = (0..name.len()).filter(|at| *at == 0 || name[at - 1] == b'_');
+            starts
+                .map(|at| &name[at..])
+                .filter(move |tail| *tail == name || tail.contains(&b'_'))
+        });
+    tails.filter(is_name)
+}

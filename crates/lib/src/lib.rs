@@ -18,6 +18,7 @@ mod promise;
 mod rights;
 pub mod scan;
 pub mod stub;
+mod variables;
 
 pub use backend::{Availability, Backend, availability};
 pub use error::{Error, Result};

@@ -17,36 +17,12 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Doing, refuse};
 use crate::promise::Promise;
 use crate::rights::User;
-use crate::{Backend, Error, Result, aliases, locate, mounts, promise, stub};
+use crate::{Backend, Error, Result, aliases, locate, mounts, promise, stub, variables};
 
 const MAX_LIBRARIES: usize = louver_calls::keys::MAX_DOMAINS;
 const MAX_DIRECTORIES: usize = 64;
 /// A stub cannot work without these.
 const RUNTIME_NEEDS: [&str; 3] = ["libc.so.6", "libgcc_s.so.1", "ld-linux-x86-64.so.2"];
-/// The beginnings of the names of libc's functions whose results depend on the time zone or the locale, and that a
-/// function of plain numbers may well call.
-const ZONE_AND_LOCALE: [&str; 20] = [
-    "tzset",
-    "localtime",
-    "mktime",
-    "timelocal",
-    "ctime",
-    "strftime",
-    "__ctype_",
-    "toupper",
-    "tolower",
-    "isw",
-    "tow",
-    "wcwidth",
-    "btowc",
-    "wctob",
-    "mbrtowc",
-    "setlocale",
-    "localeconv",
-    "nl_langinfo",
-    "strcoll",
-    "wcscoll",
-];
 
 #[derive(Default)]
 pub struct Options {
@@ -134,13 +110,23 @@ fn read(source: &Path) -> Result<(Protected, Manifest)> {
     names.extend([found, file.clone()]);
     names.sort();
     names.dedup();
-    let depends_on_caller =
-        |name: &String| ZONE_AND_LOCALE.iter().any(|start| name.starts_with(start));
-    let direct_calls = manifest.environment.is_empty()
-        && !locate::read_imports(&file)?.iter().any(depends_on_caller);
+    let mut text = String::from_utf8_lossy(&text).into_owned();
+    let variables = match &manifest.environment {
+        Some(listed) => listed.clone(),
+        None => {
+            let found = variables::read_by(&file)?;
+            // Both sides of a call parse this text, so the key joins it.
+            text = format!(
+                "environment = {found:?}\n{}",
+                text.trim_start_matches('\u{feff}')
+            );
+            found
+        }
+    };
+    let direct_calls = variables.is_empty() && !variables::uses_zone_or_locale(&file)?;
     let protected = Protected {
         name: manifest.name.clone(),
-        manifest: String::from_utf8_lossy(&text).into(),
+        manifest: text,
         promise: Promise::default(),
         permits: Permits {
             relays: true,

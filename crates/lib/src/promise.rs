@@ -67,7 +67,9 @@ fn trusted(plan: &Plan, library: &Protected) -> Result<Vec<PathBuf>> {
             .filter(|it| it.exists()),
     );
     all.extend(library.data.iter().cloned());
-    for read in &library.reads {
+    let zones_and_locales = plan.zones_and_locales();
+    all.extend(zones_and_locales.iter().cloned());
+    for read in library.reads.iter().chain(&zones_and_locales) {
         let within = WalkDir::new(read)
             .into_iter()
             .take(MAX_READ_FILES + 1)

@@ -1,6 +1,6 @@
 //! Reads a manifest's TOML.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -61,8 +61,7 @@ struct Document {
     data: Vec<PathBuf>,
     #[serde(default)]
     reads: Vec<PathBuf>,
-    #[serde(default)]
-    environment: Vec<Spanned<String>>,
+    environment: Option<BTreeSet<Spanned<String>>>,
     #[serde(default)]
     optional: Vec<Spanned<String>>,
     setup: Option<Spanned<Vec<Vec<Entry>>>>,
@@ -218,7 +217,7 @@ impl Document {
         })?;
         names.declare_all(&table_names, Reference::Table)?;
 
-        for name in &self.environment {
+        for name in self.environment.iter().flatten() {
             require(
                 is_name(name.get_ref()),
                 name.span().start,
@@ -294,7 +293,9 @@ impl Document {
             sees: self.sees,
             data: self.data,
             reads: self.reads,
-            environment: Vec::from_iter(self.environment.into_iter().map(Spanned::into_inner)),
+            environment: self
+                .environment
+                .map(|all| all.into_iter().map(Spanned::into_inner).collect()),
             setup: self.setup.map(Spanned::into_inner).unwrap_or_default(),
             init: self.init,
             refusal: self.refusal.unwrap_or_default(),

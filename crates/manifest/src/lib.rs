@@ -27,7 +27,8 @@ pub struct Manifest {
     pub data: Vec<PathBuf>,
     pub reads: Vec<PathBuf>,
     /// The variables that the library reads. It has the launcher's values of them.
-    pub environment: Vec<String>,
+    /// They are sorted. Without the key, the launcher looks for them in the library.
+    pub environment: Option<Vec<String>>,
     /// Each is a function and its arguments, to call before `init`.
     pub setup: Vec<Vec<Entry>>,
     pub init: Option<String>,

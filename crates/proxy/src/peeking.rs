@@ -8,15 +8,16 @@ use std::os::unix::fs::FileTypeExt;
 use rustix::net::{RecvFlags, recv};
 use rustix::pipe::{SpliceFlags, tee};
 
-/// How much of the stream has been taken out, and how much has been sent.
 #[derive(Default)]
-pub struct Progress {
+pub struct Peeked {
+    /// How much of the stream has been taken out.
     taken: u64,
-    pub sent: u64,
+    /// What the host has got beyond that.
+    sent: Vec<u8>,
 }
 
 /// Copies what the stream holds now, and leaves it there.
-pub fn peek(file: &File, buffer: &mut [u8]) -> Result<usize> {
+fn peek(file: &File, buffer: &mut [u8]) -> Result<usize> {
     if file.metadata()?.file_type().is_socket() {
         return Ok(recv(file, buffer, RecvFlags::PEEK | RecvFlags::DONTWAIT)?.0);
     }
@@ -25,15 +26,30 @@ pub fn peek(file: &File, buffer: &mut [u8]) -> Result<usize> {
     copy.read_exact(&mut buffer[..count]).map(|()| count)
 }
 
-impl Progress {
-    /// Takes the stream's first `total` bytes out, as far as they have been sent.
-    pub fn take_up_to(&mut self, file: &File, total: u64) -> Result<()> {
-        let due = total.min(self.sent).saturating_sub(self.taken);
-        self.taken += due;
-        // Another reader may have been faster, and then this must not wait for more.
-        let count = due.min(rustix::io::ioctl_fionread(file)?);
-        file.take(count)
-            .read_to_end(&mut Vec::with_capacity(count as usize))
-            .map(drop)
+impl Peeked {
+    /// All that was sent before must have been taken.
+    pub fn next(&mut self, file: &File, buffer: &mut [u8]) -> Result<usize> {
+        peek(file, buffer).inspect(|count| self.sent = buffer[..*count].into())
+    }
+
+    /// Takes the stream's first `total` bytes out, as far as they have been sent. It fails if another reader has had
+    /// some of them too.
+    pub fn take_up_to(&mut self, mut file: &File, total: u64) -> Result<()> {
+        let count = total.saturating_sub(self.taken).min(self.sent.len() as u64);
+        let (due, mut found) = (
+            Vec::from_iter(self.sent.drain(..count as usize)),
+            vec![0; count as usize],
+        );
+        self.taken += count;
+        let mut is_due = |read: &mut dyn FnMut(&mut [u8]) -> Result<usize>| {
+            read(&mut found).is_ok_and(|count| found[..count] == due)
+        };
+        // The look comes first, so that this neither waits for bytes nor takes the other reader's.
+        if count == 0 || (is_due(&mut |to| peek(file, to)) && is_due(&mut |to| file.read(to))) {
+            return Ok(());
+        }
+        Err(io::Error::other(
+            "another process has read the same bytes of standard input, which a ghost cannot share",
+        ))
     }
 }

@@ -18,7 +18,7 @@ use socket2::{Domain, SockAddr, Socket, Type};
 
 use crate::files::Owners;
 use crate::line::{Line, lock, write_frame};
-use crate::streams::{Streams, errno};
+use crate::streams::{Pace, Streams, errno};
 use crate::wire::*;
 use crate::{requests, signals};
 
@@ -135,8 +135,9 @@ fn listen(line: &Line, streams: &Streams, rest: &Sender<Heard>) -> Result<()> {
         match line.receive()? {
             (FromHost::Data(handle), bytes) => streams.write(handle, Some(bytes))?,
             (FromHost::End(handle), _) => streams.write(handle, None)?,
-            (FromHost::Want(handle, count), _) => streams.want(handle, Some(count))?,
-            (FromHost::Peek(handle), _) => streams.want(handle, None)?,
+            (FromHost::Want(handle, count), _) => streams.want(handle, Pace::Window, count)?,
+            (FromHost::Take(handle, count), _) => streams.want(handle, Pace::OneRead, count)?,
+            (FromHost::Peek(handle), _) => streams.want(handle, Pace::OnePeek, CHUNK as u32)?,
             (FromHost::Close(handle), _) => streams.close(handle)?,
             other => drop(rest.send(Ok(other))),
         }
@@ -168,10 +169,9 @@ impl Session {
 
     /// None if the host is too busy to start the program now.
     fn serve(&mut self, heard: &Receiver<Heard>) -> Result<Option<Ending>> {
+        let streams = self.streams.clone();
         let gone = |_| {
-            io::Error::other(
-                "the host's daemon or worker has gone, or this guest has been moved; sealed files are as they were last saved",
-            )
+            lock(&streams.shared_input).take().unwrap_or_else(|| io::Error::other("the host's daemon or worker has gone, or this guest has been moved; sealed files are as they were last saved"))
         };
         loop {
             match heard.recv().map_err(io::Error::other)?.map_err(gone)? {

@@ -13,16 +13,25 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 
 use crate::files::Version;
 use crate::line::{Line, lock};
-use crate::peeking::{self, Progress};
+use crate::peeking::Peeked;
 use crate::signals;
 use crate::wire::{CHUNK, Errno, FromGuest, Handle};
+
+/// What the host's requests for one stream mean.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Pace {
+    /// Credit, which adds up.
+    Window,
+    OneRead,
+    OnePeek,
+}
 
 struct Held {
     file: Arc<File>,
     /// Of a file that the host keeps a copy of.
     version: Arc<Mutex<Option<Version>>>,
     /// Of a stream that is only peeked at.
-    peeked: Arc<Mutex<Progress>>,
+    peeked: Arc<Mutex<Peeked>>,
     /// With what wakes the reader when the file is closed.
     credit: Option<(Sender<u32>, Arc<OwnedFd>)>,
     /// None in the queue is the stream's end.
@@ -34,6 +43,8 @@ pub struct Streams {
     held: Mutex<BTreeMap<Handle, Held>>,
     /// The first error in writing standard output, which the program may never hear of.
     pub lost_output: Arc<Mutex<Option<io::Error>>>,
+    /// Why the proxy has hung up, if another process has read what it had sent of standard input.
+    pub shared_input: Arc<Mutex<Option<io::Error>>>,
 }
 
 pub fn errno(error: &io::Error) -> Errno {
@@ -50,7 +61,8 @@ fn pump_in(
     mut file: &File,
     credits: &Receiver<u32>,
     closed: &OwnedFd,
-    peeked: Option<&Mutex<Progress>>,
+    pace: Pace,
+    peeked: &Mutex<Peeked>,
 ) -> Result<()> {
     // Reading ahead must not move an offset that the shell shares.
     let mut offset = file
@@ -62,13 +74,13 @@ fn pump_in(
     loop {
         credit += credits.try_iter().sum::<u32>() as usize;
         // A datagram must fit whole.
-        while credit < CHUNK {
+        while credit < if pace == Pace::Window { CHUNK } else { 1 } {
             let Ok(more) = credits.recv() else {
                 return Ok(());
             };
             credit += more as usize;
         }
-        peeked.map_or(Ok(()), |it| lock(it).take_up_to(file, u64::MAX))?;
+        lock(peeked).take_up_to(file, u64::MAX)?;
         let mut both = [
             PollFd::new(&file, PollFlags::IN),
             PollFd::new(closed, PollFlags::IN),
@@ -81,8 +93,8 @@ fn pump_in(
         }
         let read = match offset {
             Some(offset) => file.read_at(&mut buffer, offset),
-            None if peeked.is_some() => peeking::peek(file, &mut buffer),
-            None => file.read(&mut buffer),
+            None if pace == Pace::OnePeek => lock(peeked).next(file, &mut buffer),
+            None => file.read(&mut buffer[..credit.min(CHUNK)]),
         };
         let count = match read {
             Err(error) if is_transient(&error) => continue,
@@ -91,10 +103,14 @@ fn pump_in(
             }
             read => read?,
         };
-        peeked.inspect(|it| lock(it).sent += count as u64);
+
         line.send_with(&FromGuest::Data(handle), &buffer[..count])?;
         (credit, offset) = (
-            if peeked.is_some() { 0 } else { credit - count },
+            if pace == Pace::Window {
+                credit - count
+            } else {
+                0
+            },
             offset.map(|it| it + count as u64),
         );
     }
@@ -127,6 +143,7 @@ impl Streams {
             line,
             held: Mutex::default(),
             lost_output: Arc::default(),
+            shared_input: Arc::default(),
         }
     }
 
@@ -169,26 +186,30 @@ impl Streams {
         })
     }
 
-    /// With no count, it is for one peek.
-    pub fn want(&self, handle: Handle, count: Option<u32>) -> Result<()> {
+    /// A stream keeps the pace of its first request.
+    pub fn want(&self, handle: Handle, pace: Pace, count: u32) -> Result<()> {
         self.with(handle, |held| {
             if held.credit.is_none() {
                 let (sender, credits) = mpsc::channel();
                 let closed = Arc::new(eventfd(0, EventfdFlags::CLOEXEC)?);
                 held.credit = Some((sender, closed.clone()));
                 let (line, file) = (self.line.clone(), held.file.clone());
-                let peeked = count.is_none().then(|| held.peeked.clone());
+                let (peeked, shared_input) = (held.peeked.clone(), self.shared_input.clone());
                 spawn(move || {
-                    if let Err(error) =
-                        pump_in(&line, handle, &file, &credits, &closed, peeked.as_deref())
-                    {
-                        let _ = line.send(&FromGuest::End(handle, Some(errno(&error))));
+                    match pump_in(&line, handle, &file, &credits, &closed, pace, &peeked) {
+                        // The ghost must not take this for the end of its input.
+                        Err(error) if error.kind() == ErrorKind::Other => {
+                            *lock(&shared_input) = Some(error);
+                            line.hang_up();
+                        }
+                        Err(error) => _ = line.send(&FromGuest::End(handle, Some(errno(&error)))),
+                        Ok(()) => {}
                     }
                 })?;
             }
             held.credit
                 .iter()
-                .for_each(|(sender, _)| _ = sender.send(count.unwrap_or(CHUNK as u32)));
+                .for_each(|(sender, _)| _ = sender.send(count));
             Ok(())
         })
     }

@@ -282,4 +282,6 @@ pub enum FromHost {
     Peek(Handle),
     /// The VM has as many launches as it may. The proxy connects again.
     Busy,
+    /// One read of a pipe, of up to so many bytes.
+    Take(Handle, u32),
 }

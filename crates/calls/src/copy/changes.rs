@@ -3,6 +3,8 @@
 //! An `out` buffer's copy starts as the caller's buffer is, and is compared with that afterwards. So bytes that
 //! the callee does not write stay as they were, as after a call that fails.
 
+use std::hash::{BuildHasher, RandomState};
+
 use louver_manifest::{Buffer, Count, Member, Reference, Type};
 
 use super::{Copier, Side};
@@ -86,6 +88,19 @@ impl<'m, S: Side<'m>> Copier<'m, S> {
     /// Whether the callee's copy starts as the caller's buffer is.
     pub(super) fn shows_contents(&self, buffer: &Buffer) -> bool {
         buffer.sent.is_some() || !self.is_callee_hostile
+    }
+
+    /// Returns the callee's copy as its call begins, if changes will show against that. A hostile callee gets zeros,
+    /// which do not tell a write of zero from none. So a lone number that is wide enough starts as a random one.
+    pub(super) fn baseline(&self, buffer: &Buffer, at: At, size: usize) -> Option<Box<[u8]>> {
+        let element = buffer.returned.as_ref()?;
+        if !self.shows_contents(buffer) {
+            if !is_plain(element) || size != element.size() || size < NARROWEST_BLANK {
+                return None;
+            }
+            at.write(&RandomState::new().hash_one(()).to_le_bytes()[..size]);
+        }
+        Some(at.bytes(size).into())
     }
 
     pub(super) fn send_old_contents(
@@ -282,13 +297,12 @@ impl<'m, S: Side<'m>> Copier<'m, S> {
         let (number, offset) = (from.word()?, from.word()? as usize);
         let span = self.spans.as_ref().and_then(|all| all.get(number as usize));
         match span {
-            None if number == NULL_SPAN && !self.is_callee_hostile => at.set_word(0),
-            // A hostile callee may only move a pointer along its own buffer.
-            Some((start, size))
-                if offset <= *size && (*start == at.follow() || !self.is_callee_hostile) =>
-            {
-                at.set_word(start.plus(offset).address())
+            // It could leave the length beside the pointer as it was, and so stretch the buffer.
+            _ if self.is_callee_hostile => {
+                return Err("a caller that may mean harm cannot move this pointer".into());
             }
+            None if number == NULL_SPAN => at.set_word(0),
+            Some((start, size)) if offset <= *size => at.set_word(start.plus(offset).address()),
             _ => return Err("it now points outside its buffer".into()),
         }
         Ok(())

@@ -260,8 +260,7 @@ impl<'m, S: Side<'m>> Copier<'m, S> {
         if buffer.is_retained {
             return self.side.retain(at.bytes(size));
         }
-        let before = (buffer.returned.is_some() && self.shows_contents(buffer))
-            .then(|| at.bytes(size).into());
+        let before = self.baseline(buffer, at, size);
         self.await_buffer(buffer, scope, at, count, before);
         Ok(at.address())
     }

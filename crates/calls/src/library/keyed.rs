@@ -280,8 +280,11 @@ pub unsafe fn attend(
         .store(table.as_ptr().expose_provenance() as u64, SeqCst);
     let instance = Instance::install(library, None, &books().calls);
 
+    let mut has_ended = false;
     while heard.is_ok() {
         let answer = match message[..] {
+            // No request may open the door to a library whose destructors have run.
+            _ if has_ended => Err("the library has ended".into()),
             [tag::THREAD] => start_slot(instance, table.len()),
             [tag::FORK, is_in_call] if !IS_READY_TO_FORK.load(SeqCst) => {
                 if freeze(instance, usize::from(is_in_call != 0)) {
@@ -296,7 +299,8 @@ pub unsafe fn attend(
             }
             [tag::CALLS_ANOTHER] => Ok(calls_another(runtime).into()),
             [tag::END, is_in_call] if !IS_READY_TO_FORK.load(SeqCst) => {
-                Ok(end(instance, is_in_call != 0).into())
+                has_ended = end(instance, is_in_call != 0);
+                Ok(has_ended.into())
             }
             _ => Ok(0),
         };

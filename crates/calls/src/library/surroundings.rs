@@ -60,6 +60,12 @@ impl<'a> Told<'a> {
     }
 }
 
+/// Whether a caller must have the launcher's value of a variable.
+fn is_fixed(name: &[u8], manifest: &Manifest) -> bool {
+    let listed = manifest.environment.iter().flatten().map(String::as_str);
+    listed.chain(SEARCH_PATHS).any(|it| it.as_bytes() == name)
+}
+
 fn load_locale(names: &[u8]) -> Result<usize> {
     if strings(names).count() != CATEGORIES.len() || names.last() != Some(&0) {
         return Err(MALFORMED.into());
@@ -101,21 +107,13 @@ impl Surroundings {
 
     fn check(&self, entry: &CStr, manifest: &Manifest) -> Result<()> {
         let (name, value) = environ::split(entry.to_bytes());
-        let is_fixed = || {
-            (manifest
-                .environment
-                .iter()
-                .map(String::as_str)
-                .chain(SEARCH_PATHS))
-            .any(|it| it.as_bytes() == name)
-        };
         match locale::is_variable(name) {
             _ if self.first.contains(entry.to_bytes()) => Ok(()),
             true if locale::is_harmless(name, value) => Ok(()),
             true => Err(format!(
                 "the caller has set {entry:?}, and a library takes only the names of installed zones and locales"
             )),
-            false if is_fixed() => Err(format!(
+            false if is_fixed(name, manifest) => Err(format!(
                 "the caller has set {entry:?}, and the library has only the launcher's value; set it before `louver lib run`"
             )),
             false => Err(MALFORMED.into()),
@@ -129,6 +127,21 @@ impl Surroundings {
             ));
         }
         strings(variables).try_for_each(|entry| self.check(entry, manifest))?;
+        let is_unset = |name: &&[u8]| {
+            is_fixed(name, manifest)
+                && !strings(variables).any(|it| environ::split(it.to_bytes()).0 == *name)
+        };
+        if let Some(name) = self
+            .first
+            .iter()
+            .map(|it| environ::split(it).0)
+            .find(is_unset)
+        {
+            return Err(format!(
+                "the caller has unset {}, and the library has only the launcher's value; unset it before `louver lib run`",
+                name.escape_ascii()
+            ));
+        }
         let is_passed = |entry: &&CStr| locale::is_variable(environ::split(entry.to_bytes()).0);
         let mut wanted = Vec::from_iter(
             environ::entries(|_| true)

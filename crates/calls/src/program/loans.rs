@@ -8,6 +8,7 @@ use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::path::Path;
+use std::sync::Once;
 
 use rustix::fs::{self, FallocateFlags, Mode, OFlags};
 use rustix::mm::ProtFlags;
@@ -65,7 +66,10 @@ fn map_temporary_file(directory: &Path, size: usize) -> io::Result<Mapping> {
 fn reclaimable(size: usize) -> io::Result<Mapping> {
     (map_temporary_file(&std::env::temp_dir(), size))
         .or_else(|_| map_temporary_file("/var/tmp".as_ref(), size))
-        .or_else(|_| Mapping::of_memory(size))
+        .or_else(|_| {
+static NOTICE: Once = Once::new();
+NOTICE.call_once(|| crate::say(format_args!("copies of what a library has lent stay in memory, since neither TMPDIR nor /var/tmp is on a disk with room")));
+Mapping::of_memory(size)})
 }
 
 /// The first entry for that hash that is free or that `fits`.

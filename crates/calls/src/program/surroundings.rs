@@ -13,15 +13,20 @@ use crate::wire::Put;
 const NAME_ITEM: i32 = 0xffff;
 
 pub fn tell(manifest: &Manifest, to: &mut Vec<u8>) {
-    let named = || manifest.environment.iter().map(String::as_bytes);
+    let named = manifest.environment.as_deref().unwrap_or_default();
     to.run_of(|to| {
-        let may_matter = |first| first == b'T' || first == b'L' || named().any(|it| it[0] == first);
+        let may_matter = |first| {
+            first == b'T'
+                || first == b'L'
+                || named
+                    .binary_search_by_key(&first, |it| it.as_bytes()[0])
+                    .is_ok()
+        };
         for entry in environ::entries(may_matter) {
             let (name, _) = environ::split(entry.to_bytes());
             if locale::is_variable(name)
-                || named()
-                    .chain(SEARCH_PATHS.map(str::as_bytes))
-                    .any(|it| it == name)
+                || SEARCH_PATHS.map(str::as_bytes).contains(&name)
+                || named.binary_search_by_key(&name, String::as_bytes).is_ok()
             {
                 to.extend_from_slice(entry.to_bytes_with_nul());
             }

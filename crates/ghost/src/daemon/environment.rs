@@ -21,7 +21,7 @@ use crate::orders::{Surroundings, bytes_of};
 const PLAIN_UTF8: &str = "C.UTF-8";
 const MAX_SUPPLIED: usize = 32 << 20;
 /// What every login has. They describe the user's session, and its services, which no ghost can reach. Each `*` is the rest of a name.
-const SESSION: [&str; 27] = [
+const SESSION: [&str; 25] = [
     "PATH",
     "HOME",
     "USER",
@@ -39,8 +39,6 @@ const SESSION: [&str; 27] = [
     "DISPLAY",
     "WAYLAND_DISPLAY",
     "XAUTHORITY",
-    "COLUMNS",
-    "LINES",
     "COLORTERM",
     "LS_COLORS",
     "GPG_TTY",
@@ -50,6 +48,19 @@ const SESSION: [&str; 27] = [
     "XDG_SESSION_*",
     "LD_*",
 ];
+
+/// libc reads these for any program.
+const OF_LIBC: [&str; 7] = [
+    "TZDIR",
+    "LOCPATH",
+    "DATEMSK",
+    "POSIXLY_CORRECT",
+    "HOSTALIASES",
+    "LOCALDOMAIN",
+    "RES_OPTIONS",
+];
+/// The size of the user's screen, which is harmless if it is a number.
+const OF_SCREEN: [&[u8]; 2] = [b"COLUMNS", b"LINES"];
 
 pub type Variables = BTreeMap<Bytes, Bytes>;
 
@@ -63,17 +74,11 @@ pub fn parse(payload: &[u8]) -> Variables {
 }
 
 /// For a manifest that lists no `refused_variables`: the strings in its programs and libraries that could be the names
-/// of variables. libc's own say nothing of the program.
+/// of variables. libc's own strings say nothing of the program.
 pub fn names_in(tree: &Tree, objects: &Path) -> HashSet<Bytes> {
     let is_libc = |path: &Path| {
         path.file_name()
             .is_some_and(|it| it == "libc.so.6" || it.as_bytes().starts_with(b"ld-linux"))
-    };
-    let is_name = |text: &&[u8]| {
-        text.len() > 2
-            && text
-                .iter()
-                .all(|it| matches!(it, b'A'..=b'Z' | b'0'..=b'9' | b'_'))
     };
     let mut names = HashSet::new();
     for (path, entry) in tree {
@@ -82,12 +87,7 @@ pub fn names_in(tree: &Tree, objects: &Path) -> HashSet<Bytes> {
         {
             let bytes = std::fs::read(objects.join(blake3)).unwrap_or_default();
             if bytes.starts_with(b"\x7fELF") {
-                names.extend(
-                    bytes
-                        .split(|byte| *byte == 0)
-                        .filter(is_name)
-                        .map(Vec::from),
-                );
+                names.extend(louver_elf::variable_names(&bytes).map(Vec::from));
             }
         }
     }
@@ -138,6 +138,8 @@ impl Launch<'_> {
             .refused_variables
             .iter()
             .flatten()
+            .map(String::as_str)
+            .chain(OF_LIBC)
             .any(|it| it.as_bytes() == name);
         is_listed
             || (self.names_in_code.is_some_and(|all| all.contains(name)) && !is_of_session(name))
@@ -184,6 +186,9 @@ impl Launch<'_> {
                     quoted(value)
                 ),
                 _ if self.rules.variables.iter().any(|it| it.as_bytes() == name) => value.clone(),
+                _ if OF_SCREEN.contains(&&name[..]) && value.iter().all(u8::is_ascii_digit) => {
+                    value.clone()
+                }
                 _ if value.is_empty() || !self.would_change_result(name) => continue,
                 _ => match self.as_sealed_directory(value) {
                     Some(top) => top,

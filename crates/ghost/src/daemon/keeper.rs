@@ -12,22 +12,19 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use louver_proxy::line::{Line, lock};
-use louver_proxy::wire::{FromHost, LIMITS, User};
+use louver_proxy::wire::{LIMITS, User};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 
-use super::quota::Account;
 use super::tenant::{Group, Tenant};
-use crate::error::{Doing, refuse};
+use crate::error::Doing;
 use crate::manifest::Need;
-use crate::orders::{self, Grant, Order, Readiness, Setup, Start, TO_DAEMON, Unseal, Wish};
+use crate::orders::{self, Order, Readiness, Setup, Start, TO_DAEMON, Unseal, Wish};
 use crate::store::safe::Safe;
-use crate::{Error, PAGE, PAGES_IN_MIB, Result};
+use crate::{Error, Result};
 
 /// For a worker to start, or to save its files and end.
 const PATIENCE: Duration = Duration::from_secs(60);
-/// After so long, a launch that is queued says so.
-const SILENT_WAIT: Duration = Duration::from_secs(30);
 const TICK: Duration = Duration::from_millis(250);
 
 struct State {
@@ -55,40 +52,6 @@ pub struct Keeper {
 pub struct Visit {
     pub keeper: Arc<Keeper>,
     is_active: bool,
-}
-
-/// It waits for as long as its proxy does.
-fn charge_room(account: &Account, group: &Group, proxy: Line) -> Result<()> {
-    let (pages, mut silent_since) = (
-        group.enrolment.bytes() / PAGE + group.manifest.room_mib.0 * PAGES_IN_MIB,
-        Some(Instant::now()),
-    );
-    let moment = Timespec {
-        tv_sec: 0,
-        tv_nsec: 10_000_000,
-    };
-    loop {
-        match account.charge_worker(pages) {
-            Grant::Granted => return Ok(()),
-            Grant::Wait => {
-                // A proxy says nothing until it has started, so this is its end.
-                if poll(&mut [PollFd::new(&proxy, PollFlags::IN)], Some(&moment)) == Ok(1) {
-                    refuse!("the proxy has gone while it waited for room");
-                }
-                if silent_since
-                    .take_if(|it| it.elapsed() > SILENT_WAIT)
-                    .is_some()
-                {
-                    let _ = proxy.send(&FromHost::Warning("waiting for this VM's other ghosts to end, since they hold its quota of memory".into()));
-                }
-            }
-            _ => refuse!(
-                "this VM's quota of ghost memory is exhausted: {} needs {} MiB to start; the host's operator can raise it with `louver ghost enroll --quota`",
-                group.manifest.name(),
-                pages.div_ceil(PAGES_IN_MIB)
-            ),
-        }
-    }
 }
 
 fn reap(mut child: Child) {
@@ -196,7 +159,7 @@ impl Keeper {
             .map(|safe| safe.lock())
             .transpose()?;
         let account = tenant.quota.open(Arc::downgrade(self), false);
-        charge_room(&account, &self.group, Line::new(proxy, LIMITS))?;
+        super::queue::await_room(&account, &self.group, &Line::new(proxy, LIMITS))?;
         let mut command = Command::new("/proc/self/exe");
         command
             .arg0("louver")

@@ -6,6 +6,7 @@ mod announcement;
 mod cgroups;
 mod environment;
 mod keeper;
+mod queue;
 mod quota;
 mod reports;
 mod tenant;

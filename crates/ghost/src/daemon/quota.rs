@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, Weak};
-use std::time::{Duration, Instant};
 
 use louver_proxy::line::lock;
 use rand::seq::IndexedRandom;
@@ -13,8 +12,6 @@ use crate::orders::{Grant, Wish};
 
 /// A VM's swap files against its quota. Two programs that take turns are both out for a moment.
 const SWAP_FACTOR: u64 = 4;
-/// Workers that have not come or gone for so long may be waiting for the next one, as in a pipeline.
-const STALL: Duration = Duration::from_secs(5);
 /// What a small program needs to start.
 const LEAST_FOR_LAUNCHES: u64 = 32 * PAGES_IN_MIB;
 
@@ -30,8 +27,6 @@ struct Share {
 struct Shares {
     limit: u64,
     last_id: u64,
-    /// When a worker last got its room, or gave it back.
-    last_turn: Option<Instant>,
     by_id: HashMap<u64, Share>,
 }
 
@@ -68,8 +63,8 @@ impl Quota {
 
 impl Account<'_> {
     /// For a new worker's files. They cannot be swapped out, so workers take at most three quarters of the quota, and
-    /// leave the rest to their launches. A further one waits for its turn.
-    pub fn charge_worker(&self, pages: u64) -> Grant {
+    /// leave the rest to their launches. A further one waits for its turn, unless `are_others_idle`.
+    pub fn charge_worker(&self, pages: u64, are_others_idle: bool) -> Grant {
         let shares = lock(&self.quota.0);
         let workers = Vec::from_iter(
             shares
@@ -78,22 +73,28 @@ impl Account<'_> {
                 .filter(|it| !it.is_launch && it.pages > 0),
         );
         let total = workers.iter().map(|it| it.pages).sum::<u64>() + pages;
-        let is_stalled = shares.last_turn.is_none_or(|it| it.elapsed() > STALL)
-            && total + LEAST_FOR_LAUNCHES <= shares.limit;
+        let is_stalled = are_others_idle && total + LEAST_FOR_LAUNCHES <= shares.limit;
         if pages > shares.limit {
             return Grant::Never;
         }
         if workers.is_empty() || total <= shares.limit / 4 * 3 || is_stalled {
-            if self.charge_from(shares, pages) != Grant::Granted {
-                return Grant::Wait;
-            }
-            lock(&self.quota.0).last_turn = Some(Instant::now());
-            return Grant::Granted;
+            return self.charge_from(shares, pages);
         }
         let keepers = Vec::from_iter(workers.iter().filter_map(|it| it.worker.upgrade()));
         drop(shares);
         let _ = keepers.iter().any(|keeper| keeper.retire_if_idle());
         Grant::Wait
+    }
+
+    /// The processes of all the VM's workers.
+    pub fn workers(&self) -> Vec<i32> {
+        let shares = lock(&self.quota.0);
+        let keepers = shares
+            .by_id
+            .values()
+            .filter(|it| !it.is_launch)
+            .filter_map(|it| it.worker.upgrade());
+        keepers.filter_map(|it| it.process.get().copied()).collect()
     }
 
     pub fn charge(&self, pages: u64) -> Grant {
@@ -157,13 +158,6 @@ impl Account<'_> {
 
 impl Drop for Account<'_> {
     fn drop(&mut self) {
-        let mut shares = lock(&self.quota.0);
-        if shares
-            .by_id
-            .remove(&self.id)
-            .is_some_and(|it| !it.is_launch && it.pages > 0)
-        {
-            shares.last_turn = Some(Instant::now());
-        }
+        lock(&self.quota.0).by_id.remove(&self.id);
     }
 }

@@ -295,13 +295,10 @@ impl Manifest {
         )?;
         if let Some(sealed) = &mut manifest.sealed {
             *sealed.get_mut() = from_home(sealed.get_ref()).into();
-            for paths in [
-                &mut manifest.frozen,
-                &mut manifest.kept,
-                &mut manifest.transient,
-            ] {
-                paths.accept_from_home(sealed.get_ref());
-            }
+            manifest.frozen.accept_from_home(sealed.get_ref(), true);
+            manifest.kept.accept_from_home(sealed.get_ref(), true);
+            // A guess that is wrong here would lose files.
+            manifest.transient.accept_from_home(sealed.get_ref(), false);
             require(
                 is_inner(sealed.get_ref()),
                 sealed.span().start,

@@ -47,9 +47,14 @@ fn role(uses: &[&Use], name: &str) -> Role {
 fn split<'a>(uses: &[&Use], word: &'a str) -> (&'a str, &'a str, Role) {
     let whole = word.split_at(word.find('=').map_or(word.len(), |at| at + 1));
     let whole_role = role(uses, whole.0.trim_end_matches('='));
-    let is_named = SECRET_WORDS
-        .iter()
-        .any(|it| whole.0[1..].to_lowercase().starts_with(it));
+    // As `-pass` is, unless it is a known letter with its value.
+    let has_value = word
+        .get(..2)
+        .is_some_and(|letter| matches!(role(uses, letter), Role::Open | Role::Secret));
+    let is_named = !has_value
+        && SECRET_WORDS
+            .iter()
+            .any(|it| whole.0[1..].to_lowercase().starts_with(it));
     if word.starts_with("--") || whole_role != Role::Unknown || is_named {
         return (whole.0, whole.1, whole_role);
     }
@@ -72,15 +77,21 @@ impl Manifest {
                 .map(|it| it.get_ref())
                 .filter(|it| it.programs.iter().any(|it| it == program)),
         );
-        let mut before = Role::Flag;
+        // What follows the end of the options is another program's command, of which only the name is shown.
+        let last_shown = uses.iter().filter_map(|it| it.options_end_after).min();
+        let (mut before, mut operands) = (Role::Flag, 0);
         Vec::from_iter(words.iter().map(|word| {
             let word = String::from_utf8_lossy(word);
             let is_dashed = word.starts_with('-') && !matches!(&*word, "-" | "--");
             match std::mem::replace(&mut before, Role::Flag) {
+                _ if last_shown.is_some_and(|last| operands > last) => return HIDDEN.into(),
                 Role::Secret => return HIDDEN.into(),
                 Role::Unknown if !is_dashed => return HIDDEN.into(),
                 Role::Open => return word.into(),
-                _ if !is_dashed => return word.into(),
+                _ if !is_dashed => {
+                    operands += usize::from(word != "--");
+                    return word.into();
+                }
                 _ => {}
             }
             match split(&uses, &word) {

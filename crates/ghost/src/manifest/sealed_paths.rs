@@ -51,9 +51,14 @@ impl TryFrom<Vec<String>> for SealedPaths {
 
 impl SealedPaths {
     /// Adds what was written from the home, as `~/.ssh/config` or `.ssh/config`, for the directory `sealed`.
-    pub(super) fn accept_from_home(&mut self, sealed: &Path) {
+    /// The second could also mean a subdirectory of that name, so it counts only `if_unsure`.
+    pub(super) fn accept_from_home(&mut self, sealed: &Path, if_unsure: bool) {
         let top = format!("{}/", tidy(&sealed.to_string_lossy()));
-        for text in &self.texts {
+        for text in self
+            .texts
+            .iter()
+            .filter(|it| if_unsure || it.starts_with("~/"))
+        {
             let whole = tidy(text.strip_prefix("~/").unwrap_or(text));
             if let Some(Ok(inner)) = whole
                 .strip_prefix(&top)
@@ -87,7 +92,7 @@ impl SealedPaths {
 fn every_spelling_covers_the_file() {
     let of = |text: &str| {
         let mut paths = SealedPaths::try_from(vec![text.to_owned()]).unwrap();
-        paths.accept_from_home(".app".as_ref());
+        paths.accept_from_home(".app".as_ref(), true);
         paths
     };
     for text in [

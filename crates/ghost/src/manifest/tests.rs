@@ -241,6 +241,8 @@ fn a_log_shows_no_value_that_may_be_a_secret() {
             "ssh-keygen -qNS -P S -p -N S -f .ssh/k",
             "-qN… -P … -p -N … -f .ssh/k",
         ),
+        ("ssh", "ssh-keygen -y -Pwinter -Pinside", "-y -P… -P…"),
+        ("ssh", "ssh -p 22 db mysql -pS -u S", "-p 22 db mysql … … …"),
         (
             "cc",
             "cc -pass S --password=S -O2 a.c",

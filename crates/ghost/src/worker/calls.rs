@@ -79,6 +79,8 @@ impl Call<'_, '_> {
         if self.space.is_new() {
             return self.commit_image();
         }
+        let refreshed = self.launch.stand_ins.refresh_shared(&self.launch.guest);
+        self.explain(refreshed)?;
         let arguments @ [a, b, c, d, e, _] = self.stop.arguments();
         match self.stop.registers.orig_rax as c_long {
             SYS_read => self.read(a, Transfer::Plain(b, c), None),
@@ -103,7 +105,7 @@ impl Call<'_, '_> {
             SYS_dup | SYS_fcntl => self.lose_sight_of(a),
             SYS_dup2 | SYS_dup3 => self.duplicate_onto(a, b),
             SYS_close_range => self.close_many(),
-            SYS_epoll_ctl => self.lose_sight_of(c),
+            SYS_epoll_ctl => self.let_flow(c, true),
             SYS_poll | SYS_ppoll => self.poll(a, b),
             SYS_select | SYS_pselect6 => self.select(a, b),
             SYS_close => self.close(a),

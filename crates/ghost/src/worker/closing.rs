@@ -32,17 +32,16 @@ impl Call<'_, '_> {
         if self.guests_file(descriptor)?.is_none() && vault.is_none() {
             return Ok(None);
         }
-        let owner = self
-            .launch
-            .stand_ins
-            .has_owners()
+        let owner = (self.launch.stand_ins.has_owners() || vault.is_some())
             .then(|| self.process())
             .transpose()?;
         let result = self.complete()?;
         self.launch
             .stand_ins
             .note_close(&self.launch.guest, own, owner);
-        vault.inspect(|vault| vault.hold_still().drafts.note_close(own));
+        if let Some((vault, process)) = vault.zip(owner) {
+            vault.hold_still().drafts.note_close(own, process);
+        }
         Ok(Some(result))
     }
 

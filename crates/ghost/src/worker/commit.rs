@@ -18,6 +18,7 @@ use louver_linux::trace::tracee::Tracee;
 use super::calls::{Call, Verdict};
 use super::jail::Jail;
 use super::launch::Launch;
+use super::stand_ins::inode;
 use crate::PAGE;
 use crate::orders::Grant;
 
@@ -256,8 +257,16 @@ impl Call<'_, '_> {
                 .launch
                 .deny(format!("refused: a ghost cannot {problem}"), EPERM));
         }
-        if is_of_file {
+        if is_of_file && self.guests_file(file)?.is_some() {
             self.refresh(file)?;
+            let own = inode(
+                &self
+                    .launch
+                    .worker
+                    .jail
+                    .examine(self.tracee(), file as i32)?,
+            );
+            self.launch.stand_ins.note_mapping(own, has(MAP_SHARED));
         }
         arguments[3] &= !(MAP_NONBLOCK | MAP_LOCKED) as u64;
         arguments[3] |= if self.launch.worker.manifest.demand_paging {
@@ -278,6 +287,10 @@ impl Call<'_, '_> {
 
     pub fn unmap(&mut self) -> Result<Verdict> {
         let unmapped = self.complete();
+        if self.launch.stand_ins.awaits_unmapping {
+            self.launch.settle_files();
+        }
+
         self.settle(unmapped)
     }
 

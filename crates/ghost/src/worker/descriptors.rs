@@ -5,7 +5,7 @@ use std::io::Result;
 use libc::*;
 use louver_linux::errno;
 use louver_linux::memory::Memory;
-use louver_proxy::wire::{Handle, Request, Status, TERMINAL_CONTROLS, Target};
+use louver_proxy::wire::{CHUNK, Handle, Request, Status, TERMINAL_CONTROLS, Target};
 
 use super::calls::{Call, DONE, Verdict};
 use super::filter::FIRST_LAZY;
@@ -27,21 +27,31 @@ impl Call<'_, '_> {
     }
 
     pub fn await_input(&mut self, descriptors: impl IntoIterator<Item = u64>) -> Result<Verdict> {
+        let may_be_anywhere = self.launch.rules.follows_files();
         for descriptor in descriptors
             .into_iter()
-            .filter(|it| matches!(*it as u32, 0 | FIRST_LAZY..))
+            .filter(|it| may_be_anywhere || matches!(*it as u32, 0 | FIRST_LAZY..))
         {
             self.stream(descriptor)
                 .into_iter()
-                .for_each(|(handle, _)| self.launch.guest.demand(handle));
+                .for_each(|(handle, _)| self.launch.guest.demand(handle, CHUNK));
         }
         Ok(Verdict::Run)
     }
 
+    /// For a call that copies a descriptor. The worker hears of reads of the copy only in a use that follows files.
     pub fn lose_sight_of(&mut self, descriptor: u64) -> Result<Verdict> {
-        self.stream(descriptor)
-            .into_iter()
-            .for_each(|(handle, _)| self.launch.guest.let_flow(handle));
+        let rules = self.launch.rules;
+        self.let_flow(descriptor, !rules.follows_files() || rules.duplicates_stdin)
+    }
+
+    /// Has a stream read ahead. A pipe that others may read too is, only if `is_unseen`.
+    pub fn let_flow(&mut self, descriptor: u64, is_unseen: bool) -> Result<Verdict> {
+        if let Some((handle, _)) = self.stream(descriptor)
+            && (is_unseen || self.launch.guest.kind(handle) != Some(Kind::Measured))
+        {
+            self.launch.guest.let_flow(handle);
+        }
         Ok(Verdict::Run)
     }
 

@@ -22,10 +22,9 @@ struct Draft {
     /// Open only for reading.
     file: File,
     earlier: Earlier,
-    launch: u64,
-    /// The process that has opened it.
-    opener: i32,
-    /// A process of its launch has been killed, and may have been writing it.
+    /// Each process that has opened it for writing, with its launch.
+    openers: HashMap<i32, u64>,
+    /// A process of one of those launches has been killed, and may have been writing it.
     is_suspect: bool,
 }
 
@@ -41,6 +40,20 @@ fn contents(file: &File) -> Result<Earlier> {
 }
 
 impl Draft {
+    fn is_of(&self, launch: u64) -> bool {
+        self.openers.values().any(|it| *it == launch)
+    }
+
+    /// One of several writers has finished, and no kill of another may undo its work.
+    fn note_finish(&mut self, process: i32) {
+        if self.openers.len() > 1
+            && self.openers.contains_key(&process)
+            && let Ok(now) = contents(&self.file)
+        {
+            self.earlier = now;
+        }
+    }
+
     /// The kernel grants a read lease only on a file that nobody has open for writing.
     #[allow(unsafe_code)]
     fn has_writer(&self) -> bool {
@@ -74,25 +87,33 @@ impl Drafts {
     ) -> Result<u64> {
         let inode = |file: &File| file.metadata().map(|it| (it.dev(), it.ino()));
         let earlier = match File::open(path) {
-            Ok(file) if !file.metadata()?.is_file() || self.has(inode(&file)?) => return open(),
+            Ok(file) if !file.metadata()?.is_file() => return open(),
+            Ok(file) if self.has(inode(&file)?) => None,
             Ok(file) => contents(&file)?,
             Err(error) if error.kind() == ErrorKind::NotFound => None,
             Err(_) => return open(),
         };
-        let descriptor = open()?;
-        if let Ok(file) = File::open(path) {
-            self.0.insert(
-                inode(&file)?,
-                Draft {
-                    file,
-                    earlier,
-                    launch,
-                    opener,
-                    is_suspect: false,
-                },
-            );
+        let opened = open();
+        // A kill in the middle of the call gives ESRCH, and the file may be empty by then.
+        let may_have_run = opened
+            .as_ref()
+            .err()
+            .is_none_or(|it| it.raw_os_error() == Some(libc::ESRCH));
+        if may_have_run && let Ok(file) = File::open(path) {
+            let key = inode(&file)?;
+            let new = Draft {
+                file,
+                earlier,
+                openers: HashMap::new(),
+                is_suspect: false,
+            };
+            self.0
+                .entry(key)
+                .or_insert(new)
+                .openers
+                .insert(opener, launch);
         }
-        Ok(descriptor)
+        opened
     }
 
     pub fn has(&self, inode: Inode) -> bool {
@@ -110,7 +131,7 @@ impl Drafts {
     /// The program counts on what it has written so far: to the file that it syncs, or else to all of them.
     pub fn checkpoint(&mut self, launch: u64, only: Option<Inode>) -> Result<()> {
         let is_chosen =
-            |inode: &Inode, draft: &Draft| only.map_or(draft.launch == launch, |it| it == *inode);
+            |inode: &Inode, draft: &Draft| only.map_or(draft.is_of(launch), |it| it == *inode);
         (self
             .0
             .iter_mut()
@@ -118,7 +139,11 @@ impl Drafts {
         .try_for_each(|(_, draft)| contents(&draft.file).map(|now| draft.earlier = now))
     }
 
-    pub fn note_close(&mut self, inode: Inode) {
+    pub fn note_close(&mut self, inode: Inode, process: i32) {
+        self.0
+            .get_mut(&inode)
+            .into_iter()
+            .for_each(|draft| draft.note_finish(process));
         self.0
             .retain(|each, draft| *each != inode || draft.has_writer());
     }
@@ -128,16 +153,19 @@ impl Drafts {
         for draft in self
             .0
             .values_mut()
-            .filter(|it| it.launch == launch && (was_killed || it.opener == thread.0))
+            .filter(|it| it.is_of(launch) && (was_killed || it.openers.contains_key(&thread.0)))
         {
             draft.is_suspect = was_killed;
+            if !was_killed {
+                draft.note_finish(thread.0);
+            }
         }
     }
 
     /// Ends each of a launch's drafts that nobody writes any more. One that cannot be rolled back stays a draft.
     pub fn settle(&mut self, launch: u64, jail: &Jail) {
         self.0.retain(|_, draft| {
-            draft.launch != launch
+            !draft.is_of(launch)
                 || draft.has_writer()
                 || (draft.is_suspect && draft.roll_back(jail).is_err())
         });

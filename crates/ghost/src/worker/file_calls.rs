@@ -1,6 +1,7 @@
 //! The reads, writes and seeks of a use that follows the guest's files. `guest_file` says how those are kept.
 
 use std::io::Result;
+use std::os::unix::fs::FileExt;
 
 use libc::*;
 use louver_linux::errno;
@@ -108,6 +109,20 @@ impl Call<'_, '_> {
         Ok(pieces.collect::<Result<Vec<_>>>()?.concat())
     }
 
+    fn await_read(&mut self, descriptor: u64, transfer: Transfer) -> Result<Verdict> {
+        if let Some((handle, _)) = self.stream(descriptor) {
+            let first = self
+                .batches(transfer)?
+                .into_iter()
+                .next()
+                .unwrap_or_default();
+            self.launch
+                .guest
+                .demand(handle, first.iter().map(|it| it.1).sum());
+        }
+        Ok(Verdict::Run)
+    }
+
     pub fn read(
         &mut self,
         descriptor: u64,
@@ -115,7 +130,7 @@ impl Call<'_, '_> {
         offset: Option<u64>,
     ) -> Result<Verdict> {
         match self.guests_file(descriptor)? {
-            None if offset.is_none() => return self.await_input([descriptor]),
+            None if offset.is_none() => return self.await_read(descriptor, transfer),
             Some(file) if file.is_read() && file.is_written() => {}
             _ => return self.refresh(descriptor).map(|()| Verdict::Run),
         }
@@ -174,7 +189,12 @@ impl Call<'_, '_> {
             let (count, end) =
                 file.write_at(&guest, offset.map_or(file.offset, |it| it + done), &bytes)?;
             file.offset = if offset.is_none() { end } else { file.offset };
-            Ok(count)
+            let (identity, start) = (file.identity(), end.saturating_sub(count as u64));
+            let shown = call.launch.stand_ins.show_in_mappings(identity, |copy| {
+                copy.write_all_at(&bytes[..count], start)
+                    .or(Err(errno(EFBIG)))
+            });
+            call.explain(shown).map(|()| count)
         })
     }
 
@@ -205,10 +225,15 @@ impl Call<'_, '_> {
 
     pub fn truncate(&mut self, descriptor: u64, size: u64) -> Result<Verdict> {
         let guest = self.launch.guest.clone();
-        match self.guests_file(descriptor)?.filter(|it| it.is_written()) {
-            Some(file) => file.truncate(&guest, offset_of(size)?).map(|()| DONE),
-            None => Ok(Verdict::Run),
-        }
+        let Some(file) = self.guests_file(descriptor)?.filter(|it| it.is_written()) else {
+            return Ok(Verdict::Run);
+        };
+        file.truncate(&guest, offset_of(size)?)?;
+        let identity = file.identity();
+        self.launch
+            .stand_ins
+            .show_in_mappings(identity, |copy| copy.set_len(size))
+            .map(|()| DONE)
     }
 
     pub fn allocate(

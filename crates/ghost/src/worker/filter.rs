@@ -45,7 +45,7 @@ const DECIDED: &[c_long] = &[
 #[rustfmt::skip]
 const ON_FILES: &[c_long] = &[
     SYS_read, SYS_readv, SYS_pread64, SYS_preadv, SYS_write, SYS_writev, SYS_pwrite64, SYS_pwritev, SYS_lseek,
-    SYS_ftruncate, SYS_fallocate,
+    SYS_ftruncate, SYS_fallocate, SYS_munmap, SYS_epoll_ctl,
 ];
 
 /// Libraries try these, and do without.

@@ -27,6 +27,8 @@ pub struct GuestFile {
     pub private: File,
     /// The private file is not what the guest last said that it has, since no fetch has been made or has succeeded.
     pub is_behind: bool,
+    /// The private file has been mapped, so the ghost's writes must show in it at once.
+    pub is_mapped: bool,
 }
 
 /// Replaces what `copy` holds, in place, since it may be mapped. It fails with EFBIG if there is no room.

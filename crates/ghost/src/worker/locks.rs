@@ -66,9 +66,7 @@ impl Call<'_, '_> {
 
     /// A program that has mapped a file looks at it anew once it has the lock, with no further call.
     fn refresh_mapped(&mut self, descriptor: u64) -> Result<Verdict> {
-        if self.guests_file(descriptor)?.is_some_and(|it| {
-            !it.is_written() || it.private.metadata().is_ok_and(|it| it.len() > 0)
-        }) {
+        if self.guests_file(descriptor)?.is_some_and(|it| it.is_mapped) {
             self.refresh(descriptor)?;
         }
         Ok(DONE)

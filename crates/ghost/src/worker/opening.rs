@@ -84,7 +84,11 @@ impl Call<'_, '_> {
                 guest.attach(
                     handle,
                     ours,
-                    Kind::of(&status),
+                    if status.is(S_IFIFO) {
+                        Kind::Measured
+                    } else {
+                        Kind::of(&status)
+                    },
                     access != O_WRONLY,
                     access != O_RDONLY,
                 )
@@ -132,6 +136,7 @@ impl Call<'_, '_> {
             is_blind,
             private,
             is_behind: true,
+            is_mapped: false,
         };
         let fetched = match () {
             _ if !rules.follows_files() => {

@@ -155,15 +155,18 @@ impl<'b> Call<'_, 'b> {
         self.launch.guest.ask(request).map(|_| DONE)
     }
 
-    /// Removes, renames or links files of the ghost's own. A program that does so to a sealed file counts on what it
-    /// has written before, as when it removes its input.
-    fn change_own_names(&mut self, paths: &[PathBuf]) -> Result<Verdict> {
-        let is_saved = paths.iter().any(|path| self.saved_place(path).is_some());
+    /// Removes, renames or links files of the ghost's own. A program that so destroys what a sealed file holds counts on
+    /// what it has written before, as when it removes its input.
+    fn change_own_names(&mut self, replaced: &Path) -> Result<Verdict> {
+        let place = self.saved_place(replaced);
         let mut still = self.launch.worker.vault.as_ref().map(Vault::hold_still);
-        if let Some(still) = still.as_mut().filter(|_| is_saved) {
+        let destroys = place
+            .is_some_and(|(_, path)| path.metadata().is_ok_and(|it| it.is_file() && it.len() > 0));
+        let done = self.complete()?;
+        if let Some(still) = still.as_mut().filter(|_| destroys) {
             still.drafts.checkpoint(self.launch.id, None)?;
         }
-        self.complete().map(Verdict::Answer)
+        Ok(Verdict::Answer(done))
     }
 
     /// The same in the guest. A program that has not heard of a failed write must not go on to remove its input.
@@ -259,7 +262,7 @@ impl<'b> Call<'_, 'b> {
                 path: path.spelt,
                 is_directory,
             }),
-            None => self.change_own_names(&[whole]),
+            None => self.change_own_names(&whole),
         }
     }
 
@@ -293,9 +296,7 @@ impl<'b> Call<'_, 'b> {
             self.locate(&to, Intent::Change)?,
         ) {
             (Some(from), Some(to)) => self.change_names(request(from.spelt, to.spelt)),
-            (None, None) => {
-                check_own(self, &from, &to).and_then(|()| self.change_own_names(&[from, to]))
-            }
+            (None, None) => check_own(self, &from, &to).and_then(|()| self.change_own_names(&to)),
             _ => Err(errno(EXDEV)),
         }
     }

@@ -1,6 +1,8 @@
 //! What each of the guest's files is to a ghost: a socket, a pipe or a private file. They are known by their inodes.
 
 use std::collections::{HashMap, HashSet, VecDeque};
+use std::fs::File;
+use std::io::Result;
 use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
@@ -41,6 +43,10 @@ pub struct StandIns {
     order: VecDeque<Inode>,
     /// Those that are a `StandIn::File`.
     files: HashSet<Inode>,
+    /// Those of them that are mapped with MAP_SHARED.
+    shared: HashSet<Inode>,
+    /// A mapped file has been closed, and lasts until it is unmapped.
+    pub awaits_unmapping: bool,
     /// For each process that may have POSIX locks on a file of the guest's: the stand-in through which it last asked.
     owners: HashMap<(i32, (u64, u64)), Inode>,
     /// Of the directories that were last read.
@@ -94,6 +100,35 @@ impl StandIns {
         }
     }
 
+    pub fn note_mapping(&mut self, inode: Inode, is_shared: bool) {
+        if let Some(StandIn::File(file)) = self.known.get_mut(&inode) {
+            file.is_mapped = true;
+            self.shared.extend(is_shared.then_some(inode));
+        }
+    }
+
+    /// Brings up to date what other processes have changed under the shared mappings.
+    pub fn refresh_shared(&mut self, guest: &Guest) -> Result<()> {
+        self.shared
+            .iter()
+            .try_for_each(|inode| match self.known.get_mut(inode) {
+                Some(StandIn::File(file)) => file.refresh(guest),
+                _ => Ok(()),
+            })
+    }
+
+    /// Applies a change that the ghost has made to a file of the guest's to each mapped copy of that.
+    pub fn show_in_mappings(
+        &self,
+        identity: (u64, u64),
+        change: impl Fn(&File) -> Result<()>,
+    ) -> Result<()> {
+        let files = self.files.iter().filter_map(|inode| self.file(*inode));
+        files
+            .filter(|it| it.is_mapped && !it.is_blind && it.identity() == identity)
+            .try_for_each(|it| change(&it.private))
+    }
+
     pub fn has_owners(&self) -> bool {
         !self.owners.is_empty()
     }
@@ -127,13 +162,17 @@ impl StandIns {
         });
         if is_last {
             self.files.remove(&inode);
+            self.shared.remove(&inode);
             self.known.remove(&inode);
             guest.close(handle);
+        } else {
+            self.awaits_unmapping |= self.file(inode).is_some_and(|it| it.is_mapped);
         }
     }
 
     /// Closes each file that no ghost holds any more, and ends the locks of processes that have gone.
     pub fn settle(&mut self, guest: &Guest, is_alive: impl Fn(i32) -> bool) {
+        self.awaits_unmapping = false;
         self.unlock(guest, |owner, _, _| !is_alive(owner));
         Vec::from_iter(self.files.iter().copied())
             .into_iter()

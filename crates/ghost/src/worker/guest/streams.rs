@@ -25,6 +25,8 @@ pub enum Kind {
     Terminal,
     /// Standard input that is a pipe or a socket. The proxy takes out of it only what the ghost has read.
     Peeked,
+    /// A pipe that was opened by name. The proxy takes no more out of it than each read asks for.
+    Measured,
     Other,
 }
 
@@ -44,6 +46,8 @@ pub struct Stream {
     /// None in the queue is the stream's end.
     pub inbox: Option<Sender<Option<Vec<u8>>>>,
     is_flowing: bool,
+    /// The most that the ghost's next read takes.
+    asked: u32,
     delivered: u64,
     /// Its pump may hold bytes that are neither in the stand-in nor counted as sent.
     is_reading: bool,
@@ -71,6 +75,7 @@ impl Guest {
             end: end.clone(),
             inbox: reads.then_some(inbox),
             is_flowing: false,
+            asked: CHUNK as u32,
             delivered: 0,
             is_reading: false,
         };
@@ -112,7 +117,9 @@ impl Guest {
                 rest = &rest[count..];
             }
             // The worker may not hear of the read that takes the last of it.
-            if !(self.kind(handle) == Some(Kind::Peeked) && end.has_unread()) {
+            if !(matches!(self.kind(handle), Some(Kind::Peeked | Kind::Measured))
+                && end.has_unread())
+            {
                 patience = Duration::MAX;
             }
             self.top_up(handle, |_| false);
@@ -189,14 +196,25 @@ impl Guest {
             return;
         };
         let (is_wanted, queued) = (is_wanted(stream), (flow.received - stream.delivered) as u32);
-        if stream.kind == Kind::Peeked {
+        if matches!(stream.kind, Kind::Peeked | Kind::Measured) {
             let is_due =
                 (is_wanted || stream.is_flowing) && queued == 0 && !stream.end.has_unread();
             // An answer has at least a byte, so a whole chunk of credit is a question that is still open.
             if is_due && stream.inbox.is_some() && !flow.has_ended && flow.credit < CHUNK as u32 {
                 flow.credit = CHUNK as u32;
+                let question = match stream.kind {
+                    Kind::Peeked => FromHost::Peek(handle),
+                    _ => FromHost::Take(
+                        handle,
+                        if stream.is_flowing {
+                            CHUNK as u32
+                        } else {
+                            stream.asked
+                        },
+                    ),
+                };
                 drop(guard);
-                self.tell(FromHost::Peek(handle));
+                self.tell(question);
             }
             return;
         }
@@ -214,11 +232,12 @@ impl Guest {
         }
     }
 
-    /// The ghost is about to read it, or to wait for it.
-    pub fn demand(&self, handle: Handle) {
+    /// The ghost is about to read so much of it, or to wait for it.
+    pub fn demand(&self, handle: Handle, count: usize) {
         self.top_up(handle, |stream| {
-            stream.is_flowing |= stream.kind != Kind::Terminal;
-            true
+            stream.is_flowing |= !matches!(stream.kind, Kind::Terminal | Kind::Measured);
+            stream.asked = count.min(CHUNK) as u32;
+            count > 0
         });
     }
 
