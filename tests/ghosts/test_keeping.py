@@ -114,7 +114,8 @@ class Kills(Case):
             for end, each in ((end_first, first), (self.finish, second))[::1 if name == "exits" else -1]:
                 end(each.process)
             eventually(lambda: not self.host.processes("calls"))
-            self.assertEqual(Caller(self, "sealed-calls")("stat", f"sealed/{name}") >> 24, 2)
+            _, status = self.assert_ok(self.ghost("sealed-calls", input=f"stat sealed/{name} - 0 0 0 0")).split()
+            self.assertEqual(int(status) >> 24, 2)
             self.assertEqual(self.unsealed("calls")[name], b"aa")
 
     def test_what_is_closed_synced_or_left_at_an_exit_is_saved(self):

@@ -48,6 +48,8 @@ pub struct Stream {
     is_flowing: bool,
     /// The most that the ghost's next read takes.
     asked: u32,
+    /// That read came before the pump had counted the bytes of the last one, so the pump must ask for it.
+    is_owed: bool,
     delivered: u64,
     /// Its pump may hold bytes that are neither in the stand-in nor counted as sent.
     is_reading: bool,
@@ -76,6 +78,7 @@ impl Guest {
             inbox: reads.then_some(inbox),
             is_flowing: false,
             asked: CHUNK as u32,
+            is_owed: false,
             delivered: 0,
             is_reading: false,
         };
@@ -195,7 +198,9 @@ impl Guest {
         ) else {
             return;
         };
-        let (is_wanted, queued) = (is_wanted(stream), (flow.received - stream.delivered) as u32);
+        let queued = (flow.received - stream.delivered) as u32;
+        let is_wanted = is_wanted(stream) | std::mem::take(&mut stream.is_owed);
+        stream.is_owed = is_wanted && queued > 0 && !stream.end.has_unread();
         if matches!(stream.kind, Kind::Peeked | Kind::Measured) {
             let is_due =
                 (is_wanted || stream.is_flowing) && queued == 0 && !stream.end.has_unread();
@@ -309,6 +314,8 @@ impl Guest {
         let delivered = self.wait_until(is_counted).map_or(0, |state| {
             state.streams.get(&0).map_or(0, |it| it.delivered)
         });
+        // Once `input` is closed, the stand-in looks as if all of it had been read, and nothing more may be asked for.
+        self.change(0, |stream| stream.inbox = None);
         delivered.saturating_sub(rustix::io::ioctl_fionread(&input).unwrap_or(0))
     }
 }
