@@ -85,7 +85,7 @@ class Outside(Comparison):
         for wrapper, outcome in zip([[], launcher([pkcs11_without_data()])], outcomes):
             for name in (WORK / "suites/softhsm/names").read_text().splitlines():
                 tree = copy_of("softhsm", "tokens")
-                result = plain(*wrapper, "./p11test", name, cwd=tree, env={"SOFTHSM2_CONF": tree / "softhsm2.conf"})
+                result = plain(*wrapper, "./p11test", name, cwd=tree, env={"SOFTHSM2_CONF": "./softhsm2.conf"})
                 outcome[name] = "passes" if result.returncode == 0 and "OK (1" in result.stdout else "fails"
                 said += result.stderr
         self.compare("softhsm", *outcomes, said)

@@ -9,11 +9,11 @@ chmod 666 /dev/kvm
 [ $backend != vmfunc ] || set_tracer counting
 case $modules in *test_copies*)
 	# What a library has lent goes to a disk.
-	modprobe loop
+	modprobe -a loop ext4
 	truncate -s 400M /tmp/disk.img
 	mke2fs -F /tmp/disk.img >/dev/null
 	mkdir -p /var/tmp
-	mount -t ext4 -o loop /tmp/disk.img /var/tmp
+	busybox mount -t ext4 -o loop /tmp/disk.img /var/tmp
 	chmod 1777 /var/tmp
 	;;
 esac
