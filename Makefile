@@ -6,7 +6,7 @@ BUILT := target/release/all-built
 HELPERS := liblouver_runtime.so louver-host louver-cell louver-proxy
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 
-.PHONY: all demo demo-lib demo-ghost test test-long bench deb fuzz lint install uninstall clean
+.PHONY: all demo demo-lib demo-ghost check test test-long bench deb fuzz lint install uninstall clean
 
 all: $(BUILT)
 
@@ -27,6 +27,10 @@ demo-lib:
 
 demo-ghost:
 	@lab/run-ghosts --cpu tcg lab/demo-ghost.sh
+
+# For the edit loop: it needs no emulator and no root.
+check:
+	$(CARGO) test --quiet --locked --workspace --target-dir target
 
 test:
 	tests/run quick
@@ -52,14 +56,13 @@ lint:
 install: $(BUILT)
 	install -D -m 755 $(LOUVER) "$(DESTDIR)$(PREFIX)/bin/louver"
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/lib/louver" $(addprefix $(dir $(LOUVER)),$(HELPERS))
-	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/louver/manifests" manifests/*.toml
+	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/louver/manifests" manifests/lib/*.toml
 	chmod 755 "$(DESTDIR)$(PREFIX)/lib/louver/louver-proxy"
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/louver/manifests/ghost" manifests/ghost/*.toml
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/include" include/louver.h
 	sed s/@VERSION@/$(VERSION)/ include/louver.pc.in | \
 		install -D -m 644 /dev/stdin "$(DESTDIR)$(PREFIX)/share/pkgconfig/louver.pc"
-	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/doc/louver" README.md CHANGELOG.md
-	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/doc/louver/docs" docs/*.md
+	for page in *.md docs/*.md docs/*/*.md; do install -D -m 644 $$page "$(DESTDIR)$(PREFIX)/share/doc/louver/$$page"; done
 
 uninstall:
 	cd "$(DESTDIR)$(PREFIX)/" && rm -rf bin/louver $(addprefix lib/louver/,$(HELPERS)) include/louver.h \

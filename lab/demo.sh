@@ -35,7 +35,7 @@ syscall_cost() {
 }
 
 our_exits() {
-	louver vm status demo --json | sed -n 's/^ *"total": \([0-9]*\).*/\1/p'
+	louver vm status demo --json | pick total
 }
 
 title "Booting a stock Debian guest with pti=off, under stock QEMU"

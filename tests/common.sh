@@ -8,9 +8,12 @@ done
 
 # run_scenario RUNNER SCENARIO SETTINGS [OPTION]...: a scenario passes only by reaching its end.
 run_scenario() {
-	local status=0
-	"$root/lab/$1" --timeout "$deadline" --add "$here/scenarios" "${@:4}" \
-		<(printf '%s\n' "$3" ". /in/scenarios/parts/assert.sh" ". /in/scenarios/$2.sh" "exit 100") || status=$?
+	local status=0 added
+	added=$(mktemp -d)
+	cp -r "$here"/{vm,lib,ghost}/scenarios "$added"
+	"$root/lab/$1" --timeout "$deadline" --add "$added/scenarios" "${@:4}" \
+		<(printf '%s\n' "$3" ". /in/scenarios/parts/assert.sh" ". /in/scenarios/$2.sh" "reach_end") || status=$?
+	rm -r "$added"
 	((status == 100))
 }
 

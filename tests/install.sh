@@ -8,7 +8,7 @@ settings=(DESTDIR="$stage/a root" PREFIX=/opt/louver)
 
 make -s install "${settings[@]}"
 (cd / && "$stage/a root/opt/louver/bin/louver" --version)
-[[ -f "$stage/a root/opt/louver/share/doc/louver/docs/vm.md" ]]
+[[ -f "$stage/a root/opt/louver/share/doc/louver/docs/vm/README.md" ]]
 make -s uninstall "${settings[@]}"
 [[ -z $(find "$stage" -type f) ]]
 echo "pass install"

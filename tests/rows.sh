@@ -61,7 +61,7 @@ with_fuzzer() {
 }
 
 on_debug_host() {
-	(need_debug_kernel && need_modules debug-controls "$here/controls.patch") &&
+	(need_debug_kernel && need_modules debug-controls "$here/vm/controls.patch") &&
 		in_lab "$@" --host debug --add "$build/debug-controls"
 }
 
@@ -82,12 +82,12 @@ daemon() {
 	in_lab daemon "" old --add "$root/packaging/libvirt-hook" || return
 	page=$(sed -n 's/^metrics: //p' "$logs/daemon.log")
 	[[ $page == *louver_vm_exits_total* ]] && promtool check metrics <<<"$page" &&
-		promtool test rules "$here/alerts.yml"
+		promtool test rules "$here/vm/alerts.yml"
 }
 
 # packages SUITE
 packages() {
-	exclusively deb make -C "$root" deb && "$here/packages.sh" "$1" &&
+	exclusively deb make -C "$root" deb && "$here/vm/packages.sh" "$1" &&
 		in_lab installed "" old --system "$build/systems/$1-dkms"
 }
 
@@ -116,7 +116,7 @@ roll_out() {
 
 # with_libraries SCENARIO SETTINGS [OPTION]...
 with_libraries() {
-	"$here/libraries/stage" && { [[ $2 != *outside* ]] || "$here/libraries/fetch-suites"; } &&
+	"$here/lib/stage" && { [[ $2 != *outside* ]] || "$here/lib/fetch-suites"; } &&
 		exclusively libraries cp -a "$build/libraries" "$scratch" &&
 		in_lab "$1" "$2" old --add "$scratch/libraries" "${@:3}"
 }
@@ -125,11 +125,11 @@ with_libraries() {
 library_tests() {
 	local cpu=tcg packages
 	[[ $1 != vmfunc ]] || cpu=haswell
-	read_packages "$here/libraries/packages"
+	read_packages "$here/lib/packages"
 	packages+=(coreutils dash)
 	[[ $2 != *outside* ]] || packages+=(libpython3.11-testsuite libcppunit-1.15-0 libtcl8.6 opensc bash grep sed diffutils findutils procps)
 	[[ $2 != *test_files* ]] || packages+=(util-linux mount libc-bin)
-	install -D -m 644 -t "$scratch/library-tests" "$here"/libraries/*.{py,toml}
+	install -D -m 644 -t "$scratch/library-tests" "$here"/lib/*.{py,toml}
 	with_libraries libraries "backend=$1 modules='$2' ${3-}" --cpu $cpu --memory 4096 --add "$scratch/library-tests" \
 		"${packages[@]/#/--package=}" "${@:4}"
 }
@@ -141,6 +141,6 @@ with_ghosts() {
 
 # The tests of resctrl, on the kernel's own.
 real_resctrl() {
-	install -D -m 644 -t "$scratch/ghost-tests" "$here"/ghosts/*.py
+	install -D -m 644 -t "$scratch/ghost-tests" "$here"/ghost/*.py
 	with_ghosts resctrl "" --cpu icelake --cat --add "$scratch/ghost-tests" --package={python3,util-linux,mount,dash}
 }

@@ -5,8 +5,8 @@
 quick() {
 	start rust cargo test --locked --workspace --manifest-path "$root/Cargo.toml" --target-dir "$root/target"
 	old_kernel 2 haswell 2
-	start libraries "$here/libraries/run"
-	start ghosts "$here/ghosts/run"
+	start libraries "$here/lib/run"
+	start ghosts "$here/ghost/run"
 	start linux-brief in_lab linux "kernel=6.1 vcpus=1 cycles=10 brief=yes" 6.1
 	start daemon daemon
 	start policy in_lab policy "" old
@@ -29,7 +29,7 @@ quick() {
 	start no-vmx in_lab unsupported "cause='no Intel VT-x with EPT'" old --cpu tcg
 	start demo-lib make -C "$root" demo-lib
 	start install "$here/install.sh"
-	start kernel-names as_root "$here/kernel-names.sh"
+	start kernel-names as_root "$here/vm/kernel-names.sh"
 }
 
 # Of a few minutes each.
@@ -63,9 +63,9 @@ long() {
 	# shellcheck disable=SC2034
 	deadline=7200
 	medium
-	start libraries-long "$here/libraries/run" long
-	start libraries-debian-13 as_root "$here/libraries/in-debian-13" "$here/libraries/run"
-	start ghost-kills env LOUVER_KILLS=1000 "$here/ghosts/run" test_sealed.Crashes
+	start libraries-long "$here/lib/run" long
+	start libraries-debian-13 as_root "$here/lib/in-debian-13" "$here/lib/run"
+	start ghost-kills env LOUVER_KILLS=1000 "$here/ghost/run" test_sealed.Crashes
 	for cpus in 2 1; do
 		for vcpus in 2 1; do
 			for kernel in 6.1 6.12; do
@@ -149,7 +149,7 @@ long() {
 	start packages-bookworm packages bookworm
 	start packages-trixie packages trixie
 	start from-git from_git
-	start role "$here/role/run"
+	start role "$here/vm/role/run"
 	wait
 	start libvirt libvirt
 	# Each of these takes both processors.

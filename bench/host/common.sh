@@ -46,9 +46,9 @@ await_bench_guest() {
 
 # protect GUEST OPTION...: a fallback would pass for what was asked.
 protect() {
-	louver vm protect "$@" --json | grep -q '"state": "protected"' || fail "cannot protect the guest: $*"
+	[ "$(louver vm protect "$@" --json | pick state)" = protected ] || fail "cannot protect the guest: $*"
 }
 
 our_exits() {
-	louver vm status "$1" --json | sed -n 's/^ *"total": \([0-9]*\).*/\1/p'
+	louver vm status "$1" --json | pick total
 }

@@ -1,5 +1,5 @@
 /* What WRPKRU and VMFUNC cost by themselves. Under pku, a program with their bytes would run a step at a time. */
-#include "../../tests/libraries/fixtures/cases.h"
+#include "../../tests/lib/fixtures/cases.h"
 #include "measure.h"
 
 static void open_all_keys(void) { __asm__ volatile(".rept 100; wrpkru; .endr" : : "a"(0), "c"(0), "d"(0)); }

@@ -10,8 +10,8 @@
 #include <ucontext.h>
 #include <unistd.h>
 
-#include "../../tests/libraries/fixtures/cases.h"
-#include "../../tests/libraries/fixtures/vault.h"
+#include "../../tests/lib/fixtures/cases.h"
+#include "../../tests/lib/fixtures/vault.h"
 #include "measure.h"
 
 #define MANY repeats(100000)

@@ -5,7 +5,7 @@
 
 #include "../../examples/burst/burst.h"
 #include "../../examples/warehouse/warehouse.h"
-#include "../../tests/libraries/fixtures/cases.h"
+#include "../../tests/lib/fixtures/cases.h"
 #include "measure.h"
 
 #define RECORDS 10000

@@ -3,7 +3,7 @@
  * The state of a protected VM, and what each file offers the others.
  *
  * Lock order: vm->control, vcpu->mutex or kvm->slots_lock, SRCU, vm->lock,
- * kvm->mmu_lock. docs/locking.md has the rules.
+ * kvm->mmu_lock. docs/vm/locking.md has the rules.
  */
 #ifndef LOUVER_H
 #define LOUVER_H

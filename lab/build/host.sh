@@ -90,9 +90,10 @@ add_modules() {
 	exclusively modules cp "$build/$modules"/*.ko.xz "$directory"
 }
 
-add_louver() {
+# add_programs TREE PROGRAM...: of those that cargo builds.
+add_programs() {
 	command -v cargo >/dev/null || die "cargo is missing; install Rust 1.88 or later"
 	cargo build --release --locked --manifest-path "$root/Cargo.toml" --target-dir "$root/target" 2>&1 |
 		sed '/^ *\(Finished\|Blocking\)/d' >&2 || die "failed: building louver"
-	install -D "$root/target/release/louver" "$1/usr/bin/louver"
+	(cd "$root/target/release" && install -D -t "$1/usr/bin" "${@:2}")
 }

@@ -16,7 +16,8 @@ position_of() {
 # read_tracer MSR INDEX
 read_tracer() {
 	[ -e /dev/cpu/0/msr ] || modprobe msr
-	dd if=/dev/cpu/0/msr bs=8 count=1 skip=$(($1 / 8 + $2)) 2>/dev/null | od -An -td8 | tr -d ' '
+	dd if=/dev/cpu/0/msr bs=8 count=1 skip=$(($1 / 8 + $2)) 2>/dev/null | od -An -td8 | tr -d ' ' | grep . ||
+		echo 'the tracer does not answer'
 }
 
 # write_tracer MSR VALUE: below 8.

@@ -1,5 +1,5 @@
 ---
-# Switches hosts' KVM modules under their guests. docs/roll-out.md has the variables.
+# Switches hosts' KVM modules under their guests. docs/vm/roll-out.md has the variables.
 - name: Check that every guest can move
   hosts: "{{ louver_hosts | default('all') }}"
   become: true

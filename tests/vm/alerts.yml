@@ -1,5 +1,5 @@
 # For `promtool test rules`.
-rule_files: [../packaging/alerts.yml]
+rule_files: [../../packaging/alerts.yml]
 evaluation_interval: 1m
 tests:
   - name: a lapse between two scrapes is noticed, and a steady guest is not

@@ -5,7 +5,7 @@ stage=$(mktemp -d)
 trap 'rm -rf "$stage"' EXIT
 
 # shellcheck disable=SC2016 # the copy expands it
-sed 's|^PATH=.*|PATH='"$stage"':$PATH|; s/@VERSION@/no-such-version/' "$(dirname "$0")/../packaging/sync-modules" >"$stage/sync-modules"
+sed 's|^PATH=.*|PATH='"$stage"':$PATH|; s/@VERSION@/no-such-version/' "$(dirname "$0")/../../packaging/sync-modules" >"$stage/sync-modules"
 printf '#!/bin/sh\necho installed 6.12.57-1\n' >"$stage/dpkg-query"
 chmod +x "$stage"/*
 

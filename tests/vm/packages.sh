@@ -2,10 +2,10 @@
 # Installs, upgrades around and removes the packages in a real Debian. It leaves that system with
 # the DKMS modules in build/systems/SUITE-dkms, and the prebuilt ones in build/deb.
 #
-# usage: tests/packages.sh bookworm|trixie
+# usage: tests/vm/packages.sh bookworm|trixie
 set -euo pipefail
 here=$(dirname "$(readlink -f "$0")")
-source "$here/lib.sh"
+source "$here/../common.sh"
 suite=$1
 tree=$build/systems/$suite.tree said=$build/systems/$suite.said
 
@@ -96,7 +96,7 @@ expect_kvm stock "while the headers and source are older"
 
 echo "A source that Louver's patch does not fit:"
 must dpkg -r "louver-modules-$release"
-sed -i 's/kfree(kvm_regs)/no_such_line()/' "$tree"/usr/src/louver-*/hooks-6.12.patch
+sed -i 's/kfree(kvm_regs)/no_such_line()/' "$tree"/usr/src/louver-*/hooks/6.12.patch
 must apt-get install -y --allow-downgrades "linux-image-$release=$version"
 expect_said "keeps its stock KVM: the build failed"
 expect_kvm stock "after a failed build"

@@ -2,8 +2,8 @@
 
 use std::io::{self, Write};
 
-use louver_vm::discover::{self, VmProcess};
-use louver_vm::{Error, Result, Vm};
+use louver_discover::VmProcess;
+use louver_vm::{Error, Result, Vm, discover};
 use serde::Serialize;
 
 use crate::cli::vm::Targets;

@@ -38,7 +38,7 @@ pub fn run(command: LibCommand, json: bool) -> louver_lib::Result<Verdict> {
             let draft = louver_lib::draft::draft(&library, &headers, &Vec::from_iter(options))?;
             show(&Draft { manifest: draft }, json, Verdict::Good)
         }
-        LibCommand::Monitor => louver_lib::pku::attend().map(|()| Verdict::Good)?,
+        LibCommand::Monitor => louver_lib::be_monitor().map(|()| Verdict::Good)?,
         LibCommand::Domain { .. } => louver_lib::domain::attend().map(|()| Verdict::Good)?,
     })
 }

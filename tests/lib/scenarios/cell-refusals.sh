@@ -1,7 +1,7 @@
 # shellcheck shell=dash
 # A host that cannot run a cell says so, and `louver vm` and cells keep out of each other's way.
 
-# shellcheck source=tests/scenarios/parts/attend.sh
+# shellcheck source=tests/vm/scenarios/parts/attend.sh
 . /in/scenarios/parts/attend.sh
 
 set_tracer counting
@@ -43,7 +43,7 @@ start_daemon
 in_cell pagetable sh -c 'read -r _ </tmp/line; exec ./calls add' >/tmp/result &
 await_event "event=(protected|exposed|held) "
 sleep 2
-expect "cells that the daemon holds" 0 "$(louver vm list | grep -c held)"
+expect "cells that the daemon holds" 0 "$(louver vm list --json | fields state | grep -c held)"
 echo >/tmp/line
 wait $!
 expect "a call under pagetable, where every VM requires protection" 42 "$(cat /tmp/result)"

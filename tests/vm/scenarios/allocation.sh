@@ -1,7 +1,7 @@
 # shellcheck shell=dash disable=SC2154,SC2034
 # On the debug host, allocations fail: first Louver's, and then those of KVM's for the views.
 
-# shellcheck source=tests/scenarios/parts/leaks.sh
+# shellcheck source=tests/vm/scenarios/parts/leaks.sh
 . /in/scenarios/parts/leaks.sh
 
 # fail_in RANGE PERCENT: allocations whose near callers lie in that range.

@@ -61,7 +61,7 @@ expect_refusal 3 "not booted yet" louver vm audit early
 expect "state by UUID, after the refusal" unprotected "$(status_field "$(echo $UUID | tr a A)" state)"
 
 boot_old g 1
-expect "VMs" 2 "$(louver vm list --json | grep -c '"pid"')"
+expect "VMs" 2 "$(louver vm list --json | fields pid | wc -w)"
 expect "name by pid" g "$(status_field "$(cat /tmp/g.pid)" name)"
 for command in "vm protect g" "vm audit g" "vm list" check; do
 	expect_refusal 1 "permission denied" as_nobody "$command"

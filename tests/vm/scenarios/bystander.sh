@@ -40,7 +40,7 @@ expect_range "exits" $((stock_exits * 90 / 100)) $((stock_exits * 110 / 100)) "$
 stop_guest g
 stop_guest neighbour
 
-# shellcheck source=tests/scenarios/parts/without.sh
+# shellcheck source=tests/vm/scenarios/parts/without.sh
 . /in/scenarios/parts/without.sh
 without detaching
 boot_old g 1

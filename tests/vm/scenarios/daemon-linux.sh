@@ -1,7 +1,7 @@
 # shellcheck shell=dash disable=SC2154,SC2034
 # Under `required`, Debian's kernels run no user instruction unprotected, unless they have KPTI.
 
-# shellcheck source=tests/scenarios/parts/attend.sh
+# shellcheck source=tests/vm/scenarios/parts/attend.sh
 . /in/scenarios/parts/attend.sh
 
 write_policy required "exit_budget = 0"
@@ -15,7 +15,9 @@ expect_gates g
 first=$(louver vm report g | grep ' syscall$')
 in_guest g "reboot -f"
 eventually "it has gates again" has_field g mode gates
-[ "$(louver vm report g | grep ' syscall$')" != "$first" ] || fail "the kernel has not moved"
+must louver vm report g
+expect_said ' syscall$'
+[ "$(grep ' syscall$' /tmp/said)" != "$first" ] || fail "the kernel has not moved"
 expect_gates g
 expect_isolated g "probe exposure"
 expect "user instructions outside any view" 0 "$(bare_instructions)"

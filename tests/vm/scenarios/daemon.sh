@@ -1,7 +1,7 @@
 # shellcheck shell=dash disable=SC2154,SC2034,SC2016
 # The daemon keeps guests as its policy says, and they stay isolated without it.
 
-# shellcheck source=tests/scenarios/parts/attend.sh
+# shellcheck source=tests/vm/scenarios/parts/attend.sh
 . /in/scenarios/parts/attend.sh
 
 UUID=0123abcd-0000-4000-8000-00000000beef
@@ -61,8 +61,7 @@ expect "its module" "$(tail -c 20 /sys/module/kvm_intel/notes/.note.gnu.build-id
 	"$(field module_build </tmp/said)"
 expect "its microcode, of which Bochs has none, and SMT" "null $(cat /sys/devices/system/cpu/smt/control)" \
 	"$(field microcode </tmp/said) $(field smt </tmp/said)"
-expect "Meltdown, among what remains" "1 0" \
-	"$(grep -c '"remaining"' /tmp/said) $(sed -n '/"remaining"/,/]/p' /tmp/said | grep -c CVE-2017-5754)"
+expect "Meltdown, among what remains" 0 "$(fields remaining </tmp/said | grep -c CVE-2017-5754)"
 must louver vm report g
 # A guest that ran before its gates were placed has trapped, and so gets a second plan.
 expect "the report's events" "protected gates_placed" "$(sed -n 's/^  20.*Z  //p' /tmp/said | uniq | xargs)"

@@ -30,7 +30,7 @@ check_dry_run() {
 	must louver vm protect g --dry-run --json
 	expect "the dry run" "gates reference false false" \
 		"$(for name in mode tracking syscall sysenter; do field $name </tmp/said; done | xargs)"
-	expect "#GP among the vectors without gates" 1 "$(grep -c '^ *13,$' /tmp/said)"
+	expect "#GP among the vectors without gates" 1 "$(pick vectors </tmp/said | grep -cx 13)"
 	expect "state after it" unprotected "$(status_field g state)"
 }
 

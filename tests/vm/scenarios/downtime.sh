@@ -1,7 +1,7 @@
 # shellcheck shell=dash disable=SC2154,SC2034
 # What protection adds to a migration's downtime, for an idle guest.
 
-# shellcheck source=tests/scenarios/parts/moving.sh
+# shellcheck source=tests/vm/scenarios/parts/moving.sh
 . /in/scenarios/parts/moving.sh
 
 # Otherwise the pages that QEMU leaves for last would drown all else.

@@ -18,7 +18,7 @@ for n in $PROTECTED $PLAIN; do
 done
 
 expect "states" "10 protected 2 unprotected" \
-	"$(louver vm list --json | sed -n 's/.*"state": "\(.*\)".*/\1/p' | sort | uniq -c | xargs)"
+	"$(louver vm list --json | pick state | sort | uniq -c | xargs)"
 for n in $PROTECTED; do
 	expect_isolated "g$n" exposure
 	expect_workers "g$n"

@@ -13,7 +13,7 @@ boot_id=$(in_guest g "$BOOT_ID") hidden=$(status_field g hidden_tables)
 for resume in $(seq "$resumes"); do
 	echo "Resume $resume:"
 	must in_guest g "cat /sys/block/vda/dev >/sys/power/resume; echo disk >/sys/power/state"
-	[ "$(in_guest g "$BOOT_ID")" != "$boot_id" ] || fail "no other kernel has booted"
+	[ "$(answer g "$BOOT_ID")" != "$boot_id" ] || fail "no other kernel has booted"
 	must louver vm protect g
 	must in_guest g "load_modules /disk-modules && cat /sys/block/vda/dev >/sys/power/resume"
 	expect "its boot_id" "$boot_id" "$(in_guest g "$BOOT_ID")"

@@ -1,9 +1,9 @@
 # shellcheck shell=dash disable=SC2034
 # The checks against hostile input fail without their defences.
 
-# shellcheck source=tests/scenarios/parts/without.sh
+# shellcheck source=tests/vm/scenarios/parts/without.sh
 . /in/scenarios/parts/without.sh
-# shellcheck source=tests/scenarios/parts/abuse.sh
+# shellcheck source=tests/vm/scenarios/parts/abuse.sh
 . /in/scenarios/parts/abuse.sh
 
 # rounds_exposed_by_misreads DEFENCE MODE TRACKER

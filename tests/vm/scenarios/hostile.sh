@@ -2,9 +2,9 @@
 # A guest that does its worst stays isolated, and costs the host no more than the docs say.
 # Takes $rounds, and $lives, in each of which the guest ends itself at random.
 
-# shellcheck source=tests/scenarios/parts/abuse.sh
+# shellcheck source=tests/vm/scenarios/parts/abuse.sh
 . /in/scenarios/parts/abuse.sh
-# shellcheck source=tests/scenarios/parts/leaks.sh
+# shellcheck source=tests/vm/scenarios/parts/leaks.sh
 . /in/scenarios/parts/leaks.sh
 
 # aim MITIGATIONS HITS: there is one hit for each instruction of the templates.

@@ -1,7 +1,7 @@
 # shellcheck shell=dash disable=SC2154,SC2034
 # Arbitrary plans and requests, against a guest that works on. Takes $seed and $steps.
 
-# shellcheck source=tests/scenarios/parts/leaks.sh
+# shellcheck source=tests/vm/scenarios/parts/leaks.sh
 . /in/scenarios/parts/leaks.sh
 
 mark_memory

@@ -1,7 +1,7 @@
 # shellcheck shell=dash disable=SC2154
 # KVM's own selftests give the same results on our modules as on Debian's. Takes $only, a pattern.
 
-# shellcheck source=tests/scenarios/parts/leaks.sh
+# shellcheck source=tests/vm/scenarios/parts/leaks.sh
 . /in/scenarios/parts/leaks.sh
 
 # In the emulated host's seconds. Status 137 means that a test took longer.

@@ -1,7 +1,7 @@
 # shellcheck shell=dash disable=SC2034,SC2154
 # Each way of looking for a leak sees a planted one. Takes $modules and $cycles.
 
-# shellcheck source=tests/scenarios/parts/leaks.sh
+# shellcheck source=tests/vm/scenarios/parts/leaks.sh
 . /in/scenarios/parts/leaks.sh
 use_modules "/in/$modules"
 echo freeing >/sys/module/kvm/parameters/without

@@ -1,7 +1,7 @@
 # shellcheck shell=dash disable=SC2154,SC2034
 # Under the real libvirtd and AppArmor, a required guest never runs unprotected, and is never killed.
 
-# shellcheck source=tests/scenarios/parts/domain.sh
+# shellcheck source=tests/vm/scenarios/parts/domain.sh
 . /in/scenarios/parts/domain.sh
 
 wish() {

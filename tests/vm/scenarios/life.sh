@@ -13,7 +13,7 @@ restart() {
 	local before
 	before=$(in_guest g "cat /proc/sys/kernel/random/boot_id")
 	must in_guest g "$1; sleep 1000"
-	[ "$(in_guest g "cat /proc/sys/kernel/random/boot_id")" != "$before" ] || fail "'$1' started no kernel"
+	[ "$(answer g "cat /proc/sys/kernel/random/boot_id")" != "$before" ] || fail "'$1' started no kernel"
 }
 
 mount_disks() {

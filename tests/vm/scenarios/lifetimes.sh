@@ -1,7 +1,7 @@
 # shellcheck shell=dash disable=SC2154,SC2034
 # Protecting again and again, and VMs that come and go, leak nothing. Takes $cycles and $lifetimes.
 
-# shellcheck source=tests/scenarios/parts/leaks.sh
+# shellcheck source=tests/vm/scenarios/parts/leaks.sh
 . /in/scenarios/parts/leaks.sh
 
 mode_for() {

@@ -2,7 +2,7 @@
 # A Debian guest gets the mitigations that it lacks, and no others. Takes $kernel. The processor
 # is as for mitigations.sh.
 
-# shellcheck source=tests/scenarios/parts/crossings.sh
+# shellcheck source=tests/vm/scenarios/parts/crossings.sh
 . /in/scenarios/parts/crossings.sh
 
 WORK="probe syscalls 1000 && probe faults 100 && probe crossings && probe32 syscalls 200 && probe processes 3"

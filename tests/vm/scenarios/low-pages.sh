@@ -1,9 +1,9 @@
 # shellcheck shell=dash disable=SC2034,SC2016
 # A required guest with kernel pages among its processes' addresses runs none of them, even with no daemon to look.
 
-# shellcheck source=tests/scenarios/parts/attend.sh
+# shellcheck source=tests/vm/scenarios/parts/attend.sh
 . /in/scenarios/parts/attend.sh
-# shellcheck source=tests/scenarios/parts/without.sh
+# shellcheck source=tests/vm/scenarios/parts/without.sh
 . /in/scenarios/parts/without.sh
 
 user_instructions() {

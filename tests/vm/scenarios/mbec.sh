@@ -1,7 +1,7 @@
 # shellcheck shell=dash disable=SC2034
 # With MBEC, the processor alone keeps user code out of the kernel view.
 
-# shellcheck source=tests/scenarios/parts/without.sh
+# shellcheck source=tests/vm/scenarios/parts/without.sh
 . /in/scenarios/parts/without.sh
 guest_patience=20
 

@@ -1,7 +1,7 @@
 # shellcheck shell=dash disable=SC2154,SC2034
 # A busy guest moves between two hosts: into protection, within it and out of it. Takes $moves.
 
-# shellcheck source=tests/scenarios/parts/moving.sh
+# shellcheck source=tests/vm/scenarios/parts/moving.sh
 . /in/scenarios/parts/moving.sh
 
 expect_well() {

@@ -2,7 +2,7 @@
 # Each mitigation runs on every crossing, and only if asked for. The processor must be open to MDS
 # and BHI, and have the microcode.
 
-# shellcheck source=tests/scenarios/parts/crossings.sh
+# shellcheck source=tests/vm/scenarios/parts/crossings.sh
 . /in/scenarios/parts/crossings.sh
 
 # NMIs land in the gates, which the host then finishes or undoes.
@@ -47,7 +47,7 @@ must louver vm status g --json
 expect "mode" gates "$(field mode </tmp/said)"
 expect "VERW, by default" "true full" "$(mitigation verw applied) $(mitigation verw cover)"
 expect "the BHB sequence, in a guest without IBRS" "false none" "$(mitigation bhb applied) $(mitigation bhb cover)"
-expect "a fence" "" "$(mitigation fence applied)"
+expect "those that it lists" "verw bhb" "$(pick mitigations </tmp/said | while read -r each; do echo "$each" | field name; done | xargs)"
 must louver vm protect g --mitigate verw,bhb
 watch_crossings work
 expect "crossings without either" "0 0" "$without_verw $without_bhb"

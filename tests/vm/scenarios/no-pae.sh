@@ -1,9 +1,9 @@
 # shellcheck shell=dash disable=SC2034,SC2016
 # A 32-bit kernel without PAE is refused, and where protection is required none of its processes runs.
 
-# shellcheck source=tests/scenarios/parts/attend.sh
+# shellcheck source=tests/vm/scenarios/parts/attend.sh
 . /in/scenarios/parts/attend.sh
-# shellcheck source=tests/scenarios/parts/without.sh
+# shellcheck source=tests/vm/scenarios/parts/without.sh
 . /in/scenarios/parts/without.sh
 
 write_policy required

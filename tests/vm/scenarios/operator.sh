@@ -1,15 +1,10 @@
 # shellcheck shell=dash disable=SC2154,SC2034
 # What an operator is told, for one VM and for many, and the way back to stock behaviour.
 
-# shellcheck source=tests/scenarios/parts/attend.sh
+# shellcheck source=tests/vm/scenarios/parts/attend.sh
 . /in/scenarios/parts/attend.sh
 
 guest_patience=20
-
-# fields NAME: of each VM in /tmp/said.
-fields() {
-	sed -n "s/^    \"$1\": \"\\{0,1\\}\\([^\",]*\\).*/\\1/p" /tmp/said | xargs
-}
 
 boot_two() {
 	for name in a b; do
@@ -31,13 +26,13 @@ an_armed_guest() {
 several_vms() {
 	boot_two
 	must louver vm protect a b --dry-run --json
-	expect "the dry runs" "gates gates" "$(fields mode)"
+	expect "the dry runs" "gates gates" "$(fields mode </tmp/said)"
 	expect_refusal 1 "no running VM" louver vm protect a nobody
 	expect "state, after a name that fits no VM" unprotected "$(status_field a state)"
 	must louver vm protect a
-	expect "audits, with one exposed" "1 true false" "$(status_of louver vm audit --all --json) $(fields isolated)"
+	expect "audits, with one exposed" "1 true false" "$(status_of louver vm audit --all --json) $(fields isolated </tmp/said)"
 	must louver vm protect --all --json
-	expect "states" "protected protected" "$(fields state)"
+	expect "states" "protected protected" "$(fields state </tmp/said)"
 	expect_isolated b exposure
 	must louver vm unprotect a b
 	expect_exposed a exposure

@@ -1,7 +1,7 @@
 # shellcheck shell=dash disable=SC2154,SC2034
 # What a policy's rules match, and what the daemon does to a guest that fights it or cannot be protected.
 
-# shellcheck source=tests/scenarios/parts/attend.sh
+# shellcheck source=tests/vm/scenarios/parts/attend.sh
 . /in/scenarios/parts/attend.sh
 
 UUID=0123abcd-0000-4000-8000-00000000beef

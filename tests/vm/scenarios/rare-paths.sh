@@ -1,7 +1,7 @@
 # shellcheck shell=dash disable=SC2034,SC2154
 # What loaders and kernels do only rarely must neither end the guest nor expose it.
 
-# shellcheck source=tests/scenarios/parts/without.sh
+# shellcheck source=tests/vm/scenarios/parts/without.sh
 . /in/scenarios/parts/without.sh
 
 guest_patience=20

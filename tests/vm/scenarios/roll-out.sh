@@ -1,7 +1,7 @@
 # shellcheck shell=dash disable=SC2154,SC2034,SC2119
 # The role switches two stock hosts under a running guest, and rolls one back.
 
-# shellcheck source=tests/scenarios/parts/domain.sh
+# shellcheck source=tests/vm/scenarios/parts/domain.sh
 . /in/scenarios/parts/domain.sh
 # shellcheck source=lab/host/pair.sh
 . /lab/pair.sh

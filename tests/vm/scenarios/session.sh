@@ -2,7 +2,7 @@
 # With the shipped policy, a guest that needs nothing is left alone, whatever is done to it.
 # Takes $guest_options, $cpu, and $state, which is what Louver should call it.
 
-# shellcheck source=tests/scenarios/parts/attend.sh
+# shellcheck source=tests/vm/scenarios/parts/attend.sh
 . /in/scenarios/parts/attend.sh
 
 CALLS=5000
@@ -61,7 +61,7 @@ if [ "${cpu%%,*}" = host ]; then
 fi
 
 standby=$([ "$state" = guest_kpti ] && echo 1 || echo 0)
-expect "standby" "$standby" "$(louver vm list --json | grep -c '"standby": true')"
+expect "standby" "$standby" "$(louver vm list --json | field standby | grep -c true)"
 must has_metric 'louver_vm_standby{' "$standby"
 expect "standbys that the reboot has ended" "$standby" "$(grep -c ^event=standby_ended /tmp/journal)"
 must louver vm list

@@ -1,9 +1,9 @@
 # shellcheck shell=dash disable=SC2034
 # The tracer counts truly, and finds what is planted. Every other scenario fails on a finding.
 
-# shellcheck source=tests/scenarios/parts/without.sh
+# shellcheck source=tests/vm/scenarios/parts/without.sh
 . /in/scenarios/parts/without.sh
-# shellcheck source=tests/scenarios/parts/abuse.sh
+# shellcheck source=tests/vm/scenarios/parts/abuse.sh
 . /in/scenarios/parts/abuse.sh
 
 # expect_finding KIND COMMAND...

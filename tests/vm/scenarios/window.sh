@@ -1,7 +1,7 @@
 # shellcheck shell=dash disable=SC2154,SC2034,SC2016
 # Memory and devices work wherever the guest puts them. Takes $bits, the host's physical address bits.
 
-# shellcheck source=tests/scenarios/parts/attend.sh
+# shellcheck source=tests/vm/scenarios/parts/attend.sh
 . /in/scenarios/parts/attend.sh
 
 RNG=/sys/bus/pci/devices/0000:00:10.0 SHARED=/sys/bus/pci/devices/0000:00:11.0

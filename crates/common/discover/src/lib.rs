@@ -1,15 +1,12 @@
 //! Finds VMs by their KVM descriptor, and names them from QEMU's command line.
 
-use std::fs;
-use std::io;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
+use std::{fs, io};
 
 use rustix::thread::{CapabilitySet, capabilities};
 use rustix::time::{ClockId, clock_gettime};
 use serde::Serialize;
-
-use crate::{Error, Result};
 
 pub const MAX_NAME: usize = 1024;
 
@@ -20,7 +17,7 @@ pub struct VmProcess {
     pub uuid: Option<String>,
     pub vcpus: usize,
     #[serde(skip)]
-    pub(crate) vm_fds: Vec<i32>,
+    pub vm_fds: Vec<i32>,
     /// Its address on vsock, if its command line gives one and it still has the device.
     #[serde(skip)]
     pub cid: Option<u32>,
@@ -133,15 +130,16 @@ fn may_see_all() -> bool {
     capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_PTRACE))
 }
 
-/// Every process that holds a VM's descriptor, even for a VM with no vCPU yet.
-pub(crate) fn holders() -> Result<Vec<VmProcess>> {
+/// Every process that holds a VM's descriptor, even for a VM with no vCPU yet. It fails with `PermissionDenied` if
+/// some processes are closed to this user.
+pub fn holders() -> io::Result<Vec<VmProcess>> {
     let mut found = Vec::new();
     for pid in numbered_entries(Path::new("/proc"))? {
         match examine(pid) {
             Ok(process) => found.extend(process),
             // Otherwise other users' VMs would go missing without a word.
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied && !may_see_all() => {
-                return Err(Error::Privilege);
+                return Err(error);
             }
             // The process has ended.
             Err(_) => {}
@@ -152,7 +150,7 @@ pub(crate) fn holders() -> Result<Vec<VmProcess>> {
 }
 
 /// Every VM on this machine, by process id.
-pub fn all() -> Result<Vec<VmProcess>> {
+pub fn all() -> io::Result<Vec<VmProcess>> {
     let mut found = holders()?;
     // Another louver holds a VM's descriptor for a moment, but no vCPU.
     found.retain(|process| process.vcpus > 0);
@@ -167,48 +165,6 @@ pub fn start_time(pid: i32) -> Option<SystemTime> {
     let since_boot = Duration::from_secs(ticks) / rustix::param::clock_ticks_per_second() as u32;
     let uptime = Duration::try_from(clock_gettime(ClockId::Boottime)).ok()?;
     Some(SystemTime::now() - uptime.saturating_sub(since_boot))
-}
-
-fn choose(mut processes: Vec<VmProcess>, wanted: &str) -> Result<VmProcess> {
-    let pid = wanted.parse::<i32>().ok().filter(|pid| *pid > 0);
-    // A VM must not be able to take another's UUID as its name, so both count.
-    processes.retain(|process| {
-        Some(process.pid) == pid
-            || process.name.as_deref() == Some(wanted)
-            || process
-                .uuid
-                .as_ref()
-                .is_some_and(|uuid| uuid.eq_ignore_ascii_case(wanted))
-    });
-    if processes.len() > 1 {
-        let pids = processes.iter().map(|process| process.pid).collect();
-        return Err(Error::Ambiguous {
-            name: wanted.to_owned(),
-            pids,
-        });
-    }
-    processes.pop().ok_or_else(|| match pid {
-        Some(pid) if Path::new("/proc").join(pid.to_string()).exists() => Error::NotAVm(pid),
-        Some(pid) => Error::NoSuchProcess(pid),
-        None => Error::NoSuchVm(wanted.to_owned()),
-    })
-}
-
-/// The one VM with this process id, UUID or name. libvirt names QEMU after the domain.
-pub fn find(wanted: &str) -> Result<VmProcess> {
-    choose(all()?, wanted)
-}
-
-/// The VM that each of these stands for, once each. One that fits none fails them all.
-pub fn find_each(wanted: &[String]) -> Result<Vec<VmProcess>> {
-    let (running, mut found) = (all()?, Vec::<VmProcess>::new());
-    for wanted in wanted {
-        let process = choose(running.clone(), wanted)?;
-        if found.iter().all(|earlier| earlier.pid != process.pid) {
-            found.push(process);
-        }
-    }
-    Ok(found)
 }
 
 #[cfg(test)]
@@ -257,36 +213,5 @@ mod tests {
         ] {
             assert_eq!(cid(&["-device", device]), expected, "{device}");
         }
-    }
-
-    fn process(pid: i32, name: &str) -> VmProcess {
-        let uuid = Some(format!("abcd-{pid}"));
-        VmProcess {
-            pid,
-            name: Some(name.into()),
-            uuid,
-            vcpus: 1,
-            vm_fds: vec![3],
-            cid: None,
-        }
-    }
-
-    #[test]
-    fn chooses_by_pid_name_or_uuid_and_refuses_doubt() {
-        let all = vec![
-            process(10, "web"),
-            process(11, "db"),
-            process(12, "db"),
-            process(13, "11"),
-        ];
-        let pid = |wanted| choose(all.clone(), wanted).map(|process| process.pid);
-        assert_eq!(pid("web").unwrap(), 10);
-        assert_eq!(pid("12").unwrap(), 12);
-        assert_eq!(pid("ABCD-11").unwrap(), 11);
-        assert!(matches!(pid("db"), Err(Error::Ambiguous { pids, .. }) if pids == [11, 12]));
-        assert!(matches!(pid("11"), Err(Error::Ambiguous { pids, .. }) if pids == [11, 13]));
-        assert!(matches!(pid("mail"), Err(Error::NoSuchVm(_))));
-        assert!(matches!(pid("1"), Err(Error::NotAVm(1))));
-        assert!(matches!(pid("2147483647"), Err(Error::NoSuchProcess(_))));
     }
 }

@@ -1,4 +1,4 @@
-//! The parts of Linux that `louver lib` and `louver ghost` both use.
+//! Wrappers for the parts of Linux that several products use: ptrace, seccomp, another process's memory, zones and locales.
 
 pub mod bpf;
 pub mod locale;
@@ -29,4 +29,16 @@ pub fn outcome(rax: u64) -> Result<u64> {
 pub fn cpuid(leaf: u32, subleaf: u32) -> CpuidResult {
     // SAFETY: every x86-64 processor has it. Later compilers call it safe.
     unsafe { __cpuid_count(leaf, subleaf) }
+}
+
+/// From the kernel's generator.
+pub fn random() -> Result<[u8; 16]> {
+    let mut bytes = [0; 16];
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
+    Ok(bytes)
+}
+
+/// The number in a file under /proc/sys, or 0 if this kernel has no such setting.
+pub fn setting(path: &str) -> u32 {
+    std::fs::read_to_string(path).map_or(0, |text| text.trim().parse().unwrap_or(0))
 }

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path};
 
 use libc::*;
-use louver_proxy::wire::*;
+use louver_protocol::wire::*;
 
 use crate::layout::is_system;
 
@@ -326,7 +326,7 @@ impl Conversation {
 
 #[cfg(test)]
 mod tests {
-    use louver_proxy::line::{read_frame, write_frame};
+    use louver_protocol::line::{read_frame, write_frame};
     use proptest::prelude::*;
 
     use super::*;
@@ -336,7 +336,7 @@ mod tests {
         fn a_frame_comes_back_whole_or_not_at_all(path: Vec<u8>, payload: Vec<u8>, cut: usize, limit in 0..200usize) {
             let (message, mut bytes) = (FromHost::Request(Request::List(path)), Vec::new());
             write_frame(&mut bytes, &message, &payload).unwrap();
-            let limits = louver_proxy::line::Limits { payload: limit, ..LIMITS };
+            let limits = louver_protocol::line::Limits { payload: limit, ..LIMITS };
             let expected = (payload.len() <= limit).then_some((message, payload));
             prop_assert_eq!(read_frame(&bytes[..], limits).ok(), expected);
             prop_assert!(read_frame::<FromHost>(&bytes[..cut % bytes.len()], LIMITS).is_err());

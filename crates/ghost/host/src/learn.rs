@@ -9,9 +9,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use libc::*;
-use louver_linux::memory::Memory;
-use louver_linux::trace::events::{Event, Events};
-use louver_linux::trace::tracee::{Tracee, Until};
+use louver_sys::memory::Memory;
+use louver_sys::trace::events::{Event, Events};
+use louver_sys::trace::tracee::{Tracee, Until};
 
 use crate::Result;
 use crate::error::{Doing, refuse};
@@ -300,7 +300,7 @@ pub fn learn(sealed: Option<&Path>, command: &[OsString]) -> Result<String> {
                 .stdout(errors)
                 .exec();
         }
-        louver_linux::process::leave();
+        louver_sys::process::leave();
     }
     let mut findings = Findings {
         sealed: sealed.map(|it| home.join(it)),

@@ -1,4 +1,4 @@
-//! Runs a guest's programs on the host, out of its kernel's reach. docs/ghost.md is the manual.
+//! Runs a guest's programs on the host, out of its kernel's reach. docs/ghost/README.md is the manual.
 
 pub mod cache;
 mod check;
@@ -18,5 +18,5 @@ pub mod worker;
 pub use check::{Check, check};
 pub use error::{Error, Result};
 
-const PAGE: u64 = louver_linux::PAGE;
+const PAGE: u64 = louver_sys::PAGE;
 const PAGES_IN_MIB: u64 = (1 << 20) / PAGE;

@@ -3,9 +3,9 @@
 use std::io::{self, Result};
 use std::os::fd::{BorrowedFd, OwnedFd};
 
-use louver_linux::passing;
-use louver_proxy::line::{Limits, Line};
-use louver_proxy::wire::{Bytes, Ending, Hello, User};
+use louver_protocol::line::{Limits, Line};
+use louver_protocol::wire::{Bytes, Ending, Hello, User};
+use louver_sys::passing;
 use serde::{Deserialize, Serialize};
 
 use crate::layout::Tree;

@@ -1,4 +1,4 @@
-//! The sealed format. docs/sealed.md describes it, and a change needs a new `FORMAT`.
+//! The sealed format. docs/ghost/sealed.md describes it, and a change needs a new `FORMAT`.
 
 use chacha20poly1305::aead::{Aead, KeyInit, Payload};
 use chacha20poly1305::{XChaCha20Poly1305, XNonce};

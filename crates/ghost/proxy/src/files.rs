@@ -13,7 +13,7 @@ use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
 use rustix::io::retry_on_intr;
 
 use crate::requests::status;
-use crate::wire::{Position, RangeLock, Reply, Status};
+use louver_protocol::wire::{Position, RangeLock, Reply, Status};
 
 /// File systems take a file's times from a clock that moves in steps: a tick of the kernel's, or else whole seconds.
 const FINE_STEP: Duration = Duration::from_millis(20);

@@ -1,12 +1,11 @@
-//! The guest's end of a ghost program, and the protocol that it speaks. Nothing here is trusted.
+//! The guest's end of a ghost program: it carries out the host's requests on the guest's files, sockets and terminal.
+//! The host trusts none of it.
 
 mod files;
-pub mod line;
 mod peeking;
 mod requests;
 mod session;
 mod signals;
 mod streams;
-pub mod wire;
 
 pub use session::run;

@@ -9,6 +9,8 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::{self as unix, DirBuilderExt, FileExt, MetadataExt, PermissionsExt};
 use std::path::Path;
 
+use louver_protocol::line::lock;
+use louver_protocol::wire::{HEAD, LIMITS, Reply, Request, Status, TERMINAL_CONTROLS, Target};
 use rustix::fs::{
     Access, AtFlags, CWD, Dir, FallocateFlags, Mode, OFlags, RenameFlags, Timespec, Timestamps,
 };
@@ -16,9 +18,7 @@ use rustix::io::Errno;
 use socket2::{Domain, Socket, Type};
 
 use crate::files::{self, Owners};
-use crate::line::lock;
 use crate::streams::Streams;
-use crate::wire::{HEAD, LIMITS, Reply, Request, Status, TERMINAL_CONTROLS, Target};
 
 type Answer = (Reply, Vec<u8>);
 

@@ -12,14 +12,14 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
 use std::{env, thread};
 
-use louver_linux::{locale, passing};
+use louver_protocol::line::{Line, lock, write_frame};
+use louver_protocol::wire::*;
+use louver_sys::{locale, passing};
 use rustix::process::{Resource, Rlimit, getegid, geteuid, getrlimit, setrlimit, umask};
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use crate::files::Owners;
-use crate::line::{Line, lock, write_frame};
 use crate::streams::{Pace, Streams, errno};
-use crate::wire::*;
 use crate::{requests, signals};
 
 const SOCKET_VARIABLE: &str = "LOUVER_GHOST_SOCKET";

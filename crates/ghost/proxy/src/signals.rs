@@ -10,8 +10,8 @@ use std::{mem, ptr, thread};
 use libc::{SIG_BLOCK, SIG_UNBLOCK, c_int, pthread_t, sigset_t};
 use rustix::event::{PollFd, PollFlags, poll};
 
-use crate::line::{Line, lock};
-use crate::wire::{FromGuest, SIGNALS};
+use louver_protocol::line::{Line, lock};
+use louver_protocol::wire::{FromGuest, SIGNALS};
 
 /// Cuts a wait short in the thread that serves requests, as the user's signal would have in the program.
 const NUDGE: c_int = libc::SIGURG;

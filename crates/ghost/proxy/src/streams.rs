@@ -9,13 +9,13 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
+use louver_protocol::line::{Line, lock};
+use louver_protocol::wire::{CHUNK, Errno, FromGuest, Handle};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 
 use crate::files::Version;
-use crate::line::{Line, lock};
 use crate::peeking::Peeked;
 use crate::signals;
-use crate::wire::{CHUNK, Errno, FromGuest, Handle};
 
 /// What the host's requests for one stream mean.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -10,17 +10,14 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use louver_elf::Executable;
-use louver_linux::errno;
-use louver_linux::memory::exposed;
+use louver_monitor::Briefing;
+use louver_sys::errno;
+use louver_sys::memory::exposed;
 use rustix::fs::{Access, MemfdFlags, Mode, OFlags, access, memfd_create};
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::process::{self, DumpableBehavior, Resource, Rlimit};
 use serde::{Deserialize, Serialize};
 
-use crate::Plan;
-
-/// As kernel/louver/uapi.h has it.
-pub const VIEWS_CAPABILITY: u32 = 0x4c56_5201;
 /// With a higher limit, the kernel would put the monitor's mappings among the cell's.
 pub const MAX_STACK: u64 = 1 << 30;
 /// The monitor's whole environment. It holds the descriptor of a `Handover`.
@@ -32,8 +29,8 @@ const MAX_HEADERS: usize = 1 << 16;
 
 /// What a new monitor needs beside its arguments, which are the program's. The descriptors are inherited.
 #[derive(Serialize, Deserialize)]
-pub struct Handover<P = Plan> {
-    pub plan: P,
+pub struct Handover<P = Briefing> {
+    pub briefing: P,
     kvm: RawFd,
     file: RawFd,
     pub path: OsString,
@@ -162,7 +159,7 @@ impl Departure {
 impl Handover {
     /// The files must stay open until the departure. The first holds secrets, so no call of the program's may run meanwhile.
     pub fn prepare(
-        plan: &Plan,
+        briefing: &Briefing,
         kvm: RawFd,
         program: Program,
         environment: Vec<OsString>,
@@ -176,7 +173,7 @@ impl Handover {
         fcntl_setfd(&file, FdFlags::empty())?;
         let stack_limit = process::getrlimit(Resource::Stack).current;
         let handover = Handover {
-            plan,
+            briefing,
             kvm,
             file: file.as_raw_fd(),
             path,
@@ -189,7 +186,7 @@ impl Handover {
         notes.rewind()?;
 
         let first = [
-            plan.cell().into(),
+            briefing.cell.clone().into(),
             format!("{VARIABLE}={}", notes.as_raw_fd()).into(),
         ];
         let texts = first
@@ -231,8 +228,8 @@ impl Handover {
 }
 
 /// For the launcher. It returns only if the program could not be started.
-pub(crate) fn enter(
-    plan: &Plan,
+pub fn enter(
+    briefing: &Briefing,
     kvm: &File,
     name: &OsStr,
     arguments: &[OsString],
@@ -240,7 +237,7 @@ pub(crate) fn enter(
 ) -> Result<std::convert::Infallible> {
     fcntl_setfd(kvm, FdFlags::empty())?;
     let (departure, _files) = Handover::prepare(
-        plan,
+        briefing,
         kvm.as_raw_fd(),
         Program::find(name, arguments)?,
         environment,

@@ -1,30 +1,17 @@
-//! What this machine's processor, kernel and KVM offer.
+//! Whether this machine's KVM can run a cell.
 #![allow(unsafe_code)]
 
-use std::arch::x86_64::_xgetbv;
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 use std::path::Path;
 
-use crate::Backend;
-use crate::cell::VIEWS_CAPABILITY;
+use louver_monitor::Backend;
+use louver_sys::setting;
 
+/// As kernel/louver/uapi.h has it.
+pub const VIEWS_CAPABILITY: u32 = 0x4c56_5201;
 const KVM_GET_API_VERSION: u64 = 0xae00;
 const KVM_CHECK_EXTENSION: u64 = 0xae03;
-
-pub(crate) fn setting(path: &str) -> u32 {
-    fs::read_to_string(path).map_or(0, |text| text.trim().parse().unwrap_or(0))
-}
-
-/// XCR0: the registers that the kernel lets programs use.
-pub(crate) fn enabled_state() -> u64 {
-    if is_x86_feature_detected!("xsave") {
-        // SAFETY: it runs only where there is XSAVE.
-        unsafe { _xgetbv(0) }
-    } else {
-        0
-    }
-}
 
 fn ask_kvm(kvm: &File, request: u64, argument: u32) -> i32 {
     // SAFETY: both requests take a number.
@@ -42,7 +29,7 @@ fn has_nested_paging() -> bool {
 }
 
 /// Or else why there can be no cell.
-pub(crate) fn open_kvm(backend: Backend) -> Result<File, String> {
+pub fn open_kvm(backend: Backend) -> Result<File, String> {
     if !Path::new("/dev/kvm").exists() {
         return Err("there is no /dev/kvm; load kvm_intel or kvm_amd".into());
     }

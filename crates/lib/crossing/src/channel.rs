@@ -7,13 +7,13 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 use std::{hint, io, thread};
 
+use louver_marshal::wire::MAX_BYTES;
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use rustix::thread::futex;
 
 use crate::keys::{self, gate, outcome};
-use crate::wire::MAX_BYTES;
-use crate::{library, switch};
+use crate::switch;
 
 pub const SIZE: usize = 1 << 16;
 const ROOM: usize = SIZE - size_of::<Header>();
@@ -70,12 +70,14 @@ pub struct Keyed {
     pub domain: usize,
     pub slot: usize,
     owner: Party,
+    /// For the library's side: gives the thread back to the program, until the slot may run again.
+    suspend: fn(usize),
 }
 
 impl Keyed {
     fn let_other_run(self) -> Result<(), Closed> {
         if matches!(self.owner, Party::Library) {
-            library::keyed::suspend(self.slot);
+            (self.suspend)(self.slot);
             return Ok(());
         }
         // SAFETY: by `in_slot`.
@@ -127,8 +129,8 @@ impl Channel {
     }
 
     /// # Safety
-    /// The monitor must have set the domain up, and `owner` must be the side that runs this.
-    pub unsafe fn in_slot(domain: usize, slot: usize, owner: Party) -> Self {
+    /// The monitor must have set the domain up, and `owner` must be the side that runs this. Only the library's calls `suspend`.
+    pub unsafe fn in_slot(domain: usize, slot: usize, owner: Party, suspend: fn(usize)) -> Self {
         let slot = slot % keys::MAX_SLOTS;
         let address = (keys::slice(domain) + keys::CHANNELS) as usize + slot * SIZE;
         let header = NonNull::new(ptr::with_exposed_provenance_mut(address));
@@ -138,6 +140,7 @@ impl Channel {
                 domain,
                 slot,
                 owner,
+                suspend,
             }),
         )
     }

@@ -1,4 +1,4 @@
-//! What the program, a domain and the monitor agree on, under pku and in a cell. docs/pku.md has the design.
+//! What the program, a domain and the monitor agree on, under pku and in a cell. docs/lib/pku.md has the design.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
@@ -97,7 +97,7 @@ pub struct Books {
 #[repr(C, align(32))]
 pub struct Direct {
     pub address: u64,
-    pub masks: crate::library::direct::Masks,
+    pub masks: crate::direct::Masks,
 }
 
 /// A stack and TLS in a domain, which one thread at a time can run on. Slot 0 makes the others.

@@ -1,28 +1,37 @@
-//! Carries calls between a program and a library in another domain.
-//!
-//! Neither side trusts the other. Each reads the manifest for itself, and touches its own memory
-//! only as that says. This crate is where a manifest's types meet raw pointers, so most of it is
-//! `unsafe`: it relies on the manifest being true of the library, and on the checks of its parser.
+//! What a program and a protected library must agree on to reach each other: the channels that carry messages, the
+//! addresses of a domain's parts, and what a stub holds. `louver_marshal` makes and checks the messages themselves.
 #![allow(unsafe_code)]
 
-mod channel;
+pub mod channel;
 pub mod control;
-mod copy;
-mod environ;
-mod frame;
+pub mod direct;
+pub mod environ;
 pub mod keys;
-pub mod library;
-mod mapping;
-mod memory;
-pub mod program;
-mod stub;
-mod switch;
-mod wire;
+pub mod stub;
+pub mod switch;
+
+use std::time::Duration;
 
 use rustix::io::{retry_on_intr, write};
+use serde::{Deserialize, Serialize};
 
 pub use control::Address;
-pub use stub::{GATE_SIZE, LOAD_GATE, Place, StubHeader, StubSettings};
+
+/// How long the calls that are under way get to return, when their program ends.
+pub const PATIENCE_TO_END: Duration = Duration::from_secs(10);
+
+/// A function by which a domain's host gives a runtime in that domain the answer of another library: whether the call
+/// was made, and the bytes of its reply or of the problem.
+pub type Answer = unsafe extern "C" fn(&mut Result<Vec<u8>, String>, bool, *const u8, usize);
+
+/// What the launcher has decided for a domain, from its library's file and the level that it has stated.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Permits {
+    /// Its calls to other libraries may pass through the program, which can read and change them.
+    pub relays: bool,
+    /// A gate may call its functions of numbers without a message, and so without the caller's zone and locale.
+    pub direct_calls: bool,
+}
 
 /// Room for a sentence with the longest path.
 const MAX_NEWS: usize = 8192;

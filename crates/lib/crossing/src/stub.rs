@@ -2,11 +2,11 @@
 
 use std::sync::atomic::{AtomicPtr, AtomicU64};
 
+use louver_marshal::memory::At;
+use louver_marshal::wire::Result;
 use serde::{Deserialize, Serialize};
 
 use crate::control::Address;
-use crate::memory::At;
-use crate::wire::Result;
 
 /// Each of a stub's exports has a gate of this size, which jumps to the runtime with its own number
 /// in R11 and the address of the header in RAX.
@@ -31,7 +31,7 @@ pub struct StubHeader {
 }
 
 impl StubHeader {
-    pub(crate) fn settings(&self) -> Result<StubSettings> {
+    pub fn settings(&self) -> Result<StubSettings> {
         let base = std::ptr::from_ref(self).expose_provenance() as u64;
         // SAFETY: a header exists only in a stub, which has its settings at that offset.
         let text = unsafe { At::new(base.wrapping_add_signed(self.settings)) };

@@ -5,16 +5,16 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::atomic::Ordering;
 
 use louver_manifest::{Body, Type};
+use louver_marshal::copy::Copier;
+use louver_marshal::frame::{Values, errno, set_errno};
+use louver_marshal::handles::Use;
+use louver_marshal::wire::{MALFORMED, MAX_BYTES, Put, Reader, Result, TOO_LARGE, tag};
 
-use super::exposed;
-use super::handles::Use;
-use super::instance::{Instance, Worker};
-use super::references::LibrarySide;
-use super::streams::Streams;
-use super::surroundings::Told;
-use crate::copy::Copier;
-use crate::frame::{Values, errno, set_errno};
-use crate::wire::{MALFORMED, MAX_BYTES, Put, Reader, Result, TOO_LARGE, tag};
+use crate::exposed;
+use crate::instance::{Instance, Worker};
+use crate::references::LibrarySide;
+use crate::streams::Streams;
+use crate::surroundings::Told;
 
 const MAX_DEPTH: usize = 200;
 

@@ -2,12 +2,13 @@
 
 use std::arch::naked_asm;
 
-use super::call;
-use super::instance::{Instance, WORKER, Worker, die, instance};
-use super::references::LibrarySide;
-use crate::copy::Copier;
-use crate::frame::{Frame, Values};
-use crate::wire::{MALFORMED, Put, Reader, Result, tag};
+use louver_marshal::copy::Copier;
+use louver_marshal::frame::{Frame, Values};
+use louver_marshal::wire::{MALFORMED, Put, Reader, Result, tag};
+
+use crate::call;
+use crate::instance::{Instance, WORKER, Worker, die, instance};
+use crate::references::LibrarySide;
 
 const MAX_CALLBACKS: usize = 1024;
 const THUNK_SIZE: usize = 16;
@@ -34,7 +35,7 @@ unsafe extern "C" fn thunks() {
 
 #[unsafe(naked)]
 unsafe extern "C" fn enter() {
-    crate::frame::enter_with_frame!(call_back)
+    louver_marshal::enter_with_frame!(call_back)
 }
 
 /// The same callback always gets the same address, which is never given to another.

@@ -26,8 +26,8 @@ fn books() -> MutexGuard<'static, Books> {
 }
 
 fn heap() -> Range<u64> {
-    let slice = crate::keys::slice(super::keyed::domain());
-    slice + crate::keys::EXPOSED.start..slice + crate::keys::EXPOSED.end
+    let slice = louver_crossing::keys::slice(crate::keyed::domain());
+    slice + louver_crossing::keys::EXPOSED.start..slice + louver_crossing::keys::EXPOSED.end
 }
 
 /// Says what `malloc` gives on this thread during the work.

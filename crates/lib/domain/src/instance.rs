@@ -7,18 +7,18 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
+use louver_crossing::PATIENCE_TO_END;
+use louver_crossing::channel::{Channel, Closed, Party};
 use louver_manifest::Callback;
+use louver_marshal::handles::{Handles, Release, Thread};
+use louver_marshal::wire::tag;
 
-use super::handles::{Handles, Release, Thread};
-use super::streams::Home;
-use super::surroundings::Surroundings;
-use super::{Library, call};
-use crate::channel::{Channel, Closed, Party};
-use crate::wire::tag;
+use crate::streams::Home;
+use crate::surroundings::Surroundings;
+use crate::{Library, call};
 
 /// For the calls of other threads to return.
 pub const PATIENCE_TO_FORK: Duration = Duration::from_secs(2);
-pub const PATIENCE_TO_END: Duration = Duration::from_secs(10);
 
 pub type BeforeReply = Box<dyn Fn() + Send + Sync>;
 
@@ -82,7 +82,7 @@ pub fn instance() -> Option<&'static Instance> {
 /// Other threads may still be in the library, so its destructors cannot run.
 pub fn die(problem: &str) -> ! {
     let name = instance().map_or("a library", |it| &it.library.manifest.name);
-    crate::say(format_args!("{name}: {problem}"));
+    louver_crossing::say(format_args!("{name}: {problem}"));
     // SAFETY: it does not return.
     unsafe { libc::_exit(1) }
 }

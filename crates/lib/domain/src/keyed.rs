@@ -9,15 +9,14 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 use std::{ptr, thread};
 
+use louver_crossing::channel::{Channel, Closed, Party};
+use louver_crossing::keys::{self, Books, Direct, Door, MAX_SLOTS, Slot, gate, state};
+use louver_crossing::{Permits, direct, switch};
 use louver_manifest::Manifest;
-use serde::{Deserialize, Serialize};
+use louver_marshal::wire::{Put, Result, tag};
 
-use super::instance::{Instance, PATIENCE_TO_FORK, WORKER, Worker, die, instance};
-use super::{Library, direct, threads};
-use crate::channel::{Channel, Closed, Party};
-use crate::keys::{self, Books, Direct, Door, MAX_SLOTS, Slot, gate, state};
-use crate::switch;
-use crate::wire::{Put, Result, tag};
+use crate::instance::{Instance, PATIENCE_TO_FORK, WORKER, Worker, die, instance};
+use crate::{Library, threads};
 
 pub type ForkHandlers = [Option<unsafe extern "C" fn()>; 3];
 const BEFORE: usize = 0;
@@ -32,15 +31,6 @@ static IS_READY_TO_FORK: AtomicBool = AtomicBool::new(false);
 static IS_IN_DESTRUCTORS: AtomicBool = AtomicBool::new(false);
 static MAY_RELAY: AtomicBool = AtomicBool::new(false);
 static FORK_HANDLERS: Mutex<Vec<ForkHandlers>> = Mutex::new(Vec::new());
-
-/// What the launcher has decided for a domain, from its library's file and the level that it has stated.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Permits {
-    /// Its calls to other libraries may pass through the program, which can read and change them.
-    pub relays: bool,
-    /// A gate may call its functions of numbers without a message, and so without the caller's zone and locale.
-    pub direct_calls: bool,
-}
 
 /// # Safety
 /// The monitor must have mapped a `T` of atomics there.
@@ -101,7 +91,7 @@ fn after_fork(when: usize) {
 }
 
 /// Gives the thread back to the program, until that lends one at a time when the slot may run.
-pub(crate) fn suspend(slot: usize) {
+fn suspend(slot: usize) {
     loop {
         // SAFETY: this is the domain's own code, on that slot.
         unsafe { switch::through(DOMAIN.load(Relaxed), gate::SUSPEND, slot) };
@@ -172,7 +162,7 @@ fn end(instance: &Instance, is_in_call: bool) -> bool {
         IS_IN_DESTRUCTORS.store(false, SeqCst);
     } else {
         let name = &instance.library.manifest.name;
-        crate::say(format_args!(
+        louver_crossing::say(format_args!(
             "{name}: the program ends in the middle of a call, so the library's destructors do not run"
         ));
     }
@@ -206,7 +196,7 @@ fn start_slot(instance: &'static Instance, direct_count: usize) -> Result<usize>
     SLOTS_USED.fetch_max(index + 1, SeqCst);
     // SAFETY: the domain is set up, since this is its code.
     let channel =
-        Arc::new(unsafe { Channel::in_slot(DOMAIN.load(Relaxed), index, Party::Library) });
+        Arc::new(unsafe { Channel::in_slot(DOMAIN.load(Relaxed), index, Party::Library, suspend) });
     channel.reset();
     let slot = &slots()[index];
     books().birth.store(index as u64, SeqCst);
@@ -264,7 +254,7 @@ pub unsafe fn attend(
     DOMAIN.store(domain, Relaxed);
     door().state.store(state::OPEN, SeqCst);
     // SAFETY: by our caller.
-    let channel = Arc::new(unsafe { Channel::in_slot(domain, 0, Party::Library) });
+    let channel = Arc::new(unsafe { Channel::in_slot(domain, 0, Party::Library, suspend) });
     WORKER.with(|worker| worker.adopt(channel.clone()));
     let mut message = Vec::new();
     let mut heard = channel.receive(Party::Library, &mut message, None);

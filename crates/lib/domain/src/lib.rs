@@ -1,11 +1,13 @@
-//! The library's side. Each process that calls it has an instance: a copy of the library, with a
-//! thread for each of the caller's.
+//! The code that runs beside a protected library, and that the library trusts. Each process that calls the library has
+//! an *instance* of it: a copy, with a thread for each of the caller's. `call` serves one call.
+//!
+//! Under the `process` back end an instance is a process of its own (`process`). Under the others it lives in the
+//! caller's process (`keyed`), on a second libc, whose loader runs the program in `bin/louver-host`.
+#![allow(unsafe_code)]
 
 mod call;
 mod callback;
-pub mod direct;
 pub mod exposed;
-mod handles;
 mod instance;
 pub mod keyed;
 mod process;
@@ -20,11 +22,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use louver_manifest::{Entry, Manifest};
+use louver_marshal::frame::call_with_words;
+use louver_marshal::wire::Result;
 
-use crate::frame::call_with_words;
-use crate::wire::Result;
-
-pub use instance::{BeforeReply, PATIENCE_TO_END};
+pub use instance::BeforeReply;
 pub use process::serve;
 
 /// The real library, loaded.
@@ -96,7 +97,7 @@ impl Library {
         unsafe { call_with_words(self.symbols[name], words) }
     }
 
-    fn close(&self, leftovers: Vec<handles::Leftover>) {
+    fn close(&self, leftovers: Vec<louver_marshal::handles::Leftover>) {
         for each in leftovers {
             if let Some(close) = &self.manifest.kinds[each.kind].close {
                 self.call(close, &[each.address]);

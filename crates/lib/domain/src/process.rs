@@ -6,13 +6,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::{io, mem};
 
-use super::instance::{
-    BeforeReply, Instance, PATIENCE_TO_END, PATIENCE_TO_FORK, Shared, Worker, die,
-};
-use super::{Library, threads};
-use crate::channel::Channel;
-use crate::control;
-use crate::wire::{Put, tag};
+use louver_crossing::channel::Channel;
+use louver_crossing::{PATIENCE_TO_END, control};
+use louver_marshal::wire::{Put, tag};
+
+use crate::instance::{BeforeReply, Instance, PATIENCE_TO_FORK, Shared, Worker, die};
+use crate::{Library, threads};
 
 const MAX_THREADS: usize = 4096;
 
@@ -52,7 +51,7 @@ impl Instance {
         }
         if COUNTS_CALLS.load(Relaxed) {
             let (name, calls) = (&self.library.manifest.name, CALLS.load(Relaxed));
-            crate::say(format_args!("{name}: served {calls} calls"));
+            louver_crossing::say(format_args!("{name}: served {calls} calls"));
         }
         let abandoned = shared.handles.take_abandoned(None);
         drop(shared);

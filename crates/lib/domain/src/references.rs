@@ -1,14 +1,14 @@
 //! What the library's side makes of handles, callbacks and loans.
 
 use louver_manifest::{Action, Amount, Body, Handle, Life, Loan, Reference, Signature, Type};
+use louver_marshal::copy::Side;
+use louver_marshal::frame::call_with_words;
+use louver_marshal::handles::{Leftover, Use};
+use louver_marshal::memory::{At, Scope, length};
+use louver_marshal::wire::{MALFORMED, Put, Reader, Result};
 
-use super::handles::{Leftover, Use};
-use super::instance::{Instance, Worker};
-use super::{callback, exposed};
-use crate::copy::Side;
-use crate::frame::call_with_words;
-use crate::memory::{At, Scope, length};
-use crate::wire::{MALFORMED, Put, Reader, Result};
+use crate::instance::{Instance, Worker};
+use crate::{callback, exposed};
 
 const MAX_RETAINED: usize = 1024;
 const MAX_RETAINED_SIZE: usize = 1 << 16;

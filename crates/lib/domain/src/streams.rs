@@ -5,11 +5,11 @@
 //! move from the call's copy into the home, and back. The others never leave the home.
 
 use louver_manifest::{Member, Stream, Struct, Type};
+use louver_marshal::handles::{Leftover, Use};
+use louver_marshal::memory::{At, Scope};
+use louver_marshal::wire::Result;
 
-use super::handles::{Leftover, Use};
-use super::instance::{Instance, Worker};
-use crate::memory::{At, Scope};
-use crate::wire::Result;
+use crate::instance::{Instance, Worker};
 
 /// Aligned as `malloc`'s blocks are.
 pub type Home = Box<[u128]>;

@@ -7,11 +7,10 @@ use std::ffi::{CStr, c_char};
 use std::ptr;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
-use louver_linux::locale::{self, CATEGORIES};
+use louver_crossing::environ::{self, SEARCH_PATHS};
 use louver_manifest::Manifest;
-
-use crate::environ::{self, SEARCH_PATHS};
-use crate::wire::{MALFORMED, Reader, Result};
+use louver_marshal::wire::{MALFORMED, Reader, Result};
+use louver_sys::locale::{self, CATEGORIES};
 
 /// Of environments, and of locales. Neither is ever freed, since another thread may still be using it.
 const MAX_DIFFERENT: usize = 4096;

@@ -3,9 +3,12 @@
 
 use std::os::fd::{AsFd, FromRawFd, OwnedFd, RawFd};
 
-use louver_calls::library::{BeforeReply, Library, serve};
-use louver_calls::say;
-use louver_linux::process::{fork, leave};
+use louver_crossing::say;
+use louver_domain::{BeforeReply, Library, serve};
+use louver_monitor::broker::{self, Original};
+use louver_monitor::helper::Line;
+use louver_monitor::opener::Opener;
+use louver_sys::process::{fork, leave};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{FdFlags, fcntl_setfd, retry_on_intr};
 use rustix::net::sockopt::socket_peercred;
@@ -14,9 +17,6 @@ use rustix::process::{self, DumpableBehavior};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Doing, refuse};
-use crate::helper::Line;
-use crate::monitor::broker::{self, Original};
-use crate::monitor::opener::Opener;
 use crate::mounts::Barrier;
 use crate::plan::Plan;
 use crate::{Backend, Error, Result, mounts, rights};
@@ -152,7 +152,9 @@ pub fn attend() -> Result<()> {
             serve(Box::leak(library), caller, plan.counts_calls, before_reply)
         }
         (Some(caller), Role::Broker(opener, original)) => {
-            _ = broker::serve(caller, Some(opener), &original, barrier)
+            _ = broker::serve(caller, Some(opener), &original, || {
+                barrier.iter().for_each(Barrier::pass_if_behind)
+            })
         }
         (None, _) if callers == 0 => {
             let (name, file) = (&own.name, &own.file);

@@ -6,16 +6,16 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use louver_calls::say;
+use louver_crossing::say;
+use louver_monitor::helper::Line;
 use rustix::fs::inotify::{self, CreateFlags};
 use rustix::io::{FdFlags, fcntl_setfd};
 
 use crate::domain::Orders;
 use crate::error::Doing;
-use crate::helper::Line;
 use crate::mounts::Mirrors;
 use crate::plan::{Options, Plan};
-use crate::{Backend, Error, Result, cell, locate, mounts, pku, rights};
+use crate::{Backend, Error, Result, briefing, locate, mounts, rights};
 
 fn start_domain(
     plan: &Plan,
@@ -79,27 +79,32 @@ pub fn run(options: &Options, program: &OsString, arguments: &[OsString]) -> Res
         );
     }
     let monitor = (plan.backend == Backend::Pku)
-        .then(|| pku::start_monitor(&plan))
-        .transpose()?;
+        .then(|| louver_pku::start_monitor(&briefing::of(&plan)))
+        .transpose()
+        .map_err(Error::Refused)?;
 
     // While the launcher still has its privileges.
     let kvm = (plan
         .backend
         .is_cell()
-        .then(|| crate::machine::open_kvm(plan.backend))
+        .then(|| louver_cell::support::open_kvm(plan.backend))
         .transpose())
     .map_err(|why| Error::Unsupported(plan.backend, why))?;
 
     mounts::isolate(&plan, None, Some(&watch), mirrors)?;
     (domains.iter_mut().zip(&plan.libraries))
-        .try_for_each(|(line, library)| line.hear(&library.name))?;
+        .try_for_each(|(line, library)| line.hear(&library.name))
+        .map_err(Error::Refused)?;
     rights::drop_privileges(plan.user.as_ref())?;
     rights::fence_in()?;
     if plan.user.is_some() {
         rights::forbid_typing()?;
     }
     locate::open(&plan.runtime).doing(format_args!("let the program read {:?}", plan.runtime))?;
-    monitor.map(pku::submit).transpose()?;
+    monitor
+        .map(louver_pku::submit)
+        .transpose()
+        .map_err(Error::Refused)?;
 
     let mut environment = plan.environment.clone();
     if let Some(user) = &plan.user {
@@ -112,7 +117,7 @@ pub fn run(options: &Options, program: &OsString, arguments: &[OsString]) -> Res
         environment.extend(own.map(|(name, value)| (name.into(), value.into())));
     }
     for (line, library) in domains.iter_mut().zip(&plan.libraries) {
-        line.say(&Ok(()));
+        line.agree();
         if !options.is_quiet || library.promise.is_surprising {
             say(format_args!("{}", library.promise.line));
         }
@@ -122,7 +127,13 @@ pub fn run(options: &Options, program: &OsString, arguments: &[OsString]) -> Res
             let texts = environment
                 .into_iter()
                 .map(|(name, value)| [name, value].join("=".as_ref()));
-            cell::enter(&plan, &kvm, program, arguments, texts.collect())
+            louver_cell::handover::enter(
+                &briefing::of(&plan),
+                &kvm,
+                program,
+                arguments,
+                texts.collect(),
+            )
         }
         None => Err(Command::new(program)
             .args(arguments)

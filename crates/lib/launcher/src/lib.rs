@@ -1,18 +1,15 @@
-//! Runs a program with its libraries protected. docs/lib.md is the manual.
+//! The launcher of `louver lib`. It plans a launch, starts a helper for each library, gives the program its own picture
+//! of the files, and then becomes the program. docs/lib/README.md is the manual.
 
 mod aliases;
 mod backend;
-pub mod cell;
+mod briefing;
 pub mod domain;
 pub mod draft;
 mod error;
-mod helper;
 mod launch;
 mod locate;
-mod machine;
-pub mod monitor;
 mod mounts;
-pub mod pku;
 mod plan;
 mod promise;
 mod rights;
@@ -20,7 +17,13 @@ pub mod scan;
 pub mod stub;
 mod variables;
 
-pub use backend::{Availability, Backend, availability};
+pub use backend::{Availability, availability};
 pub use error::{Error, Result};
 pub use launch::run;
-pub use plan::{Options, Plan};
+pub use louver_monitor::Backend;
+pub use plan::Options;
+
+/// The whole life of the helper that is the monitor of `pku`.
+pub fn be_monitor() -> Result<()> {
+    louver_pku::attend().map_err(Error::Refused)
+}

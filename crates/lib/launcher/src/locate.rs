@@ -12,12 +12,18 @@ use crate::error::{Doing, refuse};
 use crate::{Error, Result};
 
 const SHIPPED: [(&str, &str); 4] = [
-    ("lmdb", include_str!("../../../manifests/lmdb.toml")),
-    ("pkcs11", include_str!("../../../manifests/pkcs11.toml")),
-    ("sqlite", include_str!("../../../manifests/sqlite.toml")),
+    ("lmdb", include_str!("../../../../manifests/lib/lmdb.toml")),
+    (
+        "pkcs11",
+        include_str!("../../../../manifests/lib/pkcs11.toml"),
+    ),
+    (
+        "sqlite",
+        include_str!("../../../../manifests/lib/sqlite.toml"),
+    ),
     (
         "sqlite-compat",
-        include_str!("../../../manifests/sqlite-compat.toml"),
+        include_str!("../../../../manifests/lib/sqlite-compat.toml"),
     ),
 ];
 /// Where Debian's loader looks last.

@@ -5,21 +5,19 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use louver_calls::library::direct;
-use louver_calls::library::keyed::Permits;
-use louver_calls::{Address, Place, StubSettings};
+use louver_crossing::stub::{Place, StubSettings};
+use louver_crossing::{Address, Permits, direct};
 use louver_elf as elf;
 use louver_manifest::{Manifest, Sees};
 use rustix::process::geteuid;
-use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Doing, refuse};
 use crate::promise::Promise;
 use crate::rights::User;
-use crate::{Backend, Error, Result, aliases, locate, mounts, promise, stub, variables};
+use crate::{Backend, Error, Result, aliases, backend, locate, mounts, promise, stub, variables};
 
-const MAX_LIBRARIES: usize = louver_calls::keys::MAX_DOMAINS;
+const MAX_LIBRARIES: usize = louver_crossing::keys::MAX_DOMAINS;
 const MAX_DIRECTORIES: usize = 64;
 /// A stub cannot work without these.
 const RUNTIME_NEEDS: [&str; 3] = ["libc.so.6", "libgcc_s.so.1", "ld-linux-x86-64.so.2"];
@@ -69,12 +67,6 @@ pub struct Protected {
     pub reads: Vec<PathBuf>,
     pub address: Address,
     pub sees_caller: bool,
-}
-
-pub fn random() -> Result<[u8; 16]> {
-    let mut bytes = [0; 16];
-    getrandom(&mut bytes, GetRandomFlags::empty()).doing("get random bytes")?;
-    Ok(bytes)
 }
 
 fn directory(path: &Path) -> Result<PathBuf> {
@@ -144,8 +136,11 @@ fn read(source: &Path) -> Result<(Protected, Manifest)> {
         .collect(),
         sees_caller: manifest.sees == Sees::Caller,
         address: Address {
-            name: format!("louver-{:x}", u128::from_le_bytes(random()?)),
-            password: random()?,
+            name: format!(
+                "louver-{:x}",
+                u128::from_le_bytes(louver_sys::random().doing("get random bytes")?)
+            ),
+            password: louver_sys::random().doing("get random bytes")?,
             owner: geteuid().as_raw(),
         },
     };
@@ -253,7 +248,7 @@ impl Plan {
         }
         let all = options.protect.iter().map(|source| read(source));
         let (mut libraries, manifests): (Vec<_>, Vec<_>) = all.collect::<Result<_>>()?;
-        let backend = Backend::choose(options.backend, &manifests)?;
+        let backend = backend::choose(options.backend, &manifests)?;
         assign_data(&mut libraries, &options.data)?;
         let (user, library_user) = users(options)?;
         let mut plan = Self {
@@ -274,7 +269,7 @@ impl Plan {
         plan.check_overlaps()?;
         // Only under `process` does a call from one library to another not pass through the program.
         if options.backend.is_none() && promise::is_lowered_by_relays(&plan, &manifests)? {
-            plan.backend = Backend::choose(Some(Backend::Process), &manifests).unwrap_or(backend);
+            plan.backend = backend::choose(Some(Backend::Process), &manifests).unwrap_or(backend);
         }
         for (index, manifest) in manifests.iter().enumerate() {
             let promise = promise::make(&plan, &plan.libraries[index], manifest)?;

@@ -10,7 +10,7 @@ use walkdir::WalkDir;
 use crate::error::refuse;
 use crate::plan::{Plan, Protected};
 use crate::rights::User;
-use crate::{Backend, Result, locate, pku};
+use crate::{Backend, Result, locate};
 
 const WRITE: u32 = 0o2;
 const ANY_ACCESS: u32 = 0o7;
@@ -206,7 +206,7 @@ pub fn make(plan: &Plan, library: &Protected, manifest: &Manifest) -> Result<Pro
         None => "resists a hostile caller".into(),
         Some(Flaw::Chosen(why) | Flaw::Found(why)) => format!("contains stray accesses; {why}"),
     };
-    let is_leaky = plan.backend == Backend::Pku && pku::is_leaky();
+    let is_leaky = plan.backend == Backend::Pku && louver_pku::is_leaky();
     let warning = if is_leaky {
         "; this processor is open to Meltdown-PK"
     } else {

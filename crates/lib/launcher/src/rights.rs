@@ -141,7 +141,7 @@ pub fn confine<'a>(own: impl Iterator<Item = &'a PathBuf>, reads: &[PathBuf]) ->
 
 /// The program shares its terminal with root's shell, and could otherwise type into that.
 pub fn forbid_typing() -> Result<()> {
-    use louver_linux::bpf::{allow, fail, for_each, install, load, low, only_x86_64};
+    use louver_sys::bpf::{allow, fail, for_each, install, load, low, only_x86_64};
 
     let typing = [libc::TIOCSTI, libc::TIOCLINUX].map(|request| request as i64);
     let ioctl = [load(low(1)), for_each(typing, fail(libc::EPERM)), allow()].concat();

@@ -1,11 +1,10 @@
-//! Finds the bytes with which code could change its own rights, wherever a jump could land.
+//! `louver lib scan`: lists the places in ELF files at which code could change its own rights.
 
-use std::fmt;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use iced_x86::{Decoder, DecoderOptions, Mnemonic};
 use louver_elf::{Elf, Flaw};
+use louver_monitor::sites::{Kind, is_intended, sequences};
 use serde::Serialize;
 use walkdir::WalkDir;
 
@@ -13,16 +12,6 @@ use crate::error::Doing;
 use crate::{Error, Result, locate};
 
 const MAX_SITES_IN_A_FILE: usize = 10_000;
-/// Decoding falls into step with the real instructions well within this.
-const RUN_UP: usize = 1024;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Kind {
-    Wrpkru,
-    Xrstor,
-    Vmfunc,
-}
 
 #[derive(Debug, Serialize)]
 pub struct Site {
@@ -47,36 +36,6 @@ pub struct Scan {
     pub files: Vec<Finding>,
     /// What could not be scanned in a tree, and why.
     pub errors: Vec<String>,
-}
-
-impl fmt::Display for Kind {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        out.pad(&format!("{self:?}").to_uppercase())
-    }
-}
-
-pub fn sequences(code: &[u8]) -> impl Iterator<Item = (usize, Kind)> {
-    memchr::memchr_iter(0x0f, code).filter_map(|at| match code[at + 1..] {
-        [0x01, 0xef, ..] => Some((at, Kind::Wrpkru)),
-        [0x01, 0xd4, ..] => Some((at, Kind::Vmfunc)),
-        // With a register as its operand, it is LFENCE.
-        [0xae, modrm, ..] if modrm >> 3 & 7 == 5 && modrm >> 6 != 3 => Some((at, Kind::Xrstor)),
-        _ => None,
-    })
-}
-
-pub(crate) fn is_intended(code: &[u8], at: usize) -> bool {
-    let start = at.saturating_sub(RUN_UP);
-    let mut decoder = Decoder::with_ip(64, &code[start..], start as u64, DecoderOptions::NONE);
-    decoder
-        .iter()
-        .find(|each| each.next_ip() > at as u64)
-        .is_some_and(|each| {
-            matches!(
-                each.mnemonic(),
-                Mnemonic::Wrpkru | Mnemonic::Vmfunc | Mnemonic::Xrstor | Mnemonic::Xrstor64
-            )
-        })
 }
 
 /// With one more than the limit, if there are too many.

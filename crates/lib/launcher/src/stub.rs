@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 use std::mem::offset_of;
 
-use louver_calls::{GATE_SIZE, LOAD_GATE, StubHeader};
+use louver_crossing::stub::{GATE_SIZE, LOAD_GATE, StubHeader};
 use louver_elf::{Export, Library, PAGE};
 use object::write::StringId;
 use object::write::elf::{

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use louver_linux::locale;
+use louver_sys::locale;
 
 use crate::{Result, locate};
 

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-pub use louver_document::Mistake;
-use louver_document::{Fault, Format, require};
+pub use louver_config::Mistake;
+use louver_config::{Fault, Format, require};
 use serde::Deserialize;
 use toml::Spanned;
 

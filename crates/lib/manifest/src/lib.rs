@@ -1,4 +1,4 @@
-//! A manifest says what a protected library's caller may ask of it. docs/manifests.md has the format.
+//! A manifest says what a protected library's caller may ask of it. docs/lib/manifests.md has the format.
 
 mod abi;
 mod document;

@@ -28,6 +28,7 @@ pub const FLOAT_RESULTS: usize = offset_of!(Frame, float_results);
 pub const ROOM: usize = size_of::<Frame>().next_multiple_of(16) + 8;
 
 /// The body of a naked function that calls `$handler(&mut Frame, R11, RAX)`.
+#[macro_export]
 macro_rules! enter_with_frame {
     ($handler:path) => {
         ::std::arch::naked_asm!(
@@ -61,8 +62,6 @@ macro_rules! enter_with_frame {
         )
     };
 }
-
-pub(crate) use enter_with_frame;
 
 /// # Safety
 /// `function` must take such arguments, of which the frame has `stack_words` on its stack.

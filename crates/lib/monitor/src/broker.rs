@@ -7,14 +7,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
-use louver_calls::keys::request;
-use louver_calls::{Address, control};
-use louver_linux::process::fork;
-use louver_linux::{PAGE, errno};
+use louver_crossing::keys::request;
+use louver_crossing::{Address, control};
+use louver_sys::process::fork;
+use louver_sys::{PAGE, errno};
 
-use super::locks::Locks;
-use super::opener::Opener;
-use crate::mounts::Barrier;
+use crate::locks::Locks;
+use crate::opener::Opener;
 
 /// In place of a system call's number.
 const FORK: i64 = -1;
@@ -41,7 +40,7 @@ pub struct Broker(pub UnixStream);
 
 /// The library's file as it was at the launch. Each process loads the library anew, and must get the version that the
 /// stub was made from, whatever an upgrade has left at its path.
-pub(crate) struct Original {
+pub struct Original {
     path: PathBuf,
     file: OwnedFd,
 }
@@ -262,17 +261,17 @@ impl Broker {
     }
 }
 
-pub(crate) fn moved_away(line: OwnedFd) -> OwnedFd {
+pub fn moved_away(line: OwnedFd) -> OwnedFd {
     rustix::io::fcntl_dupfd_cloexec(&line, LINE_DESCRIPTOR).unwrap_or(line)
 }
 
 /// Until the monitor hangs up, which it does only when nothing runs in the domain any more.
 #[allow(unsafe_code)]
-pub(crate) fn serve(
+pub fn serve(
     monitor: OwnedFd,
     mut opener: Option<Opener>,
     original: &Original,
-    barrier: Option<Barrier>,
+    before_answer: impl Fn(),
 ) -> Result<()> {
     let mut line = moved_away(control::take_answer(monitor)?).into();
     let mut locks = Locks::default();
@@ -301,7 +300,7 @@ pub(crate) fn serve(
                 }
                 None => {
                     let answer = request.perform_with(opener.as_ref(), original);
-                    barrier.iter().for_each(Barrier::pass_if_behind);
+                    before_answer();
                     line.write_all(&answer)?;
                 }
             },

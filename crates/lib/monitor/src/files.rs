@@ -3,12 +3,12 @@
 use std::io::Result;
 
 use libc::*;
-use louver_calls::keys::request;
-use louver_linux::errno;
-use louver_linux::memory::Memory;
+use louver_crossing::keys::request;
+use louver_sys::errno;
+use louver_sys::memory::Memory;
 
-use super::broker::{Broker, Buffer, Request};
-use super::memory::Reach;
+use crate::broker::{Broker, Buffer, Request};
+use crate::memory::Reach;
 
 /// More is a short read or write.
 const MAX_TRANSFER: u64 = 1 << 26;

@@ -9,7 +9,7 @@
 use std::arch::global_asm;
 use std::mem::offset_of;
 
-use louver_calls::keys::{self, Books, Direct, Door, Slot, gate, outcome, request, state};
+use louver_crossing::keys::{self, Books, Direct, Door, Slot, gate, outcome, request, state};
 
 /// A lone return, for a thread that the monitor has taken out of the domain.
 pub const RETURN: u64 = 0x3c0;
@@ -269,7 +269,7 @@ pub fn generate(domain: usize, switch: Switch, has_avx512: bool) -> Gate {
 
 #[test]
 fn every_way_to_change_rights_is_checked() {
-    use crate::scan::{Kind, sequences};
+    use crate::sites::{Kind, sequences};
 
     let (cmp_eax, sub_ecx, test_ecx) = (&[0x3d][..], &[0x81, 0xe9][..], &[0x85, 0xc9][..]);
     for (domain, has_avx512) in (0..keys::MAX_DOMAINS).flat_map(|it| [(it, false), (it, true)]) {

@@ -6,11 +6,9 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use louver_linux::process::{close_all_but, fork, leave};
+use louver_sys::process::{close_all_but, fork, leave};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-
-use crate::{Error, Result};
 
 pub struct Line(BufReader<UnixStream>);
 
@@ -57,7 +55,7 @@ impl Line {
     }
 
     /// An empty line, or else what is wrong.
-    pub fn say<T>(&mut self, outcome: &Result<T>) {
+    pub fn say<T>(&mut self, outcome: &Result<T, impl ToString>) {
         let problem = outcome
             .as_ref()
             .err()
@@ -68,15 +66,20 @@ impl Line {
             .write_all(format!("{}\n", problem.unwrap_or_default()).as_bytes());
     }
 
-    pub fn hear(&mut self, who: &str) -> Result<()> {
+    /// Tells the other end that it may go on.
+    pub fn agree(&mut self) {
+        self.say(&Ok::<_, String>(()));
+    }
+
+    pub fn hear(&mut self, who: &str) -> Result<(), String> {
         let mut answer = String::new();
         let _ = self.0.read_line(&mut answer);
         match answer.strip_suffix('\n') {
             Some("") => Ok(()),
-            problem => Err(Error::Refused(format!(
+            problem => Err(format!(
                 "{who}: {}",
                 problem.unwrap_or("it has crashed as it started")
-            ))),
+            )),
         }
     }
 }

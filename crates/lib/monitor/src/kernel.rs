@@ -4,11 +4,11 @@ use std::io::Result;
 use std::mem::offset_of;
 
 use libc::*;
-use louver_calls::keys::{self, Books, Slot};
-use louver_linux::errno;
-use louver_linux::memory::Memory;
+use louver_crossing::keys::{self, Books, Slot};
+use louver_sys::errno;
+use louver_sys::memory::Memory;
 
-use super::memory::Reach;
+use crate::memory::Reach;
 
 /// The host's kernel makes these as they are. pku lets any code in a domain's pages make them, whatever its rights.
 pub const HARMLESS: [i64; 23] = [
@@ -68,7 +68,7 @@ impl Reach {
 
     /// Other processes may share its locks. Two domains with n slots in all have an id in common n times in a billion.
     pub(super) fn seed_thread_ids(self) -> Result<()> {
-        let seed = crate::plan::random().map_err(std::io::Error::other)?;
+        let seed = louver_sys::random()?;
         self.write(
             self.at(keys::BOOKS + offset_of!(Books, last_id) as u64),
             &seed[..8],

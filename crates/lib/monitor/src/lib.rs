@@ -1,13 +1,16 @@
 //! What a monitor does for a domain in the program's own address space, under pku and in a cell alike.
 
+mod briefing;
 pub mod broker;
 pub mod files;
 pub mod gate;
+pub mod helper;
 pub mod kernel;
 mod locks;
 pub mod memory;
-pub(crate) mod opener;
+pub mod opener;
 pub mod ranges;
+pub mod sites;
 pub mod slots;
 pub mod start;
 
@@ -15,8 +18,10 @@ use std::io::{self, Result};
 use std::ops::Range;
 use std::time::Duration;
 
-pub use louver_calls::library::PATIENCE_TO_END;
-use louver_linux::{PAGE, errno};
+pub use louver_crossing::PATIENCE_TO_END;
+use louver_sys::{PAGE, errno};
+
+pub use briefing::{Backend, Briefing, Resident};
 
 pub const READ: u64 = libc::PROT_READ as u64;
 pub const WRITE: u64 = libc::PROT_WRITE as u64;

@@ -9,12 +9,12 @@ use std::os::fd::BorrowedFd;
 use std::ptr;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use louver_linux::errno;
+use louver_sys::errno;
 use rustix::fs::{FileType, fstat};
 use rustix::mm::{self, MapFlags, ProtFlags};
 use rustix::thread::futex;
 
-use super::pages;
+use crate::pages;
 
 struct Mapping {
     /// In the domain.

@@ -3,11 +3,11 @@
 use std::io::Result;
 use std::ops::Range;
 
-use louver_calls::keys;
-use louver_linux::errno;
-use louver_linux::memory::Memory;
+use louver_crossing::keys;
+use louver_sys::errno;
+use louver_sys::memory::Memory;
 
-use super::pages;
+use crate::pages;
 
 /// Beside a slice's end. A signal's frame, or the bytes beside a page, must not reach across it.
 pub const MARGIN: u64 = 1 << 16;

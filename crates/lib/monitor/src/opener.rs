@@ -4,9 +4,9 @@ use std::io::{Read, Result, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
-use louver_calls::control;
-use louver_linux::errno;
-use louver_linux::process::{close_all_but, fork, leave};
+use louver_crossing::control;
+use louver_sys::errno;
+use louver_sys::process::{close_all_but, fork, leave};
 use rustix::fs::{Mode, OFlags, open};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 
@@ -29,7 +29,7 @@ impl Opener {
     pub fn start() -> Result<Self> {
         let (ours, theirs) = control::pair()?;
         if !fork()? {
-            return Ok(Self(super::broker::moved_away(ours)));
+            return Ok(Self(crate::broker::moved_away(ours)));
         }
         close_all_but(&[theirs.as_raw_fd()]);
         if set_dumpable_behavior(DumpableBehavior::NotDumpable).is_ok() {

@@ -3,11 +3,11 @@
 use std::io::{self, Result};
 use std::mem::offset_of;
 
-use louver_calls::keys::{self, Books, Door, Slot, outcome};
-use louver_linux::PAGE;
-use louver_linux::memory::Memory;
+use louver_crossing::keys::{self, Books, Door, Slot, outcome};
+use louver_sys::PAGE;
+use louver_sys::memory::Memory;
 
-use super::memory::Reach;
+use crate::memory::Reach;
 
 /// A copy of one slot.
 pub struct Seen {
@@ -121,7 +121,7 @@ impl Reach {
     pub fn report_calls(self, used: usize, name: &str) -> Result<()> {
         match self.take_calls(used)? {
             0 => {}
-            calls => louver_calls::say(format_args!("{name}: served {calls} calls")),
+            calls => louver_crossing::say(format_args!("{name}: served {calls} calls")),
         }
         Ok(())
     }

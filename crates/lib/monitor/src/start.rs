@@ -1,30 +1,29 @@
 //! What a loader finds as it starts, in a domain or in a cell's program.
 
-use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::io::{self, Result};
+use std::io::Result;
 use std::ops::Range;
 use std::os::unix::ffi::OsStringExt;
 
 use libc::*;
-use louver_linux::PAGE;
-use louver_linux::memory::Memory;
+use louver_sys::memory::Memory;
+use louver_sys::{PAGE, random};
 
-use super::memory::Reach;
-use crate::plan::{Plan, random};
+use crate::Briefing;
+use crate::memory::Reach;
 
 pub const LOADER: &str = "/lib64/ld-linux-x86-64.so.2";
 pub const STACK_SIZE: u64 = 8 << 20;
 
 /// Without some of its first quarter, so that no address in it is known.
 pub fn randomised(range: Range<u64>) -> Result<Range<u64>> {
-    let number = u128::from_le_bytes(random().map_err(io::Error::other)?) as u64;
+    let number = u128::from_le_bytes(random()?) as u64;
     Ok(range.start + number % ((range.end - range.start) / 4) / PAGE * PAGE..range.end)
 }
 
 /// What a kernel would leave for a new program, below `top`. `facts` are those of its image.
 pub fn first_stack(top: u64, lists: [Vec<OsString>; 2], facts: &[(u64, u64)]) -> Result<Vec<u8>> {
-    let seed = random().map_err(io::Error::other)?;
+    let seed = random()?;
     let size: usize = lists.iter().flatten().map(|text| text.len() + 1).sum();
     let start = (top - (size + seed.len()) as u64) / 16 * 16;
     let (mut words, mut texts) = (vec![lists[0].len() as u64], seed.to_vec());
@@ -52,39 +51,21 @@ pub fn first_stack(top: u64, lists: [Vec<OsString>; 2], facts: &[(u64, u64)]) ->
     Ok(words.chain(texts).collect())
 }
 
-fn command_line(plan: &Plan, domain: usize) -> [Vec<OsString>; 2] {
-    let library = &plan.libraries[domain];
-    let mut environment = BTreeMap::from_iter(plan.environment.iter().cloned());
-    environment.extend((library.environment()).map(|(name, value)| (name.into(), value.into())));
-    environment.insert("LD_BIND_NOW".into(), "1".into());
-    let environment =
-        (environment.into_iter()).map(|(name, value)| [name, value].join("=".as_ref()));
-    let arguments = vec![
-        LOADER.into(),
-        plan.host().into(),
-        domain.to_string().into(),
-        plan.backend.to_string().into(),
-        (&library.manifest).into(),
-        (&library.file).into(),
-        (&plan.runtime).into(),
-        serde_json::to_string(&library.permits)
-            .unwrap_or_default()
-            .into(),
-    ];
-    [arguments, environment.collect()]
-}
-
 impl Reach {
     /// Its loader, which is mapped, then starts when the program first resumes slot 0.
     pub fn prepare_first_slot(
         self,
-        plan: &Plan,
+        briefing: &Briefing,
         top: u64,
         entry: u64,
         (headers, count): (u64, u64),
     ) -> Result<()> {
         let facts = [(AT_PHDR, headers), (AT_PHNUM, count), (AT_ENTRY, entry)];
-        let stack = first_stack(top, command_line(plan, self.domain), &facts)?;
+        let stack = first_stack(
+            top,
+            briefing.libraries[self.domain].command_line.clone(),
+            &facts,
+        )?;
         // The gate returns to the first word.
         let stack = [&entry.to_le_bytes()[..], &stack].concat();
         let bottom = top - stack.len() as u64;

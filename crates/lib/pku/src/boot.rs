@@ -5,22 +5,22 @@ use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 
 use libc::*;
-use louver_calls::keys::{self, MONITOR_KEY, PROGRAM_RIGHTS, REGION};
-use louver_calls::say;
+use louver_crossing::keys::{self, MONITOR_KEY, PROGRAM_RIGHTS, REGION};
+use louver_crossing::say;
 use louver_elf::Elf;
-use louver_linux::memory::Memory;
-use louver_linux::trace::stop::{Gadget, SYSCALL_INSTRUCTION};
-use louver_linux::{PAGE, errno};
+use louver_monitor::broker::Broker;
+use louver_monitor::memory::heap;
+use louver_monitor::ranges::Ranges;
+use louver_monitor::start::{LOADER, STACK_SIZE, randomised};
+use louver_monitor::{ANONYMOUS, EXECUTE, READ, WRITE, gate, pages, vital};
+use louver_sys::memory::Memory;
+use louver_sys::trace::stop::{Gadget, SYSCALL_INSTRUCTION};
+use louver_sys::{PAGE, errno};
 
-use super::GADGET;
-use super::code::{Area, areas};
-use super::signals::SCRATCH;
-use super::space::{Domain, Turn};
-use crate::monitor::broker::Broker;
-use crate::monitor::memory::heap;
-use crate::monitor::ranges::Ranges;
-use crate::monitor::start::{LOADER, STACK_SIZE, randomised};
-use crate::monitor::{ANONYMOUS, EXECUTE, READ, WRITE, gate, pages, vital};
+use crate::GADGET;
+use crate::code::{Area, areas};
+use crate::signals::SCRATCH;
+use crate::space::{Domain, Turn};
 
 const PKEY_DISABLE_ACCESS: u64 = 1;
 const LONG_MODE: u64 = 0x33;
@@ -160,7 +160,7 @@ impl Turn<'_> {
         let (entry, headers) = self.map_loader(domain)?;
         self.domain(domain).free.take(PAGE);
         let top = self.allocate(domain, STACK_SIZE)?.end;
-        (self.reach(domain)).prepare_first_slot(&self.setup.plan, top, entry, headers)?;
+        (self.reach(domain)).prepare_first_slot(&self.setup.briefing, top, entry, headers)?;
         let switch = gate::Switch::Keys(self.setup.rights[domain]);
         self.place(
             keys::slice(domain) + keys::GATE,
@@ -172,7 +172,12 @@ impl Turn<'_> {
 
     /// Its loader starts when the program first resumes slot 0.
     pub fn open_domain(&mut self, domain: usize) -> Result<()> {
-        let library = self.setup.plan.libraries.get(domain).ok_or(errno(EINVAL))?;
+        let library = self
+            .setup
+            .briefing
+            .libraries
+            .get(domain)
+            .ok_or(errno(EINVAL))?;
         if !self.space.is_guarded {
             say(format_args!(
                 "{}: under pku, start a program that calls it through {LOADER}, and each before it too",

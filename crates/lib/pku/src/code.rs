@@ -5,15 +5,15 @@ use std::io::Result;
 use std::ops::Range;
 
 use libc::*;
-use louver_calls::keys::{MONITOR_KEY, REGION};
-use louver_linux::maps::{self, Mapping};
-use louver_linux::memory::Memory;
-use louver_linux::trace::tracee::Tracee;
-use louver_linux::{PAGE, errno};
+use louver_crossing::keys::{MONITOR_KEY, REGION};
+use louver_monitor::sites::{Kind, is_intended, sequences};
+use louver_monitor::{ANONYMOUS, EXECUTE, READ, WRITE, pages};
+use louver_sys::maps::{self, Mapping};
+use louver_sys::memory::Memory;
+use louver_sys::trace::tracee::Tracee;
+use louver_sys::{PAGE, errno};
 
-use super::space::{Turn, domain_at, is_near_region, key_at};
-use crate::monitor::{ANONYMOUS, EXECUTE, READ, WRITE, pages};
-use crate::scan::{Kind, is_intended, sequences};
+use crate::space::{Turn, domain_at, is_near_region, key_at};
 
 const STAGING: u64 = REGION.start + (1 << 21);
 const MAX_CODE: u64 = 1 << 30;

@@ -3,14 +3,14 @@
 use std::io::{self, Result};
 use std::time::Instant;
 
-use louver_calls::keys::{self, PROGRAM_RIGHTS, outcome};
-use louver_linux::trace::stop::NO_SYSCALL;
-use louver_linux::trace::tracee::{Registers, Tracee};
+use louver_crossing::keys::{self, PROGRAM_RIGHTS, outcome};
+use louver_monitor::slots::Seen;
+use louver_monitor::{PATIENCE_TO_END, gate};
+use louver_sys::trace::stop::NO_SYSCALL;
+use louver_sys::trace::tracee::{Registers, Tracee};
 
-use super::GADGET;
-use super::space::{Domain, Setup, Space, Turn, Verdict, Whose};
-use crate::monitor::slots::Seen;
-use crate::monitor::{PATIENCE_TO_END, gate};
+use crate::GADGET;
+use crate::space::{Domain, Setup, Space, Turn, Verdict, Whose};
 
 /// The kernel's own numbers for a system call that a signal has interrupted.
 const RESTARTS: std::ops::RangeInclusive<i64> = -514..=-512;
@@ -29,7 +29,11 @@ impl Space {
             let Some(domain) = domain else { continue };
             let broker = domain.broker.as_mut().and_then(|broker| broker.fork().ok());
             let reach = setup.reach(child, index);
-            reach.after_fork(domain.slots_used, broker.is_some(), setup.plan.counts_calls)?;
+            reach.after_fork(
+                domain.slots_used,
+                broker.is_some(),
+                setup.briefing.counts_calls,
+            )?;
             let free = domain.free.clone();
             copy.domains[index] = Some(Domain {
                 broker,
@@ -67,7 +71,7 @@ impl Turn<'_> {
             cs,
             ss,
             gs_base,
-            ..louver_linux::trace::tracee::no_registers()
+            ..louver_sys::trace::tracee::no_registers()
         };
         (self.stop.tracee).set_extended(self.stop.tracee.extended()?.cleared(PROGRAM_RIGHTS))?;
         self.end_deferral()
@@ -213,8 +217,8 @@ impl Turn<'_> {
                 return Ok(false);
             }
         }
-        for (index, domain) in open().filter(|_| self.setup.plan.counts_calls) {
-            let name = &self.setup.plan.libraries[index].name;
+        for (index, domain) in open().filter(|_| self.setup.briefing.counts_calls) {
+            let name = &self.setup.briefing.libraries[index].name;
             self.reach(index).report_calls(domain.slots_used, name)?;
         }
         Ok(true)

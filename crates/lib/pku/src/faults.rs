@@ -2,15 +2,15 @@
 
 use std::io::{self, Result};
 
-use louver_calls::say;
-use louver_linux::PAGE;
-use louver_linux::trace::events::Event;
-use louver_linux::trace::stop::NO_SYSCALL;
-use louver_linux::trace::tracee::{SignalInfo, Until};
+use louver_crossing::say;
+use louver_sys::PAGE;
+use louver_sys::trace::events::Event;
+use louver_sys::trace::stop::NO_SYSCALL;
+use louver_sys::trace::tracee::{SignalInfo, Until};
 
-use super::code::areas;
-use super::space::{Turn, key_at};
-use crate::monitor::{EXECUTE, READ, WRITE, vital};
+use crate::code::areas;
+use crate::space::{Turn, key_at};
+use louver_monitor::{EXECUTE, READ, WRITE, vital};
 
 const SEGV_ACCERR: i32 = 2;
 const LONGEST_INSTRUCTION: u64 = 15;

@@ -3,11 +3,11 @@
 use std::io;
 
 use libc::*;
-use louver_calls::keys::REGION;
-use louver_linux::bpf::{self, *};
+use louver_crossing::keys::REGION;
+use louver_sys::bpf::{self, *};
 
-use super::program;
-use crate::monitor::kernel::HARMLESS;
+use crate::program;
+use louver_monitor::kernel::HARMLESS;
 
 const START: u32 = (REGION.start >> 32) as u32;
 const END: u32 = (REGION.end >> 32) as u32;

@@ -5,13 +5,13 @@ use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 
 use libc::*;
-use louver_calls::{control, keys};
-use louver_linux::memory::Memory;
-use louver_linux::{PAGE, errno};
+use louver_crossing::{control, keys};
+use louver_sys::memory::Memory;
+use louver_sys::{PAGE, errno};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
-use super::space::Turn;
-use crate::monitor::{EXECUTE, READ, WRITE, pages, vital};
+use crate::space::Turn;
+use louver_monitor::{EXECUTE, READ, WRITE, pages, vital};
 
 /// In the upper half of the domain's books.
 const SCRATCH: u64 = keys::BOOKS + PAGE / 2;

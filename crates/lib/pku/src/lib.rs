@@ -1,5 +1,5 @@
 //! The pku back end's monitor: a process that traces the program, and decides each system call
-//! that could undo a protection key. docs/pku.md has the design.
+//! that could undo a protection key. docs/lib/pku.md has the design.
 
 mod boot;
 mod code;
@@ -15,22 +15,35 @@ mod space;
 
 use std::fs;
 
-use louver_linux::cpuid;
+use louver_monitor::Briefing;
+use louver_monitor::helper::Line;
+use louver_sys::{cpuid, setting};
 use rustix::process::{PTracer, set_ptracer};
-
-use crate::Result;
-use crate::error::Doing;
-use crate::helper::Line;
-use crate::machine::{enabled_state, setting};
-use crate::plan::Plan;
 
 pub use monitor::attend;
 
 /// A `syscall` instruction, which the filter always traps.
-const GADGET: u64 = louver_calls::keys::REGION.start;
+const GADGET: u64 = louver_crossing::keys::REGION.start;
 const LEAST_KERNEL: (u32, u32) = (6, 12);
 
-pub(crate) fn lack() -> Option<&'static str> {
+/// XCR0: the registers that the kernel lets programs use.
+#[allow(unsafe_code)]
+fn enabled_state() -> u64 {
+    if is_x86_feature_detected!("xsave") {
+        // SAFETY: it runs only where there is XSAVE.
+        unsafe { std::arch::x86_64::_xgetbv(0) }
+    } else {
+        0
+    }
+}
+
+/// For `map_err`: says what has failed.
+fn cannot<E: std::fmt::Display>(what: &str) -> impl FnOnce(E) -> String {
+    move |error| format!("cannot {what}: {error}")
+}
+
+/// Why this machine cannot have the back end, if it cannot.
+pub fn lack() -> Option<&'static str> {
     const OSPKE: u32 = 1 << 4;
     const HWCAP2_FSGSBASE: u64 = 1 << 1;
     const APX_STATE: u64 = 1 << 19;
@@ -60,21 +73,22 @@ pub(crate) fn lack() -> Option<&'static str> {
 }
 
 /// Meltdown-PK reads across protection keys wherever Meltdown works.
-pub(crate) fn is_leaky() -> bool {
+pub fn is_leaky() -> bool {
     fs::read_to_string("/sys/devices/system/cpu/vulnerabilities/meltdown")
         .is_ok_and(|it| !it.starts_with("Not affected"))
 }
 
-pub(crate) fn start_monitor(plan: &Plan) -> Result<Line> {
-    Line::start(&["monitor"], &(plan, std::process::id()), |_| {}).doing("start the monitor")
+pub fn start_monitor(briefing: &Briefing) -> Result<Line, String> {
+    Line::start(&["monitor"], &(briefing, std::process::id()), |_| {})
+        .map_err(cannot("start the monitor"))
 }
 
 /// Puts this process, and all that it becomes or starts, under the monitor.
-pub(crate) fn submit(mut monitor: Line) -> Result<()> {
+pub fn submit(mut monitor: Line) -> Result<(), String> {
     // It fails where there is no Yama to tell.
     let _ = set_ptracer(PTracer::Any);
-    monitor.say(&Ok(()));
+    monitor.agree();
     monitor.hear("the monitor")?;
     let _ = set_ptracer(PTracer::None);
-    filter::install().doing("install a seccomp filter")
+    filter::install().map_err(cannot("install a seccomp filter"))
 }

@@ -3,13 +3,13 @@
 use std::io::Result;
 
 use libc::*;
-use louver_calls::keys;
-use louver_linux::errno;
+use louver_crossing::keys;
+use louver_sys::errno;
 
-use super::program::is_plain_clone;
-use super::space::{Turn, Verdict};
-use crate::monitor::files::{self, Answer};
-use crate::monitor::kernel::ARCH_SET_FS;
+use crate::program::is_plain_clone;
+use crate::space::{Turn, Verdict};
+use louver_monitor::files::{self, Answer};
+use louver_monitor::kernel::ARCH_SET_FS;
 
 impl Turn<'_> {
     fn on_clone(&mut self, domain: usize, arguments: [u64; 6]) -> Result<Verdict> {

@@ -6,21 +6,17 @@ use std::io;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use louver_calls::keys;
-use louver_calls::say;
-use louver_linux::errno;
-use louver_linux::trace::events::{Event, Events};
-use louver_linux::trace::stop::{Gadget, Stop};
-use louver_linux::trace::tracee::{Tracee, Until};
+use louver_crossing::{keys, say};
+use louver_monitor::helper::Line;
+use louver_monitor::{Briefing, PATIENCE_TO_END};
+use louver_sys::errno;
+use louver_sys::trace::events::{Event, Events};
+use louver_sys::trace::stop::{Gadget, Stop};
+use louver_sys::trace::tracee::{Tracee, Until};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 
-use super::GADGET;
-use super::space::{Setup, Space, Thread, Turn, Verdict, Whose};
-use crate::Result;
-use crate::error::Doing;
-use crate::helper::Line;
-use crate::monitor::PATIENCE_TO_END;
-use crate::plan::Plan;
+use crate::space::{Setup, Space, Thread, Turn, Verdict, Whose};
+use crate::{GADGET, cannot};
 
 const MOMENT: Duration = Duration::from_millis(1);
 
@@ -249,16 +245,16 @@ impl Monitor {
     }
 }
 
-pub fn attend() -> Result<()> {
-    let (mut launcher, (plan, pid)) =
-        Line::accept::<(Plan, i32)>(|_| Vec::new()).doing("hear from the launcher")?;
-    set_dumpable_behavior(DumpableBehavior::NotDumpable).doing("forbid core dumps")?;
-    let all = plan.libraries.iter().enumerate();
+pub fn attend() -> Result<(), String> {
+    let (mut launcher, (briefing, pid)) = Line::accept::<(Briefing, i32)>(|_| Vec::new())
+        .map_err(cannot("hear from the launcher"))?;
+    set_dumpable_behavior(DumpableBehavior::NotDumpable).map_err(cannot("forbid core dumps"))?;
+    let all = briefing.libraries.iter().enumerate();
     let rights = all.map(|(domain, library)| keys::domain_rights(domain, library.sees_caller));
     let mut monitor = Monitor {
         setup: Setup {
             rights: rights.collect(),
-            plan,
+            briefing,
         },
         events: Events::with_timeouts(),
         threads: HashMap::new(),
@@ -268,7 +264,7 @@ pub fn attend() -> Result<()> {
         swept: HashSet::new(),
     };
     if launcher.hear("the launcher").is_ok() {
-        launcher.say(&Tracee(pid).seize().doing("trace the program"));
+        launcher.say(&Tracee(pid).seize().map_err(cannot("trace the program")));
         drop(launcher);
         monitor.add(Tracee(pid), Thread::default(), Rc::default());
         monitor.run();

@@ -3,12 +3,12 @@
 use std::io::Result;
 
 use libc::*;
-use louver_calls::keys::request;
-use louver_linux::errno;
+use louver_crossing::keys::request;
+use louver_sys::errno;
 
-use super::code::areas;
-use super::space::{Turn, Verdict, is_near_region};
-use crate::monitor::{EXECUTE, READ, pages};
+use crate::code::areas;
+use crate::space::{Turn, Verdict, is_near_region};
+use louver_monitor::{EXECUTE, READ, pages};
 
 /// Linux 6.12's last. A later one might do anything.
 pub const LAST_KNOWN: i64 = SYS_mseal;
@@ -108,7 +108,7 @@ impl Turn<'_> {
             return Err(errno(EPERM));
         }
         // Beside other code, its edges would need inspecting anew.
-        let is_moved = |area: &super::code::Area| area.range.start < end && start < area.range.end;
+        let is_moved = |area: &crate::code::Area| area.range.start < end && start < area.range.end;
         if areas(self.stop.tracee)?
             .iter()
             .any(|area| is_moved(area) && area.access & EXECUTE != 0)
@@ -199,7 +199,7 @@ impl Turn<'_> {
                 return self.answer(Ok(0));
             }
             SYS_prctl => {
-                crate::monitor::kernel::HARMLESS_PRCTLS.contains(&(first as i32))
+                louver_monitor::kernel::HARMLESS_PRCTLS.contains(&(first as i32))
                     || first as i32 == PR_SET_DUMPABLE
             }
             SYS_arch_prctl => SET_AND_GET_BASES.contains(&(first as u32)),

@@ -3,15 +3,15 @@
 use std::io::{self, Result};
 use std::time::Instant;
 
-use louver_calls::keys::{self, MONITOR_KEY, PROGRAM_RIGHTS};
-use louver_linux::memory::Memory;
-use louver_linux::trace::stop::{FAULTS, all_but_faults, bit, is_fatal_by_default};
-use louver_linux::{PAGE, errno};
+use louver_crossing::keys::{self, MONITOR_KEY, PROGRAM_RIGHTS};
+use louver_sys::memory::Memory;
+use louver_sys::trace::stop::{FAULTS, all_but_faults, bit, is_fatal_by_default};
+use louver_sys::{PAGE, errno};
 
-use super::GADGET;
-use super::faults::Fault;
-use super::space::{Deferral, Turn, Verdict, Whose, is_near_region};
-use crate::monitor::{PATIENCE_OF_A_HANDLER, PATIENCE_TO_END, vital};
+use crate::GADGET;
+use crate::faults::Fault;
+use crate::space::{Deferral, Turn, Verdict, Whose, is_near_region};
+use louver_monitor::{PATIENCE_OF_A_HANDLER, PATIENCE_TO_END, vital};
 
 /// It has the monitor's key.
 pub const SCRATCH: u64 = GADGET + PAGE;

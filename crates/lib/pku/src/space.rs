@@ -4,17 +4,16 @@ use std::collections::{BTreeSet, HashSet};
 use std::io::Result;
 use std::time::Instant;
 
-use louver_calls::keys::{self, KEYED_DOMAINS, REGION};
-use louver_linux::trace::stop::Stop;
-use louver_linux::trace::tracee::{Extended, Registers, Tracee};
-
-use crate::monitor::broker::Broker;
-use crate::monitor::memory::{MARGIN, Reach, heap};
-use crate::monitor::ranges::Ranges;
-use crate::plan::Plan;
+use louver_crossing::keys::{self, KEYED_DOMAINS, REGION};
+use louver_monitor::Briefing;
+use louver_monitor::broker::Broker;
+use louver_monitor::memory::{MARGIN, Reach, heap};
+use louver_monitor::ranges::Ranges;
+use louver_sys::trace::stop::Stop;
+use louver_sys::trace::tracee::{Extended, Registers, Tracee};
 
 pub struct Setup {
-    pub plan: Plan,
+    pub briefing: Briefing,
     /// Each domain's PKRU.
     pub rights: Vec<u32>,
 }
@@ -174,7 +173,7 @@ impl Turn<'_> {
     }
 
     pub fn broker(&mut self, domain: usize) -> Result<&mut Broker> {
-        (self.domain(domain).broker.as_mut()).ok_or(louver_linux::errno(libc::EIO))
+        (self.domain(domain).broker.as_mut()).ok_or(louver_sys::errno(libc::EIO))
     }
 
     /// Until this turn ends.

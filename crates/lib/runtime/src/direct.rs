@@ -4,10 +4,10 @@ use std::arch::{asm, global_asm, naked_asm};
 use std::mem::offset_of;
 use std::sync::atomic::Ordering;
 
-use super::Stub;
-use super::link::CRASHED;
-use crate::keys::{self, MAX_DOMAINS, gate, outcome};
-use crate::stub::StubHeader;
+use crate::Stub;
+use crate::link::CRASHED;
+use louver_crossing::keys::{self, MAX_DOMAINS, gate, outcome};
+use louver_crossing::stub::StubHeader;
 
 // Each thread's block: the address of its errno, and for each domain its slot's offset, or 0.
 // Rust's own thread-locals would cost a call.
@@ -52,7 +52,7 @@ pub(super) fn install(domain: usize, header: &StubHeader) {
 extern "C" fn report_crash(export: u32, header: &StubHeader) -> u64 {
     let stub = Stub::of(header);
     let (name, function) = &stub.exports[export as usize];
-    crate::say(format_args!("{}: {name}: {CRASHED}", stub.manifest.name));
+    louver_crossing::say(format_args!("{}: {name}: {CRASHED}", stub.manifest.name));
     stub.refusal(*function)
 }
 
@@ -93,7 +93,7 @@ unsafe extern "C" fn enter() {
         domains_gate = const offset_of!(StubHeader, domains_gate),
         done = const outcome::DONE,
         crashed = const outcome::CRASHED,
-        by_message = sym super::enter,
+        by_message = sym crate::enter,
         report_crash = sym report_crash,
     )
 }

@@ -1,20 +1,19 @@
-//! `liblouver_runtime.so`, which every stub needs.
-#![allow(unsafe_code)]
+//! What the loader and the stubs call in this library.
 
 /// From the start, since one thread may fork while another's first call holds a lock.
 #[used]
 #[unsafe(link_section = ".init_array")]
-static ON_LOAD: extern "C" fn() = louver_calls::program::follow_forks;
+static ON_LOAD: extern "C" fn() = crate::fork::follow_forks;
 
 /// The loader runs it after the destructors of every stub's users, since each stub needs this library.
 #[used]
 #[unsafe(link_section = ".fini_array")]
-static ON_EXIT: extern "C" fn() = louver_calls::program::end_domains;
+static ON_EXIT: extern "C" fn() = crate::keyed::end_domains;
 
 /// # Safety
 /// Only a stub's gate may jump here.
 #[unsafe(naked)]
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn louver_cross() {
-    std::arch::naked_asm!("endbr64", "jmp {}", sym louver_calls::program::enter)
+    std::arch::naked_asm!("endbr64", "jmp {}", sym crate::enter)
 }

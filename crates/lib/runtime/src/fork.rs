@@ -5,13 +5,13 @@ use std::os::fd::OwnedFd;
 use std::sync::{Mutex, MutexGuard};
 use std::{hint, io, mem};
 
-use super::link::{Connection, Link, SignalsBlocked};
-use super::references::Kept;
-use super::{Stub, is_called_back_by, keyed, lock};
-use crate::channel::Channel;
-use crate::control;
-use crate::stub::Place;
-use crate::wire::tag;
+use crate::link::{Connection, Link, SignalsBlocked};
+use crate::references::Kept;
+use crate::{Stub, is_called_back_by, keyed, lock};
+use louver_crossing::channel::Channel;
+use louver_crossing::control;
+use louver_crossing::stub::Place;
+use louver_marshal::wire::tag;
 
 pub(super) struct Known {
     pub stubs: Vec<&'static Stub>,

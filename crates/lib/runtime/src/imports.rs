@@ -11,7 +11,7 @@ use louver_elf::Elf;
 use rustix::mm::ProtFlags;
 
 use crate::mapping::Mapping;
-use crate::stub::StubHeader;
+use louver_crossing::stub::StubHeader;
 
 /// The files of the program, and of the libraries that it has loaded or is loading.
 fn loaded_files() -> Vec<PathBuf> {
@@ -71,7 +71,7 @@ pub fn check(header: &StubHeader) {
     let undeclared = HashSet::from_iter(settings.undeclared.iter().map(String::as_str));
     for path in loaded_files() {
         if let Some(names) = imports_among(&path, &undeclared).filter(|it| !it.is_empty()) {
-            crate::say(format_args!(
+            louver_crossing::say(format_args!(
                 "{}: {path:?} imports what the manifest lacks, and aborts if it calls that: {}",
                 settings.name,
                 names.join(", ")

@@ -5,17 +5,17 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use super::is_called_back_by;
-use super::link::{CRASHED, Connection, Link};
-use crate::channel::{Channel, Party};
-use crate::keys::{MAX_DOMAINS, request};
-use crate::library::PATIENCE_TO_END;
-use crate::stub::Place;
-use crate::wire::{MALFORMED, Reader, Result, tag};
+use louver_crossing::channel::{Channel, Party};
+use louver_crossing::keys::{MAX_DOMAINS, request};
+use louver_crossing::stub::Place;
+use louver_crossing::{Answer, PATIENCE_TO_END};
+use louver_marshal::wire::{MALFORMED, Reader, Result, tag};
+
+use crate::is_called_back_by;
+use crate::link::{CRASHED, Connection, Link};
 
 /// What a domain's own host exports. It gives the answer, or else the problem, to the callback.
 pub type Relay = unsafe extern "C" fn(u8, *const u8, usize, Answer, &mut Result<Vec<u8>>);
-pub type Answer = unsafe extern "C" fn(&mut Result<Vec<u8>>, bool, *const u8, usize);
 
 /// One for each domain, since one library may call another whose stub the program has not loaded.
 pub fn links() -> io::Result<&'static [Link]> {
@@ -102,11 +102,11 @@ pub fn open(domain: usize) -> io::Result<Connection> {
     // SAFETY: without a monitor, there is no such call.
     match unsafe { libc::syscall(request::OPEN as i64, domain) } {
         -1 => return Err(io::Error::last_os_error()),
-        is_cell => crate::switch::HAS_KEYS.store(is_cell == 0, Relaxed),
+        is_cell => louver_crossing::switch::HAS_KEYS.store(is_cell == 0, Relaxed),
     }
     // SAFETY: the monitor has now set it up.
     Ok(Connection::Keyed(unsafe {
-        Channel::in_slot(domain, 0, Party::Program)
+        Channel::in_slot(domain, 0, Party::Program, drop)
     }))
 }
 
@@ -114,7 +114,7 @@ pub fn open_channel(first: &Channel) -> io::Result<Channel> {
     let domain = first.keyed().ok_or(io::ErrorKind::InvalidInput)?.domain;
     let slot = ask(first, &[tag::THREAD]).map_err(io::Error::other)?;
     // SAFETY: the domain has answered, so it is set up.
-    Ok(unsafe { Channel::in_slot(domain, slot as usize, Party::Program) })
+    Ok(unsafe { Channel::in_slot(domain, slot as usize, Party::Program, drop) })
 }
 
 /// Whether a domain that is open answers yes. Another thread may be using its first slot for a moment. In the child of
@@ -135,7 +135,7 @@ fn ask_link(link: &Link, question: &[u8]) -> bool {
 
 /// Runs the libraries' destructors, after those of all that depends on their stubs.
 pub extern "C" fn end_domains() {
-    let mut links = super::fork::links();
+    let mut links = crate::fork::links();
     // The destructors of a library may call the others that it uses.
     links.sort_by_cached_key(|link| !ask_link(link, &[tag::CALLS_ANOTHER]));
     for link in links {

@@ -1,12 +1,16 @@
-//! The program's side, which runs behind each gate of a stub. The library relies on none of it.
+//! `liblouver_runtime.so`, which runs in the program, behind each gate of a stub. It turns a call into a message, and
+//! the reply into the call's results. The library relies on none of it.
+#![allow(unsafe_code)]
 
 mod crash;
 mod direct;
+mod exports;
 mod fork;
 mod imports;
 mod keyed;
 mod link;
 mod loans;
+mod mapping;
 mod references;
 mod surroundings;
 
@@ -15,18 +19,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering;
 
+use louver_crossing::stub::{LOAD_GATE, Place, StubHeader};
 use louver_manifest::{Body, Callback, Manifest, Signature};
+use louver_marshal::copy::Copier;
+use louver_marshal::frame::{Frame, Values, errno, set_errno};
+use louver_marshal::wire::{MAX_BYTES, Put, Reader, Result, TOO_LARGE, about, tag};
 
-use crate::copy::Copier;
-use crate::frame::{Frame, Values, errno, set_errno};
-
-use crate::stub::{LOAD_GATE, Place, StubHeader};
-use crate::wire::{MAX_BYTES, Put, Reader, Result, TOO_LARGE, about, tag};
 use link::Link;
 use references::{Kept, ProgramSide};
-
-pub use fork::follow_forks;
-pub use keyed::{Answer, end_domains};
 
 thread_local! {
     /// A bit for each domain that has called this thread back.
@@ -95,7 +95,7 @@ impl Stub {
             known().unwrap_or_else(|| {
                 let stub: &Self =
                     Box::leak(Box::new(Self::new(header).unwrap_or_else(|problem| {
-                        crate::say(format_args!("cannot read a stub: {problem}"));
+                        louver_crossing::say(format_args!("cannot read a stub: {problem}"));
                         std::process::abort()
                     })));
                 stub.introduce(&mut all, header);
@@ -233,8 +233,8 @@ impl Stub {
 /// # Safety
 /// Only a stub's gate may jump here, with its header in RAX and its number in R11.
 #[unsafe(naked)]
-pub unsafe extern "C" fn enter() {
-    crate::frame::enter_with_frame!(cross)
+unsafe extern "C" fn enter() {
+    louver_marshal::enter_with_frame!(cross)
 }
 
 /// The whole of a call through a stub's gate.
@@ -265,7 +265,7 @@ extern "C" fn cross(frame: &mut Frame, export: u32, header: &StubHeader) {
         Some((index, Body::Signatures(all))) => stub.dispatch(index, all, frame),
     };
     if let Err(problem) = &done {
-        crate::say(format_args!("{}: {name}: {problem}", stub.manifest.name));
+        louver_crossing::say(format_args!("{}: {name}: {problem}", stub.manifest.name));
         frame.integer_results[0] = stub.refusal(*function);
     }
     set_errno(done.ok().filter(|errno| *errno != 0).unwrap_or(before));

@@ -9,11 +9,11 @@ use std::{io, mem, ptr};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{Shutdown, shutdown};
 
-use super::{direct, keyed, lock};
-use crate::channel::{Channel, Party};
-use crate::control;
-use crate::stub::Place;
-use crate::wire::Result;
+use crate::{direct, keyed, lock};
+use louver_crossing::channel::{Channel, Party};
+use louver_crossing::control;
+use louver_crossing::stub::Place;
+use louver_marshal::wire::Result;
 
 pub const CRASHED: &str = "the library has crashed, or was killed";
 /// Above those that programs choose for themselves, and below the usual limit.
@@ -142,7 +142,7 @@ impl Link {
     /// The number that tells this side's callbacks from those of other callers of the same instance.
     pub fn origin(&self) -> u64 {
         self.relay.map_or(0, |relay| {
-            (relay as usize as u64 / crate::keys::SMALL_SLICE) << 32
+            (relay as usize as u64 / louver_crossing::keys::SMALL_SLICE) << 32
         })
     }
 

@@ -15,7 +15,7 @@ use rustix::mm::ProtFlags;
 use rustix::process::{Resource, getrlimit};
 
 use crate::mapping::Mapping;
-use crate::memory::At;
+use louver_marshal::memory::At;
 
 const MAX_ON_HEAP: usize = 4 << 20;
 /// What the allocator and the set spend on each copy.
@@ -68,7 +68,7 @@ fn reclaimable(size: usize) -> io::Result<Mapping> {
         .or_else(|_| map_temporary_file("/var/tmp".as_ref(), size))
         .or_else(|_| {
 static NOTICE: Once = Once::new();
-NOTICE.call_once(|| crate::say(format_args!("copies of what a library has lent stay in memory, since neither TMPDIR nor /var/tmp is on a disk with room")));
+NOTICE.call_once(|| louver_crossing::say(format_args!("copies of what a library has lent stay in memory, since neither TMPDIR nor /var/tmp is on a disk with room")));
 Mapping::of_memory(size)})
 }
 

@@ -6,7 +6,7 @@ use std::ptr;
 
 use rustix::mm::{self, MapFlags, ProtFlags};
 
-use crate::memory::At;
+use louver_marshal::memory::At;
 
 pub struct Mapping {
     pub start: At,

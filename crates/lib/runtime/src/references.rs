@@ -2,14 +2,14 @@
 
 use std::collections::HashMap;
 
+use louver_crossing::stub::GATE_SIZE;
 use louver_manifest::{Amount, Entry, Life, Loan, Member, Reference};
+use louver_marshal::copy::Side;
+use louver_marshal::memory::{At, Scope, length};
+use louver_marshal::wire::{MALFORMED, Put, Reader, Result};
 
-use super::loans::Pool;
-use super::{Stub, crash, lock};
-use crate::copy::Side;
-use crate::memory::{At, Scope, length};
-use crate::stub::GATE_SIZE;
-use crate::wire::{MALFORMED, Put, Reader, Result};
+use crate::loans::Pool;
+use crate::{Stub, crash, lock};
 
 /// The copies of what one handle has lent.
 #[derive(Default)]

@@ -1,13 +1,12 @@
 //! Tells the library, with each call, the caller's time zone and locale, and the variables that the manifest names.
-//! `library::surroundings` checks and adopts them.
+//! The domain's `surroundings` checks and adopts them.
 
 use std::ffi::CStr;
 
-use louver_linux::locale::{self, CATEGORIES};
+use louver_crossing::environ::{self, SEARCH_PATHS};
 use louver_manifest::Manifest;
-
-use crate::environ::{self, SEARCH_PATHS};
-use crate::wire::Put;
+use louver_marshal::wire::Put;
+use louver_sys::locale::{self, CATEGORIES};
 
 /// glibc's `_NL_LOCALE_NAME`, without its category.
 const NAME_ITEM: i32 = 0xffff;

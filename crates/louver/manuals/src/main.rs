@@ -1,6 +1,6 @@
 //! Writes the command's manual pages and shell completions under a `share` directory.
 
-#[path = "../../louver/src/cli/mod.rs"]
+#[path = "../../src/cli/mod.rs"]
 mod cli;
 
 use std::path::{Path, PathBuf};

@@ -1,7 +1,7 @@
 //! The command line of `louver vm`.
 
 use clap::{Args, Subcommand, ValueEnum};
-use louver_vm::discover::MAX_NAME;
+use louver_discover::MAX_NAME;
 use louver_vm::mitigate::Choice;
 use louver_vm::status::{Mode, Tracking};
 

@@ -65,7 +65,7 @@ impl Render for Imported {
             writeln!(
                 out,
                 "give this code to that user alone, for their next launch: {}={code}",
-                louver_proxy::wire::CLAIM_VARIABLE
+                louver_protocol::wire::CLAIM_VARIABLE
             )
         })
     }

@@ -2,7 +2,7 @@
 
 use std::io::{Result, Write};
 
-use louver_vm::discover::VmProcess;
+use louver_discover::VmProcess;
 use louver_vm::forecast::{Forecast, Uncovered};
 use louver_vm::mitigate::{Cover, Report};
 use louver_vm::status::{Mode, State, Status, Tracking};

@@ -1,4 +1,4 @@
-//! Cycles from counts. `docs/bench.md` has the formula and its sources.
+//! Cycles from counts. `docs/vm/bench.md` has the formula and its sources.
 
 use std::collections::BTreeMap;
 

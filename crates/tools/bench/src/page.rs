@@ -15,7 +15,7 @@ pub const HEAD: &str = "<!doctype html><html lang=en><meta charset=utf-8><title>
     td:first-child{text-align:left}tr:nth-child(even){background:#f2f2f2}svg{vertical-align:top}</style>\
     <h1>Louver's benchmarks</h1>";
 const EMULATED: &str = "<p>Nothing here has run on real hardware. Counts come from Bochs, and \
-    overheads from a model of them, which docs/bench.md explains. The paper's figures are timed.";
+    overheads from a model of them, which docs/vm/bench.md explains. The paper's figures are timed.";
 
 const PALE_ORANGE: RGBColor = RGBColor(253, 190, 133);
 const ORANGE: RGBColor = RGBColor(217, 95, 2);

@@ -4,8 +4,8 @@ use louver_ghost::conversation::{Conversation, Heard, check_hello};
 use louver_ghost::layout::{Layout, Tree};
 use louver_ghost::manifest::{Manifest, SHIPPED};
 use louver_ghost::sealed;
-use louver_proxy::line::{Limits, read_frame};
-use louver_proxy::wire::{FromGuest, Hello, Reply, Request, SIGNALS, WINDOW};
+use louver_protocol::line::{Limits, read_frame};
+use louver_protocol::wire::{FromGuest, Hello, Reply, Request, SIGNALS, WINDOW};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::LazyLock;
 
@@ -91,8 +91,8 @@ fn check_conversation(mut data: &[u8]) -> usize {
 
 /// Valid inputs, to start from.
 pub fn seeds() -> Vec<Vec<u8>> {
-    use louver_proxy::line::write_frame;
-    use louver_proxy::wire::{Status, User};
+    use louver_protocol::line::write_frame;
+    use louver_protocol::wire::{Status, User};
 
     let status = Status {
         mode: libc::S_IFREG,

@@ -6,7 +6,7 @@ use std::io;
 use std::rc::Rc;
 
 use arbitrary::{Result, Unstructured};
-use louver_control::abi;
+use louver_ioctl::abi;
 use louver_x86::paging::{ADDRESS, HUGE, Memory, PAGE_SIZE, PRESENT, Page, index, span};
 use zerocopy::FromZeros;
 

@@ -6,8 +6,8 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use fastrand::Rng;
-use louver_control::Control;
-use louver_control::abi::{self, Request};
+use louver_ioctl::Control;
+use louver_ioctl::abi::{self, Request};
 use louver_vm::internals::{Ram, UserView, address_space, control, plan};
 use louver_vm::{Result, Vm, audit::audit};
 use louver_x86::paging::{Memory, PAGE_SIZE, Page};

@@ -1,7 +1,7 @@
 //! Spoils a good plan.
 
 use fastrand::Rng;
-use louver_control::abi;
+use louver_ioctl::abi;
 
 const GATES_SIZE: u64 = 2 << 20;
 

@@ -4,13 +4,13 @@
 use std::collections::HashSet;
 
 use arbitrary::Unstructured;
-use louver_control::abi;
+use louver_ioctl::abi;
 use louver_vm::internals::{address_space, plan, switches_root};
 use louver_x86::paging::{AddressSpace, span};
 
 use crate::guest::Guest;
 
-/// The bounds of docs/threat-model.md. The planner keeps each page that it reads.
+/// The bounds of docs/vm/threat-model.md. The planner keeps each page that it reads.
 pub const MAX_PAGES: usize = 2048;
 pub const MAX_READS: usize = 1_000_000;
 

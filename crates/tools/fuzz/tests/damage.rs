@@ -31,7 +31,7 @@ fn damage(check: fn(&[u8]) -> bool, whole: &[u8], reach: usize, rounds: u64) -> 
 fn damaged_manifests() {
     for name in ["lmdb", "pkcs11", "sqlite"] {
         let whole = std::fs::read(format!(
-            "{}/../../manifests/{name}.toml",
+            "{}/../../../manifests/lib/{name}.toml",
             env!("CARGO_MANIFEST_DIR")
         ))
         .unwrap();

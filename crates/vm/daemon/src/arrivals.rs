@@ -1,12 +1,12 @@
 //! Notices new VMs: at once by KVM's uevents, and in the end by a scan of every process.
 
 use std::collections::HashMap;
-use std::fs;
-use std::io;
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
+use std::{fs, io};
 
-use louver_vm::discover::{self, VmProcess};
+use louver_discover::VmProcess;
+use louver_vm::discover;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::netlink::{KOBJECT_UEVENT, SocketAddrNetlink};
@@ -105,7 +105,7 @@ impl Arrivals {
         self.listen();
         let mut found = Vec::new();
         self.expected
-            .retain(|pid, deadline| match discover::examine(*pid) {
+            .retain(|pid, deadline| match louver_discover::examine(*pid) {
                 Ok(Some(process)) if process.vcpus == 0 => {
                     Instant::now() < *deadline + TIME_FOR_A_VCPU
                 }

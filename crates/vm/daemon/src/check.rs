@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use louver_vm::discover::{self, VmProcess};
-use louver_vm::host;
+use louver_discover::VmProcess;
+use louver_vm::{discover, host};
 use serde::Serialize;
 
 pub use crate::matches::Unmatched;

@@ -8,7 +8,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("{}, line {line}: {problem}; docs/daemon.md has the format", file.display())]
+    #[error("{}, line {line}: {problem}; docs/vm/daemon.md has the format", file.display())]
     Policy {
         file: PathBuf,
         line: usize,
@@ -20,7 +20,7 @@ pub enum Error {
     Running,
     #[error("cannot serve metrics on {0}: {1}; change `metrics` in the policy")]
     Listen(SocketAddr, io::Error),
-    #[error("the domain's XML {0}; docs/daemon.md shows Louver's metadata")]
+    #[error("the domain's XML {0}; docs/vm/daemon.md shows Louver's metadata")]
     Domain(String),
     #[error("this guest's protection is required, and {0}")]
     Required(louver_vm::Error),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::SystemTime;
 
-use louver_vm::discover::VmProcess;
+use louver_discover::VmProcess;
 
 use crate::intent;
 use crate::ledger::Ledger;

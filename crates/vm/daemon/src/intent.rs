@@ -1,6 +1,6 @@
 //! What the running daemon means to do about a VM, for commands that it may undo.
 
-use louver_vm::discover::VmProcess;
+use louver_discover::VmProcess;
 use louver_vm::host;
 
 use crate::policy::{Level, Policy, Rule};

@@ -1,16 +1,15 @@
 //! A thread for each VM, so that one which stalls delays no other. It reads
 //! the module's counters, and leaves the guest's memory to a reader.
 
-use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::thread;
 use std::time::{Duration, Instant, SystemTime};
+use std::{io, thread};
 
-use louver_control::{Control, abi};
+use louver_discover::VmProcess;
+use louver_ioctl::{Control, abi};
 use louver_service::journal::Priority;
 use louver_vm::Vm;
-use louver_vm::discover::{self, VmProcess};
 use louver_vm::status::State;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
@@ -314,7 +313,7 @@ pub fn start(fleet: &Arc<Fleet>, process: VmProcess) -> io::Result<()> {
     let pid = Pid::from_raw(process.pid).ok_or(io::ErrorKind::InvalidInput)?;
     let pidfd = pidfd_open(pid, PidfdFlags::empty())?;
     let rule = fleet.rule_for(&process);
-    let started = discover::start_time(process.pid).unwrap_or_else(SystemTime::now);
+    let started = louver_discover::start_time(process.pid).unwrap_or_else(SystemTime::now);
     let kept = Kept {
         process: process.clone(),
         ledger: None,

@@ -3,9 +3,9 @@
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use humantime::format_rfc3339_millis;
-use louver_control::abi;
+use louver_discover::VmProcess;
+use louver_ioctl::abi;
 use louver_service::journal::{Field, Priority, log};
-use louver_vm::discover::VmProcess;
 use louver_vm::status::{Mode, State};
 
 use crate::policy::Level;

@@ -2,8 +2,8 @@
 
 use std::collections::HashSet;
 
-use louver_document::Mistake;
-use louver_vm::discover::VmProcess;
+use louver_config::Mistake;
+use louver_discover::VmProcess;
 use serde::Serialize;
 
 use crate::policy::{Entry, Policy};
@@ -89,9 +89,10 @@ mod tests {
     }
 
     fn vm(name: &str) -> VmProcess {
-        let mut process = VmProcess::default();
-        process.name = Some(name.into());
-        process
+        VmProcess {
+            name: Some(name.into()),
+            ..VmProcess::default()
+        }
     }
 
     #[test]

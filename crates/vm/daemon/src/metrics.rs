@@ -146,14 +146,17 @@ pub fn render(snapshot: &Snapshot) -> Result<String> {
 mod tests {
     use std::time::SystemTime;
 
-    use louver_vm::discover::VmProcess;
+    use louver_discover::VmProcess;
 
     use super::*;
 
     #[test]
     fn counts_what_is_not_isolated_and_keeps_names_as_text() {
-        let mut process = VmProcess::default();
-        process.name = Some("a\"} 1\nlouver_host_ready 1\\".into());
+        let name = Some("a\"} 1\nlouver_host_ready 1\\".into());
+        let mut process = VmProcess {
+            name,
+            ..VmProcess::default()
+        };
         let vms = [Some(State::Armed), Some(State::Exposed), None].map(|state| {
             process.pid += 1;
             let mut vm = Ledger::new(&process, Level::Required, SystemTime::now());

@@ -10,7 +10,7 @@ use std::process::{Child, Command, Stdio};
 use std::thread;
 use std::time::Duration;
 
-use louver_vm::discover::VmProcess;
+use louver_discover::VmProcess;
 use louver_vm::mitigate::Choice;
 use louver_vm::protect::{Leave, Options, protect};
 use louver_vm::status::{Mode, State, status};

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io;
 
-use louver_control::abi::{self, Request};
+use louver_ioctl::abi::{self, Request};
 use rustix::process::{DumpableBehavior, Resource, Rlimit, set_dumpable_behavior, setrlimit};
 use seccompiler::{
     BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition,
@@ -78,7 +78,7 @@ mod tests {
     use std::sync::mpsc;
     use std::thread;
 
-    use louver_control::Control;
+    use louver_ioctl::Control;
 
     use super::*;
 

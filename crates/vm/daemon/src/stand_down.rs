@@ -5,7 +5,7 @@
 
 use std::path::Path;
 
-use louver_vm::discover::VmProcess;
+use louver_discover::VmProcess;
 use louver_vm::{host, protect};
 use serde::Serialize;
 

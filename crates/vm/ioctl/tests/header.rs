@@ -4,10 +4,10 @@ use std::io::Write;
 use std::mem::offset_of;
 use std::process::{Command, Stdio};
 
-use louver_control::abi::*;
+use louver_ioctl::abi::*;
 
 fn compiles(facts: &[(String, u64)]) -> bool {
-    let header = concat!(env!("CARGO_MANIFEST_DIR"), "/../../kernel/louver/uapi.h");
+    let header = concat!(env!("CARGO_MANIFEST_DIR"), "/../../../kernel/louver/uapi.h");
     let mut compiler = Command::new("cc")
         .args([
             "-fsyntax-only",

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use louver_control::abi;
+use louver_ioctl::abi;
 use louver_x86::paging::PAE_LEVELS;
 
 use crate::memory::{Ram, address_space};

@@ -3,11 +3,11 @@
 
 use std::collections::BTreeMap;
 
-use louver_control::abi;
+use louver_discover::VmProcess;
+use louver_ioctl::abi;
 use louver_x86::paging::{AddressSpace, Mapping, PAE_LEVELS, PAGE_SIZE, WalkError};
 use serde::{Serialize, Serializer};
 
-use crate::discover::VmProcess;
 use crate::family::Family;
 use crate::memory::{Ram, UserView, address_space};
 use crate::survey::{await_process, is_on_borrowed_root};

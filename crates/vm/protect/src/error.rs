@@ -2,7 +2,7 @@
 
 use std::io;
 
-use louver_control::abi;
+use louver_ioctl::abi;
 
 use crate::host::Lack;
 

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use louver_control::abi;
+use louver_ioctl::abi;
 use louver_x86::paging::{ADDRESS, Memory, PAE_LEVELS, PAGE_SIZE, PRESENT};
 use zerocopy::FromBytes;
 

@@ -1,11 +1,11 @@
 //! Says what `protect` would do, and changes nothing.
 
-use louver_control::abi;
+use louver_discover::VmProcess;
+use louver_ioctl::abi;
 use serde::Serialize;
 
 use crate::admit::{Admitted, Options, admit};
 use crate::audit::as_hex;
-use crate::discover::VmProcess;
 use crate::mitigate::{Report, Selection};
 use crate::planner::return_name;
 use crate::protect::offer;

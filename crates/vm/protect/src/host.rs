@@ -4,7 +4,7 @@ use std::fs;
 use std::io;
 use std::path::Path;
 
-use louver_control::{Device, abi};
+use louver_ioctl::{Device, abi};
 use serde::Serialize;
 
 use crate::kernels::{self, Misfit};

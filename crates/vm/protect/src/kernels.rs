@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use louver_control::abi;
+use louver_ioctl::abi;
 use serde::Serialize;
 
 const SECURE_BOOT: &str =

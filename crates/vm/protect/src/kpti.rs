@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::io;
 
 use iced_x86::{FlowControl, Mnemonic, Register};
-use louver_control::abi;
+use louver_ioctl::abi;
 use louver_x86::paging::{AddressSpace, Mapping, PAE_LEVELS, PAGE_SIZE};
 
 use crate::planner::decode;

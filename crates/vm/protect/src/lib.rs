@@ -32,7 +32,7 @@ pub mod internals {
     pub use crate::memory::{Ram, UserView, address_space};
     pub use crate::planner::plan;
 
-    pub fn control(vm: &crate::Vm) -> &louver_control::Control {
+    pub fn control(vm: &crate::Vm) -> &louver_ioctl::Control {
         &vm.control
     }
 }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::io;
 use std::rc::Rc;
 
-use louver_control::{Control, abi};
+use louver_ioctl::{Control, abi};
 use louver_x86::paging::{AddressSpace, Memory, PAE_LEVELS, PAGE_SIZE, Page};
 
 pub fn address_space<'a>(

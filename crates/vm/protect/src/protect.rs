@@ -3,15 +3,16 @@
 
 use std::io;
 
-use louver_control::{Device, abi};
+use louver_ioctl::{Device, abi};
 
 pub use crate::admit::{Leave, Options};
 use crate::admit::{admit, refused_plan};
-use crate::discover::{self, VmProcess};
+use crate::discover;
 use crate::memory::Ram;
 use crate::status::{Mode, Status, Tracking, status, status_knowing};
 use crate::survey::{HOLD_MS, await_process, is_on_borrowed_root};
 use crate::{Error, Obstacle, Result, Vm, host};
+use louver_discover::VmProcess;
 
 /// Offers a plan to the module, which refuses any while the plan's vCPU is on a borrowed root.
 /// The inner error says why the plan is refused for good.
@@ -102,7 +103,7 @@ fn unprotect_each_of(process: &VmProcess) -> Result<()> {
             // The modules are the stock ones.
             Err(error) if error.kind() == io::ErrorKind::NotFound && !host::has_module() => {}
             // The process has closed its VM, or ended.
-            Err(_) if !matches!(discover::examine(process.pid), Ok(Some(_))) => {}
+            Err(_) if !matches!(louver_discover::examine(process.pid), Ok(Some(_))) => {}
             result => result?,
         }
     }

@@ -1,6 +1,6 @@
 //! Finds the release of a Linux guest's kernel, in the banner that its image holds.
 
-use louver_control::abi;
+use louver_ioctl::abi;
 use louver_x86::paging::{AddressSpace, Mapping, PAE_LEVELS, PAGE_SIZE, span};
 use memchr::memmem;
 

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::{Duration, UNIX_EPOCH};
 
-use louver_control::abi;
+use louver_ioctl::abi;
 use serde::Serialize;
 
 use crate::audit::as_hex;

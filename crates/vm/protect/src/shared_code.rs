@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use louver_control::abi;
+use louver_ioctl::abi;
 use louver_x86::paging::{AddressSpace, Mapping, PAGE_SIZE};
 
 use crate::audit::{Content, MAX_TABLES, Region, region, walk_failure};

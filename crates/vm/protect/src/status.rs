@@ -2,10 +2,10 @@
 
 use std::time::{Duration, UNIX_EPOCH};
 
-use louver_control::abi;
+use louver_discover::VmProcess;
+use louver_ioctl::abi;
 use serde::{Deserialize, Serialize};
 
-use crate::discover::VmProcess;
 use crate::mitigate::{Guest, Report, Selection, lacks_ibrs};
 use crate::survey::{HOLD_MS, Survey, glance, survey};
 use crate::{Obstacle, Result, Vm};

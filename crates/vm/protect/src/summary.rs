@@ -1,10 +1,10 @@
 //! A line for each VM on the host.
 
+use louver_discover::VmProcess;
 use serde::Serialize;
 
-use crate::discover::{self, VmProcess};
 use crate::status::{Mode, State, status};
-use crate::{Error, Result, Vm};
+use crate::{Error, Result, Vm, discover};
 
 #[derive(Debug, Serialize)]
 pub struct Summary {

@@ -3,7 +3,7 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use louver_control::abi;
+use louver_ioctl::abi;
 use louver_x86::paging::{ADDRESS, AddressSpace, Mapping, USER, WalkError};
 
 use crate::family::Family;

@@ -2,11 +2,11 @@
 
 use std::time::SystemTime;
 
-use louver_control::{Control, abi};
+use louver_discover::VmProcess;
+use louver_ioctl::{Control, abi};
 use zerocopy::FromZeros;
 
-use crate::discover::{self, VmProcess};
-use crate::{Error, Result, host};
+use crate::{Error, Result, discover, host};
 
 pub struct Vm {
     pub process: VmProcess,
@@ -28,7 +28,7 @@ impl Vm {
         };
         let control = device.bind(process.pid, vm_fd)?;
         Ok(Self {
-            started: discover::start_time(process.pid),
+            started: louver_discover::start_time(process.pid),
             process,
             control,
             host,

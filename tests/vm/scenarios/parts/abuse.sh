@@ -1,7 +1,7 @@
 # shellcheck shell=dash disable=SC2034
 # Drives the hostile guest.
 
-# The bounds of docs/threat-model.md.
+# The bounds of docs/vm/threat-model.md.
 MAX_EXIT_INSTRUCTIONS=100000000 MAX_KIB=$((32 << 10)) MAX_GRANTS=8192
 # Just short of three times the grants that the module keeps, so that it ends with nearly all.
 FLOOD=24500
@@ -12,7 +12,7 @@ guest_patience=120
 
 # What the host's kernel holds for the VM, KVM's own tables included.
 kernel_bytes() {
-	sed -n 's/^kernel //p' /sys/fs/cgroup/g/memory.stat
+	sed -n 's/^kernel //p' /sys/fs/cgroup/g/memory.stat | grep . || fail "the VM's cgroup counts nothing"
 }
 
 kib_gained() {

@@ -9,14 +9,29 @@ set -eu
 # shellcheck disable=SC2034
 PRESENT="text=0x5 data=0x5 direct-map=0x5" ABSENT="text=0x4 data=0x4 direct-map=0x4"
 
+# A value is mostly read in a subshell, whose `exit` ends only that. So a failure is left in a file, and the next
+# check finds it.
+stop_if_failed() {
+	[ -e /tmp/failures ] || return 0
+	cat /tmp/failures
+	tail -n 40 /tmp/*.console 2>/dev/null
+	exit 1
+} >&2
+
 pass() {
+	stop_if_failed
 	echo "ok: $*"
 }
 
 fail() {
-	echo "FAILED: $*"
-	tail -n 40 /tmp/*.console 2>/dev/null
-	exit 1
+	echo "FAILED: $*" >>/tmp/failures
+	stop_if_failed
+}
+
+# The runner calls this after a scenario, and takes no other status for a pass.
+reach_end() {
+	stop_if_failed
+	exit 100
 }
 
 # expect WHAT EXPECTED GOT
@@ -63,15 +78,30 @@ expect_refusal() {
 	pass "$(cat /tmp/said)"
 }
 
-# field NAME: its first value in the JSON on standard input.
+# fields NAME: its values in the JSON on standard input, on one line.
+fields() {
+	local values
+	values=$(pick "$@" 2>&1) || fail "$values"
+	echo "$values" | paste -sd ' '
+}
+
+# field NAME: the first of those.
 field() {
-	sed -n "s/^ *\"$1\": \"\\{0,1\\}\\([^\",]*\\).*/\\1/p" | sed -n 1p
+	local values
+	values=$(pick "$@" 2>&1) || fail "$values"
+	echo "$values" | head -n 1
 }
 
 # number NAME: from the words NAME=VALUE on standard input.
 number() {
 	local value
-	value=$(tr ' ' '\n' | sed -n "s/^$1=//p" | grep .) && echo $((value))
+	value=$(tr ' ' '\n' | sed -n "s/^$1=//p" | grep .) || fail "the guest has given no $1"
+	echo $((value))
+}
+
+# answer GUEST COMMAND: for a check that an empty answer would pass.
+answer() {
+	in_guest "$@" | grep . || fail "'$2' has got no answer"
 }
 
 # await_vm GUEST: until QEMU has made its VM and its vCPUs.
@@ -117,7 +147,7 @@ mark_log() {
 
 # Levels 0 to 4 are the kernel's, and 8 to 12 the same from a process.
 guest_warnings() {
-	in_guest "$1" "dmesg -r | grep -E '^<([0-4]|8|9|1[0-2])>' | grep -vE '${2:-^$}' || echo none"
+	answer "$1" "dmesg -r | grep -E '^<([0-4]|8|9|1[0-2])>' | grep -vE '${2:-^$}' || echo none"
 }
 
 # expect_clean_log GUEST [PATTERN-TO-IGNORE]
@@ -138,7 +168,9 @@ expect_progress() {
 
 # trapped GUEST: the crossings so far that took the trap path.
 trapped() {
-	louver vm status "$1" --json | awk '/"(entry|return)":/ { sum += $2 } END { print sum }'
+	local status
+	status=$(louver vm status "$1" --json) || true
+	echo $(($(echo "$status" | field entry) + $(echo "$status" | field return)))
 }
 
 # exits_when_warm GUEST COMMAND: ours, in the second of two runs. An exact count must come before `probe exposure`.
@@ -164,12 +196,12 @@ expect_gates() {
 # expect_workers GUEST: those of a test kernel go on.
 expect_workers() {
 	local before
-	before=$(($(in_guest "$1" rounds)))
+	before=$(($(answer "$1" rounds)))
 	for _ in $(seq 50); do
 		sleep 0.1
-		[ $(($(in_guest "$1" rounds))) = "$before" ] || break
+		[ $(($(answer "$1" rounds))) = "$before" ] || break
 	done
-	expect_range "rounds of the slowest worker" 1 1000000 $(($(in_guest "$1" rounds) - before))
+	expect_range "rounds of the slowest worker" 1 1000000 $(($(answer "$1" rounds) - before))
 }
 
 # make_nice GUEST: a test kernel's workers would starve louver of a lone processor.
@@ -210,7 +242,7 @@ gate_samples() {
 		usleep 3000
 	done
 	ask_monitor "$1" "info status" >/dev/null
-	[ "$(grep -c ^RIP= "/tmp/$1.monitor.out")" -ge 150 ] || echo "too few samples:"
+	[ "$(grep -c ^RIP= "/tmp/$1.monitor.out")" -ge 150 ] || fail "QEMU has given too few samples"
 	grep -c ^RIP=ffffffff80e "/tmp/$1.monitor.out" || true
 }
 
@@ -234,7 +266,7 @@ start_armed() {
 
 # kvm_stat GUEST NAME
 kvm_stat() {
-	cat "/sys/kernel/debug/kvm/$(cat "/tmp/$1.pid")"-*/"$2"
+	cat "/sys/kernel/debug/kvm/$(cat "/tmp/$1.pid")"-*/"$2" || fail "KVM has no $2 for $1"
 }
 
 # log_dirty_pages GUEST: starts a migration that is too slow to end.

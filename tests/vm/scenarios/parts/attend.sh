@@ -70,7 +70,7 @@ has_metric() {
 
 # has_field GUEST NAME VALUE
 has_field() {
-	[ "$(status_field "$1" "$2" 2>/dev/null)" = "$3" ]
+	[ "$(louver vm status "$1" --json 2>/dev/null | pick "$2" 2>/dev/null)" = "$3" ]
 }
 
 bare_instructions() {

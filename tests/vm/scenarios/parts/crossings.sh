@@ -25,5 +25,5 @@ watch_crossings() {
 
 # mitigation NAME FIELD: of the report in /tmp/said.
 mitigation() {
-	sed -n "/\"name\": \"$1\"/,/}/p" /tmp/said | field "$2"
+	field "$2" "$1" </tmp/said
 }

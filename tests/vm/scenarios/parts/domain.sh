@@ -1,7 +1,7 @@
 # shellcheck shell=dash disable=SC2034
 # The old test kernel as libvirt's domain g, on a whole system.
 
-# shellcheck source=tests/scenarios/parts/attend.sh
+# shellcheck source=tests/vm/scenarios/parts/attend.sh
 . /in/scenarios/parts/attend.sh
 
 export LIBVIRT_DEFAULT_URI=qemu:///system

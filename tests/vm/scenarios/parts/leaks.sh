@@ -7,7 +7,7 @@ CGROUP_SLACK=16384
 
 # By the kernel's own record of each call site, which only the debug host keeps.
 kvm_bytes() {
-	awk '/\[kvm(_intel)?\]/ { sum += $1 } END { print sum }' /proc/allocinfo
+	awk '/\[kvm(_intel)?\]/ { sum += $1 } END { print sum }' /proc/allocinfo | grep . || fail "the host counts no memory of KVM's"
 }
 
 mark_memory() {

@@ -1,7 +1,7 @@
 # shellcheck shell=dash disable=SC2154,SC2034
 # Moves the Linux guest g between the hosts of a pair, from $here to $there.
 
-# shellcheck source=tests/scenarios/parts/attend.sh
+# shellcheck source=tests/vm/scenarios/parts/attend.sh
 . /in/scenarios/parts/attend.sh
 # shellcheck source=lab/host/pair.sh
 . /lab/pair.sh

@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use louver_proxy::line::lock;
+use louver_protocol::line::lock;
 use louver_service::journal::{Priority, log};
 
 pub use resctrl::lack;

@@ -9,9 +9,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use louver_linux::passing;
-use louver_proxy::line::{Line, lock, read_frame};
-use louver_proxy::wire::*;
+use louver_protocol::line::{Line, lock, read_frame};
+use louver_protocol::wire::*;
+use louver_sys::passing;
 use rustix::net::sockopt::{Timeout, set_socket_timeout, socket_peercred};
 
 use super::announcement::{Partition, announcement};

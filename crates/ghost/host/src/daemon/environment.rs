@@ -7,8 +7,8 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use louver_linux::locale::{self, CATEGORIES};
-use louver_proxy::wire::{Bytes, Hello};
+use louver_protocol::wire::{Bytes, Hello};
+use louver_sys::locale::{self, CATEGORIES};
 use walkdir::WalkDir;
 
 use crate::Result;

@@ -11,8 +11,8 @@ use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use louver_proxy::line::{Line, lock};
-use louver_proxy::wire::{LIMITS, User};
+use louver_protocol::line::{Line, lock};
+use louver_protocol::wire::{LIMITS, User};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 

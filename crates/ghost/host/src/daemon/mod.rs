@@ -22,10 +22,10 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use louver_proxy::line::{Line, lock};
-use louver_proxy::wire::{FromHost, LIMITS, VSOCK_PORT};
+use louver_discover::VmProcess;
+use louver_protocol::line::{Line, lock};
+use louver_protocol::wire::{FromHost, LIMITS, VSOCK_PORT};
 use louver_service::journal::{Priority, log};
-use louver_vm::discover::{self, VmProcess};
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use crate::cache::{Cache, Settings};
@@ -68,12 +68,12 @@ impl Daemon {
     fn process_at(&self, cid: u32) -> Result<VmProcess> {
         let known = lock(&self.processes).get(&cid).copied();
         if let Some(process) = known
-            .and_then(|pid| discover::examine(pid).ok()?)
+            .and_then(|pid| louver_discover::examine(pid).ok()?)
             .filter(|it| it.cid == Some(cid))
         {
             return Ok(process);
         }
-        let mut all = discover::all().doing("list the host's VMs")?;
+        let mut all = louver_discover::all().doing("list the host's VMs")?;
         all.retain(|process| process.cid == Some(cid));
         let Ok([process]) = <[_; 1]>::try_from(all) else {
             refuse!(
@@ -106,7 +106,7 @@ impl Daemon {
         };
         if shelves.next().is_some() {
             refuse!(
-                "this VM is enrolled both by UUID and by name, {names:?}; the host's operator must withdraw one (docs/ghost.md)"
+                "this VM is enrolled both by UUID and by name, {names:?}; the host's operator must withdraw one (docs/ghost/README.md)"
             );
         }
         let mut tenants = lock(&self.tenants);

@@ -4,8 +4,8 @@
 use std::fs;
 use std::time::{Duration, Instant};
 
-use louver_proxy::line::Line;
-use louver_proxy::wire::FromHost;
+use louver_protocol::line::Line;
+use louver_protocol::wire::FromHost;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::quota::Account;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, Weak};
 
-use louver_proxy::line::lock;
+use louver_protocol::line::lock;
 use rand::seq::IndexedRandom;
 
 use super::keeper::Keeper;

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use louver_proxy::line::{Line, lock};
-use louver_proxy::wire::Ending;
+use louver_protocol::line::{Line, lock};
+use louver_protocol::wire::Ending;
 
 use super::keeper::{Keeper, Visit};
 use super::quota::Account;

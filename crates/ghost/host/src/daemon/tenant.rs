@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 
-use louver_proxy::line::lock;
+use louver_protocol::line::lock;
 
 use super::cgroups::Cgroups;
 use super::keeper::Keeper;

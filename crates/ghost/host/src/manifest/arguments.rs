@@ -5,7 +5,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use louver_proxy::wire::Bytes;
+use louver_protocol::wire::Bytes;
 
 use super::{Kind, Manifest, Use, Value};
 use crate::layout::{Layout, Place};

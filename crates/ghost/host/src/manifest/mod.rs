@@ -13,7 +13,7 @@ use std::ops::RangeInclusive;
 use std::path::{Component, Path, PathBuf};
 
 use glob::{MatchOptions, Pattern};
-use louver_document::{Fault, Format, require};
+use louver_config::{Fault, Format, require};
 use serde::Deserialize;
 use toml::Spanned;
 
@@ -31,11 +31,17 @@ const FORMAT: Format = Format {
 pub const SHIPPED: [(&str, &str); 4] = [
     (
         "bzip2",
-        include_str!("../../../../manifests/ghost/bzip2.toml"),
+        include_str!("../../../../../manifests/ghost/bzip2.toml"),
     ),
-    ("cc", include_str!("../../../../manifests/ghost/cc.toml")),
-    ("gpg", include_str!("../../../../manifests/ghost/gpg.toml")),
-    ("ssh", include_str!("../../../../manifests/ghost/ssh.toml")),
+    ("cc", include_str!("../../../../../manifests/ghost/cc.toml")),
+    (
+        "gpg",
+        include_str!("../../../../../manifests/ghost/gpg.toml"),
+    ),
+    (
+        "ssh",
+        include_str!("../../../../../manifests/ghost/ssh.toml"),
+    ),
 ];
 
 /// BLAKE3 of each of `SHIPPED` as it was when stores of the first format were first written. An enrolment that holds

@@ -1,7 +1,7 @@
 //! What the audit log and the journal may show of a command. A passphrase is an option's value like any other, so
 //! only values that are known to be no secret are shown.
 
-use louver_proxy::wire::Bytes;
+use louver_protocol::wire::Bytes;
 
 use super::{Kind, Manifest, Use, Value};
 

@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use louver_proxy::wire::CLAIM_VARIABLE;
+use louver_protocol::wire::CLAIM_VARIABLE;
 use rustix::fs::FlockOperation::{LockExclusive, NonBlockingLockExclusive};
 use serde::{Deserialize, Serialize};
 

@@ -5,11 +5,11 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use libc::*;
-use louver_linux::errno;
-use louver_linux::memory::Memory;
-use louver_linux::trace::events::{Event, Events};
-use louver_linux::trace::stop::{Gadget, Stop};
-use louver_linux::trace::tracee::Tracee;
+use louver_sys::errno;
+use louver_sys::memory::Memory;
+use louver_sys::trace::events::{Event, Events};
+use louver_sys::trace::stop::{Gadget, Stop};
+use louver_sys::trace::tracee::Tracee;
 
 use super::commit::Space;
 use super::file_calls::Transfer;

@@ -3,7 +3,7 @@
 
 use std::io::Result;
 
-use louver_linux::trace::tracee::Tracee;
+use louver_sys::trace::tracee::Tracee;
 
 use super::calls::{Call, DONE, Verdict};
 use super::launch::Launch;

@@ -9,11 +9,11 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use libc::*;
-use louver_linux::errno;
-use louver_linux::maps::{self, Mapping};
-use louver_linux::trace::events::{Event, Events};
-use louver_linux::trace::stop::{Gadget, Stop};
-use louver_linux::trace::tracee::Tracee;
+use louver_sys::errno;
+use louver_sys::maps::{self, Mapping};
+use louver_sys::trace::events::{Event, Events};
+use louver_sys::trace::stop::{Gadget, Stop};
+use louver_sys::trace::tracee::Tracee;
 
 use super::calls::{Call, Verdict};
 use super::jail::Jail;

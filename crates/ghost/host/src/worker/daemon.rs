@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::sync::Mutex;
 
-use louver_proxy::line::{Line, lock};
+use louver_protocol::line::{Line, lock};
 use serde::de::DeserializeOwned;
 
 use crate::Result;

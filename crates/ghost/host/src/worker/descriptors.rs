@@ -3,9 +3,9 @@
 use std::io::Result;
 
 use libc::*;
-use louver_linux::errno;
-use louver_linux::memory::Memory;
-use louver_proxy::wire::{CHUNK, Handle, Request, Status, TERMINAL_CONTROLS, Target};
+use louver_protocol::wire::{CHUNK, Handle, Request, Status, TERMINAL_CONTROLS, Target};
+use louver_sys::errno;
+use louver_sys::memory::Memory;
 
 use super::calls::{Call, DONE, Verdict};
 use super::filter::FIRST_LAZY;

@@ -9,7 +9,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::time::{Duration, UNIX_EPOCH};
 
-use louver_linux::trace::tracee::Tracee;
+use louver_sys::trace::tracee::Tracee;
 
 use super::jail::Jail;
 use super::stand_ins::Inode;

@@ -4,7 +4,7 @@ use std::io;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
-use louver_proxy::wire::{Ending, FromHost};
+use louver_protocol::wire::{Ending, FromHost};
 
 use super::Worker;
 use super::daemon::Daemon;

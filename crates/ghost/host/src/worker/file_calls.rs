@@ -4,9 +4,9 @@ use std::io::Result;
 use std::os::unix::fs::FileExt;
 
 use libc::*;
-use louver_linux::errno;
-use louver_linux::memory::Memory;
-use louver_proxy::wire::{LIMITS, Position, Request};
+use louver_protocol::wire::{LIMITS, Position, Request};
+use louver_sys::errno;
+use louver_sys::memory::Memory;
 
 use super::calls::{Call, DONE, HERE, Verdict};
 use super::guest_file::{self, GuestFile};

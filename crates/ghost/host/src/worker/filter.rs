@@ -1,7 +1,7 @@
 //! The seccomp allow-lists. A call that is on none stops the ghost, and the worker refuses it by name.
 
 use libc::*;
-use louver_linux::bpf::*;
+use louver_sys::bpf::*;
 
 use crate::manifest::{Channel, Use};
 

@@ -9,8 +9,8 @@ use std::io::Result;
 use std::os::unix::fs::FileExt;
 
 use libc::{EFBIG, EIO, O_ACCMODE, O_APPEND, O_RDONLY, O_WRONLY, c_int};
-use louver_linux::errno;
-use louver_proxy::wire::{Handle, LIMITS, Position, Reply, Request, Status, Target};
+use louver_protocol::wire::{Handle, LIMITS, Position, Reply, Request, Status, Target};
+use louver_sys::errno;
 
 use super::guest::Guest;
 

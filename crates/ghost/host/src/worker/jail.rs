@@ -6,9 +6,9 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::{OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use louver_linux::bpf;
-use louver_linux::trace::tracee::Tracee;
-use louver_proxy::wire::User;
+use louver_protocol::wire::User;
+use louver_sys::bpf;
+use louver_sys::trace::tracee::Tracee;
 use rustix::fs::{AtFlags, Mode, OFlags, Stat, mkdirat, openat};
 use rustix::mount::{self, MountFlags, MountPropagationFlags, UnmountFlags};
 use rustix::process::{self, DumpableBehavior, Resource, Rlimit, Signal};
@@ -76,9 +76,9 @@ fn enter_namespaces(user: &User) -> io::Result<()> {
     fs::write("/proc/self/uid_map", format!("{} {uid} 1", user.uid))?;
     fs::write("/proc/self/gid_map", format!("{} {gid} 1", user.gid))?;
     rustix::system::sethostname(user.host_name.as_bytes())?;
-    if !louver_linux::process::fork()? {
+    if !louver_sys::process::fork()? {
         let _ = process::wait(process::WaitOptions::empty());
-        louver_linux::process::leave();
+        louver_sys::process::leave();
     }
     Ok(process::set_parent_process_death_signal(Some(
         Signal::KILL,

@@ -1,17 +1,16 @@
 //! One launch: follows each of its threads to the end.
 
 use std::collections::{HashMap, HashSet};
-use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::thread;
+use std::{io, thread};
 
-use louver_linux::trace::events::{Event, Events};
-use louver_linux::trace::stop::{self, NO_SYSCALL, bit};
-use louver_linux::trace::tracee::{Tracee, Until};
-use louver_proxy::wire::FromHost;
+use louver_protocol::wire::FromHost;
+use louver_sys::trace::events::{Event, Events};
+use louver_sys::trace::stop::{self, NO_SYSCALL, bit};
+use louver_sys::trace::tracee::{Tracee, Until};
 
 use super::Worker;
 use super::commit::Space;

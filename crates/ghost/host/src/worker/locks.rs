@@ -4,9 +4,9 @@
 use std::io::Result;
 
 use libc::*;
-use louver_linux::errno;
-use louver_linux::memory::Memory;
-use louver_proxy::wire::{Handle, RangeLock, Reply, Request};
+use louver_protocol::wire::{Handle, RangeLock, Reply, Request};
+use louver_sys::errno;
+use louver_sys::memory::Memory;
 
 use super::calls::{Call, DONE, Verdict};
 use super::stand_ins::{StandIn, inode};

@@ -34,8 +34,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Weak};
 use std::thread::{self, Scope};
 
-use louver_proxy::line::Line;
-use louver_proxy::wire::User;
+use louver_protocol::line::Line;
+use louver_protocol::wire::User;
 
 use crate::Result;
 use crate::error::Doing;
@@ -77,7 +77,7 @@ impl Worker {
                     pressures.insert(start.id, Arc::downgrade(&pressure));
                     let attend = || launch::attend(self, *start, [line, swap], pressure);
                     if let Err(error) = thread::Builder::new().spawn_scoped(scope, attend) {
-                        guest.part(louver_proxy::wire::FromHost::Refused(format!(
+                        guest.part(louver_protocol::wire::FromHost::Refused(format!(
                             "cannot start a thread: {error}"
                         )));
                     }

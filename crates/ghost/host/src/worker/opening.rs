@@ -6,8 +6,8 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 use libc::*;
-use louver_linux::errno;
-use louver_proxy::wire::{Handle, Status, WINDOW};
+use louver_protocol::wire::{Handle, Status, WINDOW};
+use louver_sys::errno;
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::calls::{Call, Verdict};

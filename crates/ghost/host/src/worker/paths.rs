@@ -6,9 +6,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use libc::*;
-use louver_linux::errno;
-use louver_linux::memory::Memory;
-use louver_proxy::wire::{Bytes, Request, Status, Target};
+use louver_protocol::wire::{Bytes, Request, Status, Target};
+use louver_sys::errno;
+use louver_sys::memory::Memory;
 use walkdir::WalkDir;
 
 use super::calls::{Call, DONE, HERE, Verdict};

@@ -4,9 +4,9 @@ use std::collections::HashSet;
 use std::io::Result;
 use std::rc::Rc;
 
-use louver_linux::trace::events::{Event, Events};
-use louver_linux::trace::stop::{Gadget, Stop};
-use louver_linux::trace::tracee::Tracee;
+use louver_sys::trace::events::{Event, Events};
+use louver_sys::trace::stop::{Gadget, Stop};
+use louver_sys::trace::tracee::Tracee;
 
 use super::launch::Launch;
 

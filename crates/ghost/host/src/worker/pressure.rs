@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicI32, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-use louver_linux::trace::tracee::Tracee;
-use louver_proxy::line::lock;
+use louver_protocol::line::lock;
+use louver_sys::trace::tracee::Tracee;
 
 use super::guest::Guest;
 use crate::orders::Wish;

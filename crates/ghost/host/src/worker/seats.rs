@@ -5,12 +5,12 @@ use std::io::Result;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use louver_linux::memory::Memory;
-use louver_linux::trace::events::{Event, Events};
-use louver_linux::trace::stop::{Gadget, Stop};
-use louver_linux::trace::tracee::Tracee;
-use louver_proxy::line::lock;
-use louver_proxy::wire::FromHost;
+use louver_protocol::line::lock;
+use louver_protocol::wire::FromHost;
+use louver_sys::memory::Memory;
+use louver_sys::trace::events::{Event, Events};
+use louver_sys::trace::stop::{Gadget, Stop};
+use louver_sys::trace::tracee::Tracee;
 
 use super::commit::{Area, Space};
 use super::launch::Launch;
@@ -76,7 +76,7 @@ fn flush(stop: &mut Stop, gadget: u64, areas: &[Area]) -> Result<()> {
     // This takes the place of any call that it was about to make.
     stop.call(libc::SYS_getpid, &[])?;
     let own = tracee.words(place)?;
-    let code = match louver_linux::cpuid(7, 0).ebx & HAS_CLFLUSHOPT {
+    let code = match louver_sys::cpuid(7, 0).ebx & HAS_CLFLUSHOPT {
         0 => FLUSH,
         _ => FLUSH_AT_ONCE,
     };

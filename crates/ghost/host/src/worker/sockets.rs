@@ -4,9 +4,9 @@ use std::io::Result;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 
 use libc::*;
-use louver_linux::errno;
-use louver_linux::memory::Memory;
-use louver_proxy::wire::{Reply, Request};
+use louver_protocol::wire::{Reply, Request};
+use louver_sys::errno;
+use louver_sys::memory::Memory;
 use socket2::Type;
 
 use super::calls::{Call, DONE, Verdict};

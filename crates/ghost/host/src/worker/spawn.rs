@@ -7,9 +7,9 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{mem, ptr};
 
-use louver_linux::bpf::{self, Code};
-use louver_linux::trace::tracee::Tracee;
-use louver_proxy::wire::Bytes;
+use louver_protocol::wire::Bytes;
+use louver_sys::bpf::{self, Code};
+use louver_sys::trace::tracee::Tracee;
 use rustix::process::{Resource, Rlimit, setrlimit};
 
 const LIMITS: [(Resource, u64); 4] = [

@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 
-use louver_proxy::wire::{Handle, Request, Status};
+use louver_protocol::wire::{Handle, Request, Status};
 use rustix::fs::Stat;
 
 use super::guest::Guest;

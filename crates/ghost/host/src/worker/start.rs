@@ -9,8 +9,8 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::rc::Rc;
 
-use louver_linux::trace::tracee::Tracee;
-use louver_proxy::wire::{Handle, Hello, Status, WINDOW};
+use louver_protocol::wire::{Handle, Hello, Status, WINDOW};
+use louver_sys::trace::tracee::Tracee;
 
 use super::filter;
 use super::guest::{End, Kind};

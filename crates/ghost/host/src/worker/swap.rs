@@ -12,9 +12,9 @@ use std::time::{Duration, Instant};
 
 use chacha20poly1305::aead::{Aead, KeyInit, Payload};
 use chacha20poly1305::{ChaCha20Poly1305, Nonce};
-use louver_linux::memory::Memory;
-use louver_linux::trace::events::Events;
-use louver_linux::trace::tracee::Tracee;
+use louver_sys::memory::Memory;
+use louver_sys::trace::events::Events;
+use louver_sys::trace::tracee::Tracee;
 use rand::seq::SliceRandom;
 
 use super::launch::Launch;

@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard};
 
 use libc::{O_CREAT, O_DIRECTORY, O_RDONLY, O_TRUNC, O_WRONLY};
-use louver_proxy::line::lock;
-use louver_proxy::wire::Request;
+use louver_protocol::line::lock;
+use louver_protocol::wire::Request;
 
 use super::Worker;
 use super::daemon::Daemon;

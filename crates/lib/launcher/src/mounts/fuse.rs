@@ -139,7 +139,7 @@ impl Server {
             .paths
             .get(&number.0)
             .map(|(path, _)| path.clone());
-        path.ok_or_else(|| louver_linux::errno(libc::ESTALE))
+        path.ok_or_else(|| louver_sys::errno(libc::ESTALE))
     }
 
     fn look_up(&self, parent: INodeNo, name: &OsStr) -> Result<FileAttr> {

@@ -15,8 +15,8 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
-use louver_calls::say;
-use louver_linux::process::{close_all_but, fork, leave};
+use louver_crossing::say;
+use louver_sys::process::{close_all_but, fork, leave};
 use rustix::fs::CWD;
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use rustix::mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags};
@@ -24,11 +24,11 @@ use rustix::process::{DumpableBehavior, WaitOptions, getegid, geteuid, set_dumpa
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 
 use crate::error::{Doing, refuse};
-use crate::monitor::start::LOADER;
 use crate::plan::Plan;
 use crate::{Backend, Error, Result, rights};
 use covers::{Contents, Cover};
 pub use fuse::is_available as has_fuse;
+use louver_monitor::start::LOADER;
 pub use mirror::{Barrier, Mirrors};
 
 /// Our file systems lie here for a moment, or beneath it. It always exists, and holds no library.

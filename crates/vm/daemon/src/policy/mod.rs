@@ -9,8 +9,8 @@ use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::ops::Range;
 use std::time::Duration;
 
-pub use louver_document::Mistake;
-use louver_document::{Fault, Format};
+pub use louver_config::Mistake;
+use louver_config::{Fault, Format};
 use louver_vm::mitigate::Choice;
 use serde::Deserialize;
 use toml::Spanned;

@@ -3,7 +3,9 @@
 use std::fmt;
 
 use glob::Pattern;
-use louver_vm::discover::MAX_NAME;
+use icu_properties::CodePointSetData;
+use icu_properties::props::DefaultIgnorableCodePoint;
+use louver_discover::MAX_NAME;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Selector {
@@ -31,13 +33,7 @@ pub fn uuid(text: &str) -> Option<String> {
 }
 
 fn is_invisible(c: char) -> bool {
-    // Unicode's Default_Ignorable_Code_Point.
-    let is_ignorable = matches!(
-        u32::from(c),
-        0xad | 0x34f | 0x61c | 0x115f..=0x1160 | 0x17b4..=0x17b5 | 0x180b..=0x180f | 0x200b..=0x200f
-            | 0x202a..=0x202e | 0x2060..=0x206f | 0x3164 | 0xfe00..=0xfe0f | 0xfeff | 0xffa0
-            | 0xfff0..=0xfff8 | 0x1bca0..=0x1bca3 | 0x1d173..=0x1d17a | 0xe0000..=0xe0fff
-    );
+    let is_ignorable = CodePointSetData::new::<DefaultIgnorableCodePoint>().contains(c);
     is_ignorable || c.is_control() || (c.is_whitespace() && c != ' ')
 }
 

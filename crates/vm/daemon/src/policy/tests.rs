@@ -94,7 +94,7 @@ fn a_file_from_windows_means_the_same() {
 
 #[test]
 fn the_shipped_policy_is_the_built_in_one() {
-    let shipped = include_bytes!("../../../../packaging/policy.toml");
+    let shipped = include_bytes!("../../../../../packaging/policy.toml");
     assert_eq!(Policy::parse(shipped).unwrap(), Policy::default());
 }
 

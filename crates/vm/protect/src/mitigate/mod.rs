@@ -7,7 +7,7 @@ mod tests;
 
 use std::str::FromStr;
 
-use louver_control::abi;
+use louver_ioctl::abi;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use own::guests_own;

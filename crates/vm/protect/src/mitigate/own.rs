@@ -4,7 +4,7 @@
 use std::io;
 
 use iced_x86::{Instruction, Mnemonic, OpKind};
-use louver_control::abi;
+use louver_ioctl::abi;
 use louver_x86::paging::{AddressSpace, PAE_LEVELS};
 
 use crate::planner::decode;

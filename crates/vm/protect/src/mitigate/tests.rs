@@ -1,4 +1,4 @@
-use louver_control::abi::*;
+use louver_ioctl::abi::*;
 use louver_x86::testing::TestMemory;
 use zerocopy::FromZeros;
 

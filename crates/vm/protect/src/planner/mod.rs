@@ -11,7 +11,7 @@ mod tests;
 use std::io;
 
 use iced_x86::Instruction;
-use louver_control::abi;
+use louver_ioctl::abi;
 use louver_x86::idt;
 use louver_x86::paging::{AddressSpace, ENTRIES, entry, index, span};
 use zerocopy::FromZeros;

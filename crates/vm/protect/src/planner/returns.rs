@@ -7,7 +7,7 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use iced_x86::{Code as Opcode, Instruction, Mnemonic, OpKind, Register};
-use louver_control::abi;
+use louver_ioctl::abi;
 use louver_x86::paging::PAGE_SIZE;
 
 use super::flow::Code;

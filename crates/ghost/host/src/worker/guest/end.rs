@@ -4,7 +4,7 @@ use std::io::Result;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
-use louver_proxy::wire::WINDOW;
+use louver_protocol::wire::WINDOW;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::io::retry_on_intr;
 use rustix::net::{RecvFlags, SendFlags, Shutdown, recv, send, shutdown};

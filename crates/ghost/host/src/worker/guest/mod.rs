@@ -9,9 +9,9 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 
-use louver_linux::errno;
-use louver_proxy::line::{Line, lock};
-use louver_proxy::wire::*;
+use louver_protocol::line::{Line, lock};
+use louver_protocol::wire::*;
+use louver_sys::errno;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::Shutdown;
 

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::Duration;
 
-use louver_linux::errno;
-use louver_proxy::line::lock;
-use louver_proxy::wire::{CHUNK, FromHost, Handle, Status, WINDOW};
+use louver_protocol::line::lock;
+use louver_protocol::wire::{CHUNK, FromHost, Handle, Status, WINDOW};
+use louver_sys::errno;
 use rustix::net::{Shutdown, shutdown};
 
 use super::{End, Guest, State, spawn};

@@ -7,9 +7,9 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, mpsc};
 
 use libc::*;
-use louver_lib::monitor::broker::Broker;
-use louver_lib::monitor::vital;
-use louver_linux::errno;
+use louver_monitor::broker::Broker;
+use louver_monitor::vital;
+use louver_sys::errno;
 
 use crate::crossings::Visit;
 use crate::interrupts::{Control, set_host_mask};

@@ -5,9 +5,9 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use louver_calls::keys::{self, outcome};
-use louver_lib::monitor::slots::Seen;
-use louver_lib::monitor::{PATIENCE_OF_A_HANDLER, PATIENCE_TO_END, gate, vital};
+use louver_crossing::keys::{self, outcome};
+use louver_monitor::slots::Seen;
+use louver_monitor::{PATIENCE_OF_A_HANDLER, PATIENCE_TO_END, gate, vital};
 
 use crate::interrupts::{Alarm, KICK};
 use crate::lock;

@@ -10,16 +10,16 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 use libc::*;
-use louver_calls::keys::{self, request};
-use louver_lib::monitor::broker::Broker;
-use louver_lib::monitor::files::{self, Answer};
-use louver_lib::monitor::gate::{self, Gate, SITES, Switch};
-use louver_lib::monitor::kernel::{ARCH_SET_FS, HARMLESS};
-use louver_lib::monitor::memory::Reach;
-use louver_lib::monitor::start::{LOADER, STACK_SIZE};
-use louver_lib::monitor::{EXECUTE, READ, WRITE, vital};
-use louver_linux::memory::{Memory, exposed};
-use louver_linux::{PAGE, errno};
+use louver_crossing::keys::{self, request};
+use louver_monitor::broker::Broker;
+use louver_monitor::files::{self, Answer};
+use louver_monitor::gate::{self, Gate, SITES, Switch};
+use louver_monitor::kernel::{ARCH_SET_FS, HARMLESS};
+use louver_monitor::memory::Reach;
+use louver_monitor::start::{LOADER, STACK_SIZE};
+use louver_monitor::{EXECUTE, READ, WRITE, vital};
+use louver_sys::memory::{Memory, exposed};
+use louver_sys::{PAGE, errno};
 
 use crate::interrupts::{RESTART, host_call};
 use crate::space::{PROGRAM, Space};
@@ -69,7 +69,7 @@ impl Thread {
         Reach {
             thread: self.task.id.0,
             domain,
-            is_callers: self.cell.plan.libraries[domain]
+            is_callers: self.cell.briefing.libraries[domain]
                 .sees_caller
                 .then_some(is_callers),
         }
@@ -125,7 +125,7 @@ impl Thread {
 
         let loader = image::map_loader(space, domain + 1, LOADER.as_ref())?;
         let top = image::map_stack(space, domain + 1, STACK_SIZE)?;
-        reach.prepare_first_slot(&self.cell.plan, top, loader.entry, loader.headers)?;
+        reach.prepare_first_slot(&self.cell.briefing, top, loader.entry, loader.headers)?;
         self.place_gate(space, reach)?;
         self.cell.domains[domain].slots_used.store(1, SeqCst);
         Ok(())
@@ -135,7 +135,7 @@ impl Thread {
     pub fn open_domain(&self, domain: usize) -> Result<()> {
         let library = self
             .cell
-            .plan
+            .briefing
             .libraries
             .get(domain)
             .filter(|_| !self.task.is_vforked);
@@ -159,7 +159,11 @@ impl Thread {
         domain.own_threads.store(0, SeqCst);
         domain.crashed.store(!is_alive, SeqCst);
         reach.write_words(reach.at(keys::NOTICE), &[0])?;
-        reach.after_fork(domain.slots_used(), is_alive, self.cell.plan.counts_calls)
+        reach.after_fork(
+            domain.slots_used(),
+            is_alive,
+            self.cell.briefing.counts_calls,
+        )
     }
 
     fn with_broker<T>(

@@ -9,12 +9,12 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use libc::*;
-use louver_calls::keys::outcome;
-use louver_calls::say;
-use louver_lib::cell::{Handover, Program};
-use louver_lib::monitor::PATIENCE_TO_END;
-use louver_linux::errno;
-use louver_linux::trace::stop::bit;
+use louver_cell::handover::{Handover, Program};
+use louver_crossing::keys::outcome;
+use louver_crossing::say;
+use louver_monitor::PATIENCE_TO_END;
+use louver_sys::errno;
+use louver_sys::trace::stop::bit;
 
 use crate::interrupts::{KICK, host_call, set_host_action, set_host_mask};
 use crate::lock;
@@ -75,8 +75,11 @@ impl Thread {
             {
                 std::thread::sleep(Duration::from_millis(1));
             }
-            if self.cell.plan.counts_calls {
-                reach.report_calls(domain.slots_used(), &self.cell.plan.libraries[index].name)?;
+            if self.cell.briefing.counts_calls {
+                reach.report_calls(
+                    domain.slots_used(),
+                    &self.cell.briefing.libraries[index].name,
+                )?;
             }
         }
         Ok(())
@@ -183,7 +186,7 @@ impl Thread {
         let _sole = (!self.task.is_vforked).then(|| cell.take_descriptors());
         let failure = Program::open(&path, arguments).and_then(|program| {
             let (departure, _files) =
-                Handover::prepare(&cell.plan, cell.kvm, program, environment, false)?;
+                Handover::prepare(&cell.briefing, cell.kvm, program, environment, false)?;
             let departure = self.departure.insert(departure);
             // A kick would be fatal until the new monitor has a handler.
             self.control.set_mask(self.task.mask | bit(KICK))?;

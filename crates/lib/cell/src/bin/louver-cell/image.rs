@@ -8,12 +8,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use libc::*;
+use louver_cell::handover::{MAX_STACK, read_executable};
 use louver_elf::{Executable, Load};
-use louver_lib::cell::{MAX_STACK, read_executable};
-use louver_lib::monitor::start::first_stack;
-use louver_lib::monitor::{READ, WRITE};
-use louver_linux::memory::Memory;
-use louver_linux::{PAGE, errno};
+use louver_monitor::start::first_stack;
+use louver_monitor::{READ, WRITE};
+use louver_sys::memory::Memory;
+use louver_sys::{PAGE, errno};
 use rustix::process::{self, Resource};
 
 use crate::space::{PROGRAM, Space};

@@ -12,9 +12,9 @@ use std::time::Duration;
 use std::{mem, ptr};
 
 use libc::*;
-use louver_linux::memory::exposed;
-use louver_linux::outcome;
-use louver_linux::trace::stop::bit;
+use louver_sys::memory::exposed;
+use louver_sys::outcome;
+use louver_sys::trace::stop::bit;
 
 /// The monitor's own signal, which the program never gets.
 pub const KICK: i32 = 64;

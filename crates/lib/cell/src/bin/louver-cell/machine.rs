@@ -7,9 +7,9 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
 use kvm_bindings::{CpuId, KVM_MAX_CPUID_ENTRIES, kvm_enable_cap, kvm_userspace_memory_region};
 use kvm_ioctls::{Kvm, VmFd};
-use louver_lib::Backend;
-use louver_lib::cell::VIEWS_CAPABILITY;
-use louver_linux::{PAGE, errno};
+use louver_cell::support::VIEWS_CAPABILITY;
+use louver_monitor::Backend;
+use louver_sys::{PAGE, errno};
 
 use crate::descriptors::Descriptors;
 use crate::stub::MAX_VCPUS;

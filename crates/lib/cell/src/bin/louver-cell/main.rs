@@ -1,4 +1,4 @@
-//! The monitor of a cell: a VM with no kernel, in whose ring 3 a Linux program runs. docs/cells.md has the design.
+//! The monitor of a cell: a VM with no kernel, in whose ring 3 a Linux program runs. docs/lib/cells.md has the design.
 //!
 //! It shares a process with the program. Each address in the cell is the same address here, and each of
 //! the program's threads is a thread of the monitor's with a vCPU. The program is hostile, so no system
@@ -30,9 +30,9 @@ use std::io::{self, Result};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use louver_calls::say;
-use louver_lib::cell::Handover;
-use louver_lib::{Error, Plan};
+use louver_cell::handover::Handover;
+use louver_crossing::say;
+use louver_monitor::Briefing;
 
 use descriptors::Descriptors;
 use domains::Domain;
@@ -42,7 +42,7 @@ use thread::Thread;
 
 /// Locks are taken in the order of the fields.
 pub struct Cell {
-    plan: Plan,
+    briefing: Briefing,
     executable: PathBuf,
     kvm: i32,
     descriptors: Descriptors,
@@ -55,16 +55,21 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn start() -> std::result::Result<Thread, Error> {
-    let failed = |error| Error::System("start the program in a cell".into(), error);
+/// A failure comes with the launcher's exit status for it.
+fn start() -> std::result::Result<Thread, (i32, String)> {
+    let failed = |error| (1, format!("cannot start the program in a cell: {error}"));
     let (handover, file, kvm) = Handover::accept().map_err(failed)?;
-    let (plan, descriptors) = (handover.plan, Descriptors::new());
-    let backend = plan.backend;
-    let unfit =
-        |error: io::Error| Error::Unsupported(backend, format!("KVM cannot run a cell: {error}"));
+    let (briefing, descriptors) = (handover.briefing, Descriptors::new());
+    let backend = briefing.backend;
+    let unfit = |error: io::Error| {
+        (
+            3,
+            format!("the {backend} back end is not available: KVM cannot run a cell: {error}"),
+        )
+    };
 
     let (kvm, number) = machine::keep_kvm(kvm, &descriptors).map_err(unfit)?;
-    let mut space = Space::new(kvm, &plan, &descriptors).map_err(unfit)?;
+    let mut space = Space::new(kvm, &briefing, &descriptors).map_err(unfit)?;
     let mut vcpu = space.new_vcpu(&descriptors).map_err(unfit)?;
     let (control, actions, mask) = signals::take_over(&mut vcpu).map_err(failed)?;
     if handover.is_first {
@@ -78,10 +83,14 @@ fn start() -> std::result::Result<Thread, Error> {
         executable,
         kvm: number,
         descriptors,
-        domains: plan.libraries.iter().map(|_| Domain::default()).collect(),
+        domains: briefing
+            .libraries
+            .iter()
+            .map(|_| Domain::default())
+            .collect(),
         space: Mutex::new(space),
         threads: Mutex::new(vec![control.clone()]),
-        plan,
+        briefing,
     }));
     Ok(Thread::new(cell, control, vcpu, frame, actions, mask))
 }
@@ -106,9 +115,9 @@ extern "C" fn main() -> i32 {
             thread.live();
             exit_thread().is_err().into()
         }
-        Err(error) => {
-            say(format_args!("{error}"));
-            if error.is_unsupported() { 3 } else { 1 }
+        Err((status, problem)) => {
+            say(format_args!("{problem}"));
+            status
         }
     }
 }

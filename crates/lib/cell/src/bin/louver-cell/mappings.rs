@@ -4,9 +4,9 @@ use std::io::Result;
 use std::ops::Range;
 
 use libc::*;
-use louver_lib::monitor::memory::heap;
-use louver_lib::monitor::{READ, WRITE, pages};
-use louver_linux::{PAGE, errno};
+use louver_monitor::memory::heap;
+use louver_monitor::{READ, WRITE, pages};
+use louver_sys::{PAGE, errno};
 
 use crate::lock;
 use crate::space::{PROGRAM, Space};

@@ -5,8 +5,8 @@
 use std::io::Result;
 
 use libc::*;
-use louver_linux::errno;
-use louver_linux::memory::exposed;
+use louver_sys::errno;
+use louver_sys::memory::exposed;
 
 use crate::thread::{Thread, pointer};
 

@@ -6,10 +6,10 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::*;
-use louver_calls::keys::request;
-use louver_calls::say;
-use louver_lib::monitor::kernel::ARCH_SET_FS;
-use louver_linux::errno;
+use louver_crossing::keys::request;
+use louver_crossing::say;
+use louver_monitor::kernel::ARCH_SET_FS;
+use louver_sys::errno;
 
 use crate::shapes;
 use crate::thread::{Thread, pointer};

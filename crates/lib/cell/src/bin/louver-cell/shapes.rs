@@ -1,7 +1,7 @@
 //! The system calls that the host's kernel can make as they are, once their arguments have been checked.
 
 use libc::*;
-use louver_lib::monitor::kernel::HARMLESS_PRCTLS;
+use louver_monitor::kernel::HARMLESS_PRCTLS;
 
 /// A letter for each argument, up to the last that is not a plain number:
 ///

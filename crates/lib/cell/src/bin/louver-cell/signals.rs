@@ -4,8 +4,8 @@ use std::io::Result;
 use std::sync::{Arc, Mutex};
 
 use libc::*;
-use louver_linux::errno;
-use louver_linux::trace::stop::{bit, is_fatal_by_default};
+use louver_sys::errno;
+use louver_sys::trace::stop::{bit, is_fatal_by_default};
 
 use crate::interrupts::{Control, Info, KICK, catcher, set_host_action, set_host_mask};
 use crate::lock;

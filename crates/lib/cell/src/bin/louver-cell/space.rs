@@ -6,14 +6,13 @@ use std::ops::Range;
 
 use kvm_ioctls::Kvm;
 use libc::*;
-use louver_calls::keys::{self, MAX_DOMAINS};
-use louver_lib::Plan;
-use louver_lib::monitor::memory::heap;
-use louver_lib::monitor::ranges::Ranges;
-use louver_lib::monitor::start::randomised;
-use louver_lib::monitor::{ANONYMOUS, EXECUTE, READ, WRITE};
-use louver_linux::memory::exposed;
-use louver_linux::{PAGE, errno};
+use louver_crossing::keys::{self, MAX_DOMAINS};
+use louver_monitor::memory::heap;
+use louver_monitor::ranges::Ranges;
+use louver_monitor::start::randomised;
+use louver_monitor::{ANONYMOUS, Briefing, EXECUTE, READ, WRITE};
+use louver_sys::memory::exposed;
+use louver_sys::{PAGE, errno};
 
 use crate::descriptors::Descriptors;
 use crate::interrupts::host_call;
@@ -61,9 +60,9 @@ fn check_monitor_is_apart(mapping: u64) -> Result<()> {
 }
 
 impl Space {
-    pub fn new(kvm: Kvm, plan: &Plan, descriptors: &Descriptors) -> Result<Self> {
+    pub fn new(kvm: Kvm, briefing: &Briefing, descriptors: &Descriptors) -> Result<Self> {
         let mut views = vec![(randomised(USUAL_START..PROGRAM.end)?, true)];
-        for (domain, library) in plan.libraries.iter().enumerate() {
+        for (domain, library) in briefing.libraries.iter().enumerate() {
             views.push((randomised(heap(domain))?, library.sees_caller));
         }
         let (tables, mut free) = (Tables::new(views.len())?, Ranges::default());
@@ -71,7 +70,7 @@ impl Space {
         stub::install(tables.pool);
         free.insert(&(PROGRAM.start..keys::slice(MAX_DOMAINS)));
         Ok(Self {
-            machine: Machine::new(kvm, plan.backend, tables.pool, views.len(), descriptors)?,
+            machine: Machine::new(kvm, briefing.backend, tables.pool, views.len(), descriptors)?,
             tables,
             areas: BTreeMap::new(),
             free,

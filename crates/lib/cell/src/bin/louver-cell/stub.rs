@@ -6,8 +6,8 @@ use std::arch::global_asm;
 use std::mem::offset_of;
 
 use libc::*;
-use louver_calls::keys::MAX_DOMAINS;
-use louver_lib::monitor::gate::{FIRST_SWITCH, SITES};
+use louver_crossing::keys::MAX_DOMAINS;
+use louver_monitor::gate::{FIRST_SWITCH, SITES};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::tables::{Pool, VIEW_WORD};

@@ -7,9 +7,9 @@ use std::io::{self, Result};
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use louver_lib::monitor::{EXECUTE, WRITE};
-use louver_linux::PAGE;
-use louver_linux::memory::exposed;
+use louver_monitor::{EXECUTE, WRITE};
+use louver_sys::PAGE;
+use louver_sys::memory::exposed;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use crate::stub::{AREAS, KERNEL};

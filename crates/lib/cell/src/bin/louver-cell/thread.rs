@@ -5,11 +5,11 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 
 use libc::*;
-use louver_lib::cell::Departure;
-use louver_lib::monitor::{EXECUTE, READ, WRITE};
-use louver_linux::errno;
-use louver_linux::memory::Memory;
-use louver_linux::trace::stop::bit;
+use louver_cell::handover::Departure;
+use louver_monitor::{EXECUTE, READ, WRITE};
+use louver_sys::errno;
+use louver_sys::memory::Memory;
+use louver_sys::trace::stop::bit;
 
 use crate::crossings::Visit;
 use crate::interrupts::{self, Control, KICK, RESTART, set_host_mask};

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use kvm_bindings::*;
 use kvm_ioctls::{VcpuExit, VcpuFd};
-use louver_linux::PAGE;
-use louver_linux::memory::exposed;
+use louver_sys::PAGE;
+use louver_sys::memory::exposed;
 use zerocopy::IntoBytes;
 
 use crate::interrupts::{Alarm, Control};

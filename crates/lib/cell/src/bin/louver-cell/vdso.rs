@@ -21,7 +21,7 @@ pub fn find() -> Option<Vdso> {
         .ok()
         .filter(|_| has_plain_clock())?;
     let maps = String::from_utf8_lossy(&maps);
-    let maps = louver_linux::maps::parse(&maps).ok()?;
+    let maps = louver_sys::maps::parse(&maps).ok()?;
     let range_of = |name: &str| Some(maps.iter().find(|it| it.name == name)?.range.clone());
     let (data, code) = (range_of("[vvar]")?, range_of("[vdso]")?);
     // Nothing else may lie between them.

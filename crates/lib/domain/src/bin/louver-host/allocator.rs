@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::ptr;
 
-use louver_calls::library::exposed;
+use louver_domain::exposed;
 
 unsafe extern "C" {
     safe fn __libc_malloc(size: usize) -> *mut c_void;

@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use libc::{pthread_mutex_t, syscall, timespec};
-use louver_calls::keys::request;
+use louver_crossing::keys::request;
 
 use crate::libcs;
 

@@ -9,8 +9,8 @@ mod waiting;
 use std::ffi::{CStr, OsStr, c_char, c_int};
 use std::os::unix::ffi::OsStrExt;
 
-use louver_calls::library::keyed;
-use louver_calls::program::Answer;
+use louver_crossing::Answer;
+use louver_domain::keyed;
 
 /// libc's own function of that name, which has this type.
 macro_rules! libcs {
