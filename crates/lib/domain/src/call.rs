@@ -1,4 +1,8 @@
-//! Serves one call.
+//! Serves one call on the library's side: reads the caller's message, checks it against the manifest, waits for the
+//! handles that it uses, calls the real function, and writes the reply.
+//!
+//! It runs on the worker thread that stands for the calling thread, under every back end. The caller is not trusted, so
+//! a message that is malformed, or that the manifest does not allow, gets a refusal with the reason as its text.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -25,7 +29,7 @@ pub fn serve(instance: &'static Instance, worker: &Worker, call: &[u8], reply: &
     }
 }
 
-/// Begins a message that is not a refusal.
+/// Begins a message that is not a refusal: its tag, and then the handles whose loans the caller may now free.
 pub fn start(message: &mut Vec<u8>, tag: u8, worker: &Worker) {
     message.restart(tag);
     for release in worker.releases.borrow_mut().drain(..) {
@@ -112,7 +116,7 @@ fn try_call(
     let signature = from.choice(signatures)?;
     let told = Told::read(from)?;
     if signature.has_path {
-        // If that is out of reach, a relative path must not mean another file.
+        // If the caller's directory is out of reach, a relative path must not mean a file in the previous one.
         let _ = std::env::set_current_dir(OsStr::from_bytes(from.run()?))
             .or_else(|_| std::env::set_current_dir("/"));
         rustix::process::umask(rustix::fs::Mode::from_bits_truncate(from.word()? as u32));
@@ -137,8 +141,9 @@ fn try_call(
     copier.side.hand_over_gifts();
     copier.side.measure_early(signature, values.arguments());
     set_errno(0);
-    // SAFETY: the manifest gives it this signature. Each pointer among the arguments is to our own
-    // copy, or is a handle that is open and that no other call can free.
+    // SAFETY: the function must have this signature and get valid arguments. The library has it, as checked above, and
+    // the manifest, which is trusted, gives it this signature. Each pointer that the manifest declares is to this
+    // side's own copy or thunk, or to an open handle's object, which `enter` keeps other calls from freeing.
     exposed::wanted(signature.exposes_result(), || unsafe {
         values.call(library.functions[function])
     });

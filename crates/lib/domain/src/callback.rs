@@ -1,4 +1,8 @@
-//! The functions that the library gets in place of its caller's.
+//! Callbacks from the library into its caller. The library never gets the address of a function of the program's. It
+//! gets a *thunk* from this module, which sends the arguments to the program as a message, serves any calls that the
+//! callback makes meanwhile, and returns the program's answer.
+//!
+//! The program names each callback by a number of its own choosing, and its answer is not trusted.
 
 use std::arch::naked_asm;
 
@@ -13,7 +17,10 @@ use crate::references::LibrarySide;
 const MAX_CALLBACKS: usize = 1024;
 const THUNK_SIZE: usize = 16;
 
-/// Each thunk goes to `enter` with its own number.
+/// MAX_CALLBACKS thunks of THUNK_SIZE bytes, each of which jumps to `enter` with its own index in R11.
+///
+/// # Safety
+/// Only a thunk whose address `address` has returned may be called, and only with that callback's signature.
 #[unsafe(naked)]
 unsafe extern "C" fn thunks() {
     naked_asm!(
@@ -33,12 +40,17 @@ unsafe extern "C" fn thunks() {
     )
 }
 
+/// Saves a callback's registers in a `Frame`, and passes that to `call_back`.
+///
+/// # Safety
+/// Only a thunk may jump here, with its index in R11 and the callback's arguments as the library has passed them.
 #[unsafe(naked)]
 unsafe extern "C" fn enter() {
     louver_marshal::enter_with_frame!(call_back)
 }
 
-/// The same callback always gets the same address, which is never given to another.
+/// Returns the thunk for the caller's callback of that kind and number. The same callback always gets the same thunk,
+/// which is never given to another.
 pub fn address(instance: &Instance, kind: usize, number: u64) -> Result<u64> {
     let callbacks = &mut instance.lock().callbacks;
     let known = callbacks.iter().position(|each| *each == (kind, number));
@@ -85,7 +97,8 @@ fn try_callback(
     Ok(())
 }
 
-/// No answer could be made up that the library would not act on, so a failure ends the instance.
+/// Runs the callback of the thunk `index`. A failure ends the instance, since the library would act on any answer that
+/// was made up.
 extern "C" fn call_back(frame: &mut Frame, index: u32) {
     let Some(instance) = instance() else { return };
     let shared = instance.lock();

@@ -1,5 +1,9 @@
-//! The memory that a library allocates for its caller to use in place. Its books stay
-//! private, so a stray write there spoils only the blocks themselves.
+//! A heap for the blocks that a library allocates for its caller to use in place, if its manifest has an `exposed`
+//! allocator. It lies in a part of the domain (the library's memory in the caller's process) that the program can write
+//! too. `louver-host`'s `malloc` takes from it while `wanted` says so.
+//!
+//! The record of which blocks are in use stays in the library's private memory, so a stray write of the program's
+//! spoils only the blocks themselves.
 
 use std::cell::Cell;
 use std::collections::HashMap;
@@ -30,7 +34,7 @@ fn heap() -> Range<u64> {
     slice + louver_crossing::keys::EXPOSED.start..slice + louver_crossing::keys::EXPOSED.end
 }
 
-/// Says what `malloc` gives on this thread during the work.
+/// Runs `work`, during which `malloc` on this thread gives exposed blocks if `is_wanted`, and private ones if not.
 pub fn wanted<T>(is_wanted: bool, work: impl FnOnce() -> T) -> T {
     let before = IS_WANTED.replace(is_wanted);
     let result = work();
@@ -61,7 +65,7 @@ pub fn allocate(size: u64) -> Option<u64> {
     })
 }
 
-/// 0 for what is not a block.
+/// The size of the block at that address, or 0 if none is allocated there.
 pub fn size_of(address: u64) -> u64 {
     wanted(false, || books().sizes.get(&address).copied().unwrap_or(0))
 }

@@ -1,4 +1,8 @@
-//! An instance of the library, and the threads that serve its caller's.
+//! An *instance*: the state of one copy of the library, which serves one calling process. It has a `Worker` thread for
+//! each thread of that process, which receives messages on its channel and passes each call to `call::serve`.
+//!
+//! This part is the same under every back end. `process` and `keyed` each install the one `Instance` of their copy,
+//! start its workers, and see to forks and to its end.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
@@ -17,7 +21,7 @@ use crate::streams::Home;
 use crate::surroundings::Surroundings;
 use crate::{Library, call};
 
-/// For the calls of other threads to return.
+/// How long a fork waits for the calls of other threads to return.
 pub const PATIENCE_TO_FORK: Duration = Duration::from_secs(2);
 
 pub type BeforeReply = Box<dyn Fn() + Send + Sync>;
@@ -25,32 +29,32 @@ pub type BeforeReply = Box<dyn Fn() + Send + Sync>;
 pub struct Instance {
     pub library: &'static Library,
     pub calls: &'static AtomicU64,
-    /// Runs before the caller gets its turn back.
+    /// Runs before each message to the caller. The launcher uses it to bring the program's view of the data up to date.
     pub before_reply: OnceLock<BeforeReply>,
     last_thread: AtomicUsize,
     shared: Mutex<Shared>,
     changed: Condvar,
 }
 
-/// One lock has it all, so that a fork can hold everything.
+/// The state that the workers share. One lock guards it all, so that a fork can hold everything.
 pub struct Shared {
     pub handles: Handles<'static>,
-    /// The kind of each callback, and the caller's number for it.
+    /// By the index of its thunk, the kind of each callback and the caller's number for it.
     pub callbacks: Vec<(usize, u64)>,
     /// A number for each address of scratch memory.
     pub scratch: HashMap<u64, u64>,
-    /// The address of the copy of each.
+    /// The address of the lasting copy of each `retained` buffer, by its bytes.
     pub retained: HashMap<Vec<u8>, u64>,
-    /// The home of each open stream, by its address.
+    /// The library's own copy of each open stream's struct, by its address.
     pub homes: HashMap<u64, Home>,
     pub surroundings: Surroundings,
-    /// Threads that are in a call.
+    /// How many threads are in a call.
     pub running: usize,
     /// One thread needs the library to itself, to fork or to clean up.
     pub is_held: bool,
     pub is_ending: bool,
     pub waiting: usize,
-    /// These two are for a caller in another process.
+    /// The socket to the caller, and each worker's channel. Both are only for a caller in another process.
     pub control: Option<Arc<OwnedFd>>,
     pub channels: HashMap<Thread, Arc<Channel>>,
 }
@@ -60,9 +64,9 @@ pub struct Worker {
     pub id: Cell<Thread>,
     /// Calls that are under way on this thread.
     pub depth: Cell<usize>,
-    /// And the callbacks between them.
+    /// The callbacks that are under way on this thread, between those calls.
     pub callbacks: RefCell<Vec<&'static Callback>>,
-    /// For the next message.
+    /// The handles whose loans have ended, of which the next message tells the caller.
     pub releases: RefCell<Vec<Release>>,
     /// The locale that this thread was last given.
     pub locale: Cell<Option<usize>>,
@@ -79,11 +83,11 @@ pub fn instance() -> Option<&'static Instance> {
     INSTANCE.get()
 }
 
-/// Other threads may still be in the library, so its destructors cannot run.
+/// Reports the problem, and ends the instance. Other threads may still be in the library, so no destructor runs.
 pub fn die(problem: &str) -> ! {
     let name = instance().map_or("a library", |it| &it.library.manifest.name);
     louver_crossing::say(format_args!("{name}: {problem}"));
-    // SAFETY: it does not return.
+    // SAFETY: `_exit` has no precondition. It runs no handler that another thread could race with, and does not return.
     unsafe { libc::_exit(1) }
 }
 
@@ -96,7 +100,7 @@ impl Worker {
         self.channel.borrow().clone()
     }
 
-    /// Returns the one that it had.
+    /// Gives this worker a channel, and returns the one that it had.
     pub fn adopt(&self, channel: Arc<Channel>) -> Option<Arc<Channel>> {
         self.channel.replace(Some(channel))
     }
@@ -154,7 +158,7 @@ impl Instance {
         shared
     }
 
-    /// Returns whether it came to hold in time.
+    /// Waits until `holds` is true, for `patience` at most. Returns the guard, and whether it came true in time.
     pub fn wait_until<'a>(
         &self,
         mut shared: MutexGuard<'a, Shared>,
@@ -170,7 +174,7 @@ impl Instance {
         (shared, !timeout.timed_out())
     }
 
-    /// A notice costs a system call even if nobody waits.
+    /// Wakes the threads that wait for a change. It first looks for any, since a notice always costs a system call.
     pub fn notify(&self, shared: &Shared) {
         if shared.waiting > 0 {
             self.changed.notify_all();

@@ -1,5 +1,14 @@
-//! The library's side, in its caller's address space. It runs on a libc of its own, whose threads are slots: they run
-//! only while a thread of the program is lent to them.
+//! An instance of a library in its caller's own address space, as under every back end but `process`.
+//!
+//! The library's *domain* is a range of addresses that the program cannot reach, with a loader and libc of its own. The
+//! *monitor*, which supervises the program, sets it up and starts `louver-host` there, which calls `attend`. The
+//! threads of that libc are *slots*: each has a stack and TLS, but runs only while a thread of the program has come in
+//! through the domain's *gate*, the code that switches rights, and is lent to it.
+//!
+//! Slot 0 loads the library, and then serves the program's requests to start another slot, to prepare for a fork, and
+//! to end. The other slots serve calls. The program is not trusted, and may resume any slot at any time, so a slot
+//! first looks at the *door*: a state that says whether calls may start or go on. `louver_crossing::keys` has the
+//! layout.
 
 use std::ffi::CStr;
 use std::path::Path;
@@ -24,18 +33,22 @@ const IN_PARENT: usize = 1;
 const IN_CHILD: usize = 2;
 
 static DOMAIN: AtomicUsize = AtomicUsize::new(0);
-/// No slot from here on has been used.
+/// No slot with this index or a higher one has been used.
 static SLOTS_USED: AtomicUsize = AtomicUsize::new(1);
-/// A child of a fork that finds this false has the library in the middle of something.
+/// Whether the library is at rest for a fork. A child that finds this false has it in the middle of something.
 static IS_READY_TO_FORK: AtomicBool = AtomicBool::new(false);
 static IS_IN_DESTRUCTORS: AtomicBool = AtomicBool::new(false);
 static MAY_RELAY: AtomicBool = AtomicBool::new(false);
 static FORK_HANDLERS: Mutex<Vec<ForkHandlers>> = Mutex::new(Vec::new());
 
+/// The `T` at that offset in this domain.
+///
 /// # Safety
-/// The monitor must have mapped a `T` of atomics there.
+/// `attend` must have set `DOMAIN`, and the monitor must have mapped a `T` at that offset. `T` must consist of atomics,
+/// since the gate and the monitor write there too.
 unsafe fn at<T>(offset: u64) -> &'static T {
-    // SAFETY: by our caller. It is never unmapped.
+    // SAFETY: this function's contract says that a `T` of atomics is mapped there, so a shared reference is valid. A
+    // domain's pages are never unmapped, so it may be `'static`.
     unsafe { &*ptr::with_exposed_provenance((keys::slice(DOMAIN.load(Relaxed)) + offset) as usize) }
 }
 
@@ -44,17 +57,18 @@ pub(super) fn domain() -> usize {
 }
 
 fn door() -> &'static Door {
-    // SAFETY: as the layout says.
+    // SAFETY: this runs only after `attend` has set `DOMAIN`. The monitor maps a `Door`, all atomics, at this offset.
     unsafe { at(keys::DOOR) }
 }
 
 fn books() -> &'static Books {
-    // SAFETY: as the layout says.
+    // SAFETY: this runs only after `attend` has set `DOMAIN`. The monitor maps `Books`, all atomics, at this offset.
     unsafe { at(keys::BOOKS) }
 }
 
 fn slots() -> &'static [Slot] {
-    // SAFETY: as the layout says.
+    // SAFETY: this runs only after `attend` has set `DOMAIN`. The monitor maps MAX_SLOTS slots, all atomics, at this
+    // offset.
     unsafe { &at::<[Slot; MAX_SLOTS]>(keys::SLOTS)[..SLOTS_USED.load(Relaxed)] }
 }
 
@@ -70,7 +84,8 @@ fn run_fork_handlers(when: usize) {
     if when == BEFORE {
         all.reverse();
     }
-    // SAFETY: the library has registered them for this.
+    // SAFETY: each handler was registered as for `pthread_atfork`, to be called without arguments at this stage of a
+    // fork. The protected library is never unloaded, so its handlers stay valid.
     all.iter()
         .flat_map(|handlers| handlers[when])
         .for_each(|handler| unsafe { handler() });
@@ -93,7 +108,8 @@ fn after_fork(when: usize) {
 /// Gives the thread back to the program, until that lends one at a time when the slot may run.
 fn suspend(slot: usize) {
     loop {
-        // SAFETY: this is the domain's own code, on that slot.
+        // SAFETY: `through` needs a domain that is set up, and lets only its own code suspend a slot. This code runs in
+        // that domain, and each caller passes the slot that it is running on.
         unsafe { switch::through(DOMAIN.load(Relaxed), gate::SUSPEND, slot) };
         if may_run(slot) {
             return;
@@ -115,7 +131,8 @@ fn may_run(slot: usize) -> bool {
     }
 }
 
-/// Waits until only so many calls are under way, and no slot runs. If that fails, the door stays open.
+/// Stops the library for a fork or for its end: waits until only `own_calls` are under way, and no slot but the first
+/// runs. Returns whether that came about in time. If not, the door is opened again.
 fn freeze(instance: &Instance, own_calls: usize) -> bool {
     let started = Instant::now();
     let eventually = |holds: &dyn Fn() -> bool| {
@@ -157,7 +174,8 @@ fn end(instance: &Instance, is_in_call: bool) -> bool {
     let has_ended = !is_in_call && freeze(instance, 0);
     if has_ended {
         IS_IN_DESTRUCTORS.store(true, SeqCst);
-        // SAFETY: no call is under way, and none can start. Null stands for all handlers, of which the loader's runs the destructors.
+        // SAFETY: destructors must not run under a call. `freeze` has found none under way, and the frozen door lets
+        // none start. Null stands for all exit handlers, of which the loader's runs the destructors.
         unsafe { __cxa_finalize(ptr::null_mut()) };
         IS_IN_DESTRUCTORS.store(false, SeqCst);
     } else {
@@ -166,13 +184,13 @@ fn end(instance: &Instance, is_in_call: bool) -> bool {
             "{name}: the program ends in the middle of a call, so the library's destructors do not run"
         ));
     }
-    // SAFETY: it takes the streams' own locks.
+    // SAFETY: null stands for all streams. `fflush` takes each one's lock, so it does not race with a call.
     unsafe { libc::fflush(ptr::null_mut()) };
     has_ended
 }
 
 fn calls_another(runtime: &CStr) -> bool {
-    // SAFETY: it loads nothing.
+    // SAFETY: `runtime` is a C string. With RTLD_NOLOAD, `dlopen` loads no file, and so runs no new code.
     !unsafe { libc::dlopen(runtime.as_ptr(), libc::RTLD_NOLOAD | libc::RTLD_NOW) }.is_null()
 }
 
@@ -194,7 +212,8 @@ fn start_slot(instance: &'static Instance, direct_count: usize) -> Result<usize>
         ));
     }
     SLOTS_USED.fetch_max(index + 1, SeqCst);
-    // SAFETY: the domain is set up, since this is its code.
+    // SAFETY: `in_slot` needs a domain that is set up, and the side that runs this as the owner. This is the library's
+    // side, running in that domain.
     let channel =
         Arc::new(unsafe { Channel::in_slot(DOMAIN.load(Relaxed), index, Party::Library, suspend) });
     channel.reset();
@@ -205,7 +224,7 @@ fn start_slot(instance: &'static Instance, direct_count: usize) -> Result<usize>
         if !may_run(index) {
             suspend(index);
         }
-        // SAFETY: it is this slot's own.
+        // SAFETY: `__errno_location` has no precondition. It gives this slot's own errno, which lasts as the slot does.
         slot.errno.store(
             unsafe { libc::__errno_location() }.expose_provenance() as u64,
             SeqCst,
@@ -236,10 +255,11 @@ pub fn relay(domain: u8, message: &mut Vec<u8>) -> Result<()> {
     }
 }
 
-/// Slot 0's whole life. `runtime` is what another library's stub would need, and `permits` is JSON.
+/// The whole life of slot 0: loads the library, and then serves the program's requests. `runtime` is the path of
+/// `liblouver_runtime.so`, which is loaded here only if the library calls another protected one. `permits` is JSON.
 ///
 /// # Safety
-/// The monitor must have started this process's code as that domain.
+/// The monitor must have mapped the domain of that number, and started this code in it as slot 0. Call it only once.
 pub unsafe fn attend(
     domain: usize,
     back_end: &'static CStr,
@@ -253,7 +273,8 @@ pub unsafe fn attend(
     MAY_RELAY.store(permits.relays, Relaxed);
     DOMAIN.store(domain, Relaxed);
     door().state.store(state::OPEN, SeqCst);
-    // SAFETY: by our caller.
+    // SAFETY: this function's contract says that the monitor has set the domain up, and that this is the library's side
+    // of it.
     let channel = Arc::new(unsafe { Channel::in_slot(domain, 0, Party::Library, suspend) });
     WORKER.with(|worker| worker.adopt(channel.clone()));
     let mut message = Vec::new();
@@ -262,7 +283,7 @@ pub unsafe fn attend(
     let library = manifest.and_then(|manifest| Library::load(manifest, file, back_end));
     let library = library.map_err(|problem| format!("{file:?}: {problem}"));
     let library = Box::leak(Box::new(library.unwrap_or_else(|problem| die(&problem))));
-    // SAFETY: it takes no argument.
+    // SAFETY: this request to the monitor takes no argument, and touches none of our memory.
     unsafe { libc::syscall(keys::request::HAS_STARTED as i64) };
     let table = direct_table(library, permits.direct_calls && !calls_another(runtime));
     books()

@@ -1,8 +1,14 @@
-//! The code that runs beside a protected library, and that the library trusts. Each process that calls the library has
-//! an *instance* of it: a copy, with a thread for each of the caller's. `call` serves one call.
+//! The code that runs beside a protected library, in its *domain*: the memory that the program cannot reach. It loads
+//! the library, checks each call that arrives as a message, and makes it. The library trusts this code, which trusts
+//! the manifest and nothing that the caller sends.
 //!
-//! Under the `process` back end an instance is a process of its own (`process`). Under the others it lives in the
-//! caller's process (`keyed`), on a second libc, whose loader runs the program in `bin/louver-host`.
+//! Each process that calls the library has an *instance* of it: a copy, with a thread for each of the caller's. Under
+//! the `process` back end an instance is a process of its own (`process`). Under the others it lives in the caller's
+//! process (`keyed`), on a second libc, whose loader runs the program in `bin/louver-host`.
+//!
+//! Read `instance` first, then `call`, which serves one call with the help of `references`, `streams` and
+//! `surroundings`. `callback` is the way back into the program. Then read `process` or `keyed`. `exposed` and `threads`
+//! are small helpers.
 #![allow(unsafe_code)]
 
 mod call;
@@ -31,29 +37,33 @@ pub use process::serve;
 /// The real library, loaded.
 pub struct Library {
     manifest: Manifest,
-    /// Of the manifest's functions, in their order. An optional one that the library lacks has 0.
+    /// The address of each of the manifest's functions, in their order. An optional one that the library lacks has 0.
     functions: Vec<u64>,
     symbols: HashMap<String, u64>,
 }
 
 fn loader_error() -> String {
-    // SAFETY: after a failure, dlerror gives a string.
+    // SAFETY: `dlerror` must not return null. This runs only straight after a failed `dlopen` on this thread, when it
+    // returns a C string, which is copied before the next call to the loader.
     unsafe { CStr::from_ptr(libc::dlerror()) }
         .to_string_lossy()
         .into()
 }
 
 impl Library {
-    /// Runs its constructors, and then its `setup` and `init`. The operator vouches for both files.
+    /// Loads the library at `file`, which runs its constructors, and then makes the manifest's `setup` and `init`
+    /// calls. The operator vouches for both the library and the manifest.
     pub fn load(manifest: Manifest, file: &Path, back_end: &'static CStr) -> Result<Self> {
         let text = |bytes: &[u8]| CString::new(bytes).map_err(|error| error.to_string());
-        // SAFETY: it is a C string. This process exists to run that code.
+        // SAFETY: the path is a C string that outlives the call. `dlopen` runs the library's constructors, which are
+        // trusted: the operator has chosen this library, and the domain exists to run it.
         let loaded =
             unsafe { libc::dlopen(text(file.as_os_str().as_bytes())?.as_ptr(), libc::RTLD_NOW) };
         if loaded.is_null() {
             return Err(loader_error());
         }
-        // SAFETY: a library that has it has it from louver.h, as a pointer to a string.
+        // SAFETY: `loaded` is dlopen's handle. The symbol is absent, which gives null, or else a writable pointer to a
+        // string, as louver.h and `louver_author` define it. No call has begun that could be reading it.
         if let Some(slot) = unsafe {
             libc::dlsym(loaded, c"louver_back_end".as_ptr())
                 .cast::<*const libc::c_char>()
@@ -63,7 +73,7 @@ impl Library {
         }
         let find = |name: &str| -> Result<u64> {
             let name = text(name.as_bytes())?;
-            // SAFETY: `loaded` is dlopen's handle, and the name is a C string.
+            // SAFETY: `loaded` is a handle from `dlopen` that is never closed, and `name` is a C string.
             Ok(unsafe { libc::dlsym(loaded, name.as_ptr()) } as u64)
         };
         let mut symbols = HashMap::new();
@@ -91,9 +101,10 @@ impl Library {
         }
     }
 
-    /// For a name among the manifest's symbols.
+    /// Calls a function that the manifest names for Louver's own use: `init`, a `setup` or `close`, or the allocator's.
     fn call(&self, name: &str, words: &[u64]) -> u64 {
-        // SAFETY: the manifest names it for this purpose.
+        // SAFETY: the function must take these words. `load` has found its address, and each caller passes what the
+        // function's role in the manifest, which is trusted, prescribes: a size, a block, an object or constants.
         unsafe { call_with_words(self.symbols[name], words) }
     }
 
@@ -105,7 +116,8 @@ impl Library {
         }
     }
 
-    /// What could not be set up must not serve the caller.
+    /// Makes the `setup` calls of the manifest, or those for a new handle. It fails if one does not return 0, since
+    /// what could not be set up must not serve the caller.
     fn set_up(&self, calls: &[Vec<Entry>], handle: Option<u64>) -> Result<()> {
         for call in calls {
             let [Entry::Text(name), arguments @ ..] = &call[..] else {

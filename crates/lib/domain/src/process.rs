@@ -1,4 +1,10 @@
-//! An instance that is a process of its own: how it gains threads, forks and ends.
+//! An instance of a library that is a process of its own, as under the `process` back end: how it gains threads, forks
+//! and ends.
+//!
+//! The launcher's helper loads the library, and forks for each process that calls it. The child runs `serve`, whose
+//! thread listens on a socket to that caller. For each request there, it starts a worker thread and answers with a
+//! *channel*: shared memory that carries the calls of one of the caller's threads. When the socket closes, the instance
+//! ends.
 
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
@@ -34,7 +40,8 @@ impl Instance {
         Ok(file)
     }
 
-    /// Until the caller has gone, in whatever way. Then it gives up what that one has left open.
+    /// Starts a worker for each request on the socket, until the caller has gone in whatever way. Then it closes the
+    /// handles that the caller has left open, and exits.
     fn attend(&'static self, socket: &OwnedFd) -> ! {
         while control::receive(socket).is_ok()
             && control::answer(socket, self.start_worker()).is_ok()
@@ -56,11 +63,13 @@ impl Instance {
         let abandoned = shared.handles.take_abandoned(None);
         drop(shared);
         self.library.close(abandoned);
-        // SAFETY: no other thread is in the library, whose destructors now run.
+        // SAFETY: `exit` runs the library's destructors, which must not happen under a call. Every worker has finished,
+        // since `channels` is empty, and only this thread starts new ones.
         unsafe { libc::exit(0) }
     }
 
-    /// The caller is about to fork. Its child gets a copy of this instance, with this thread alone.
+    /// Forks this instance, because the caller is about to fork. The caller's child gets the copy, which has this
+    /// worker alone.
     pub(super) fn fork(&'static self, worker: &Worker, reply: &mut Vec<u8>) {
         let own_calls = usize::from(worker.depth.get() > 0);
         let mut shared = self.lock();
@@ -77,7 +86,9 @@ impl Instance {
         } else {
             Err(busy())
         };
-        // SAFETY: no other thread is in the library, or holds our lock. glibc sees to its own.
+        // SAFETY: the child has only this thread, so it must need no lock that another held. This thread holds the
+        // instance's lock, no other is counted in `running`, and glibc sees to its own locks. A worker that is copying
+        // a gift may still be in the library's allocator, which `running` does not count.
         let theirs = sockets.and_then(|(ours, theirs)| match unsafe { libc::fork() } {
             -1 => Err(io::Error::last_os_error()),
             0 => {
@@ -109,7 +120,8 @@ impl Instance {
         ));
         let socket = Arc::new(socket);
         let inherited = shared.control.replace(socket.clone());
-        // SAFETY: its other owner is a thread that this process does not have.
+        // SAFETY: nothing may use or close the descriptor again. One of its owners, `inherited`, is forgotten below.
+        // The other is the thread in `attend`, which this child of a fork does not have.
         unsafe { libc::close(inherited.as_ref().map_or(-1, AsRawFd::as_raw_fd)) };
         mem::forget(inherited);
         shared.waiting = 0;

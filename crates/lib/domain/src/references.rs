@@ -1,4 +1,10 @@
-//! What the library's side makes of handles, callbacks and loans.
+//! The library's side of the pointers that a call cannot simply copy. `louver_marshal`'s `Copier` calls `LibrarySide`
+//! for each, and `louver_runtime` has the program's side. What arrives from the program is not trusted.
+//!
+//! - A *handle*, which is an object of the library's, crosses as a token that is looked up in the instance's table.
+//! - A callback of the program's becomes the address of a thunk in `callback`.
+//! - A *loan* is bytes of the library's, of which the caller gets a copy that outlives the call.
+//! - A *gift* is bytes that the receiver must free, so it gets them in a block of its own allocator's.
 
 use louver_manifest::{Action, Amount, Body, Handle, Life, Loan, Reference, Signature, Type};
 use louver_marshal::copy::Side;
@@ -18,13 +24,13 @@ pub struct LibrarySide<'w> {
     worker: &'w Worker,
     is_callback: bool,
     pub uses: Vec<Use<'static>>,
-    /// The address of each of those.
+    /// The address of the object behind each of `uses`.
     addresses: Vec<u64>,
     /// The call frees a handle that has gone already, and so does nothing.
     pub is_spent: bool,
     /// Tokens that last for this callback.
     borrowed: Vec<u64>,
-    /// From the library's allocator, and ours to free unless it is called.
+    /// Blocks from the library's allocator that hold the caller's gifts. They are ours to free unless the call is made.
     gifts: Vec<u64>,
 }
 
@@ -90,13 +96,14 @@ impl<'w> LibrarySide<'w> {
             .inspect(|address| self.gifts.push(*address))
     }
 
-    /// In a block of the library's own allocator.
+    /// Copies the bytes, and a NUL, into a new block from the library's own allocator.
     fn copy_of(&self, bytes: &[u8]) -> Result<u64> {
         let library = self.instance.library;
         let block = (library.manifest.allocator.as_ref()).map_or(0, |it| {
             library.call(&it.allocate, &[bytes.len() as u64 + 1])
         });
-        // SAFETY: a new block, with room for a NUL.
+        // SAFETY: the block must have room for the bytes and a NUL, which is the size that the library's allocator was
+        // asked for. Nothing is written if it is null.
         let at = unsafe { At::new(block) };
         if at.is_null() {
             return Err("the library is out of memory".into());
@@ -153,13 +160,14 @@ impl<'w> LibrarySide<'w> {
         if library.functions[*function] == 0 {
             return Err("the library lacks the function that gives its length".into());
         }
-        // SAFETY: the manifest says that it takes these, and the call still holds their handles.
+        // SAFETY: the function must take these words. The library has it, as checked above, and the manifest, which is
+        // trusted, names these arguments for it. Each is a whole number or a handle that the call holds.
         let result = unsafe { call_with_words(library.functions[*function], &words) };
         Ok(number.of(result))
     }
 
-    /// The function that measures a result may convert it, and so free what the call has returned.
-    /// It has no cause to the second time.
+    /// Calls the function that measures the result once before the call itself. Such a function may convert the value,
+    /// and so free the bytes that the call has returned. When it is called again afterwards, it has no cause to.
     pub fn measure_early(&self, signature: &Signature, arguments: Scope) {
         if let Some(Type::Reference(Reference::Loan(Loan {
             length: Some(length @ Amount::Call(..)),
@@ -192,7 +200,8 @@ impl<'w> LibrarySide<'w> {
         Ok(())
     }
 
-    /// The caller keeps the memory. The library's own block only tells whether it is new.
+    /// Sends a number for a block of scratch memory, and whether the block is new. The memory that the caller uses is
+    /// the caller's own. The library's block, zeroed when new, is only marked in its first byte.
     fn send_scratch(&mut self, at: At, to: &mut Vec<u8>) {
         to.push((!at.is_null()).into());
         if !at.is_null() {
@@ -206,7 +215,7 @@ impl<'w> LibrarySide<'w> {
 }
 
 impl Side<'static> for LibrarySide<'_> {
-    /// Equal ones share a copy, which is never freed.
+    /// Buffers with equal bytes share one copy, which is never freed.
     fn retain(&mut self, bytes: &[u8]) -> Result<u64> {
         let retained = &mut self.instance.lock().retained;
         if let Some(address) = retained.get(bytes) {
@@ -217,7 +226,7 @@ impl Side<'static> for LibrarySide<'_> {
                 "a library retains at most {MAX_RETAINED} different buffers, of 64 KiB each"
             ));
         }
-        // SAFETY: a new block, which is large enough.
+        // SAFETY: the block must have room for `bytes`. It is allocated here with more than that, and never freed.
         let at = unsafe {
             At::new(
                 vec![0u128; bytes.len() / 16 + 1]
@@ -238,7 +247,9 @@ impl Side<'static> for LibrarySide<'_> {
         scope: Scope,
         to: &mut Vec<u8>,
     ) -> Result<()> {
-        // SAFETY: the library has returned it as such, and no other call can have changed it since.
+        // SAFETY: `at` is accessed only for a loan or scratch memory, and only if it is not null. Then the library has
+        // just returned it, and the manifest vouches for its length. The call still holds its handles, so no call that
+        // ends the loan can have run since.
         let at = unsafe { At::new(value) };
         match ty {
             Reference::Handle(handle) => to.word(self.token_for(handle, value, scope)?),

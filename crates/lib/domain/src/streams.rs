@@ -1,8 +1,9 @@
-//! Structs that a caller allocates and that a library keeps state in, as zlib's `z_stream`.
+//! *Streams*: structs that a caller allocates and that a library keeps state in, as zlib's `z_stream`.
 //!
-//! Such a library may remember the struct's address, and trusts the pointers that it has put there. So each open
-//! stream has a *home*: a block on the library's side, which is a handle. For a call, the members that both sides use
-//! move from the call's copy into the home, and back. The others never leave the home.
+//! Such a library may remember the struct's address, and trusts the pointers that it has put there, so a new copy for
+//! each call would not do. Each open stream has a *home*: a block on the library's side, which is a handle, and whose
+//! token the caller has in the struct's `state` member. For a call, `call` moves the members that both sides use from
+//! the call's copy into the home, and back. The others never leave the home.
 
 use louver_manifest::{Member, Stream, Struct, Type};
 use louver_marshal::handles::{Leftover, Use};
@@ -94,7 +95,8 @@ impl Argument {
             }
             address
         };
-        // SAFETY: the home has the struct's size, and this call has its handle to itself.
+        // SAFETY: the home must have the struct's size, and no other user. A new one was allocated above with that
+        // size, and only `self` has it. An open one's size was checked above, and this call has its handle to itself.
         let home = unsafe { At::new(address) };
         for (offset, size) in self.shared_members() {
             home.plus(offset).write(self.copy.plus(offset).bytes(size));
@@ -108,7 +110,7 @@ impl Argument {
         self.pointer.set_word(self.copy.address());
         for (offset, size) in self.shared_members() {
             self.copy.plus(offset).write(home.plus(offset).bytes(size));
-            // Some point into this call's buffers, which are about to go.
+            // Some of the members point into this call's buffers, which are about to be freed.
             home.plus(offset).clear(size);
         }
         let (kind, address) = (self.ty.handle.kinds[0], home.address());
@@ -141,21 +143,23 @@ impl Argument {
 }
 
 impl Streams {
-    /// It adds each one that is open to the call's handles.
+    /// Finds the streams among a call's arguments, and adds each one that is open to the call's handles.
     pub fn among(arguments: Scope<'static>, uses: &mut Vec<Use<'static>>) -> Self {
         let all = Vec::from_iter(arguments.members().filter_map(Argument::of));
         uses.extend(all.iter().filter(|it| it.token != 0).map(Argument::used));
         Self(all)
     }
 
-    /// Once the call has its handles, since another thread may be using a home until then.
+    /// Copies each stream into its home, and points its argument there. The call must have taken its handles, since
+    /// another thread may be using a home until then.
     pub fn move_in(&mut self, instance: &Instance, worker: &Worker) -> Result<()> {
         self.0
             .iter_mut()
             .try_for_each(|each| each.move_in(instance, worker))
     }
 
-    /// A stream is open for as long as the library leaves a pointer in its `state`.
+    /// Copies each stream back out of its home. It stays open for as long as the library leaves a pointer in its
+    /// `state`.
     pub fn move_out(self, instance: &Instance, worker: &Worker) -> Result<()> {
         self.0
             .into_iter()

@@ -1,5 +1,8 @@
-//! Gives the library its caller's time zone and locale. libc opens a file for each, so a caller may only name
-//! those that are installed. No other variable of the caller's ever reaches the library.
+//! Gives the library its caller's time zone and locale, which `louver_runtime` sends along with each call.
+//!
+//! The caller is not trusted, and libc opens a file for each of those names. So a caller may only name zones and
+//! locales that are installed, or keep what the launcher had. No other variable of the caller's ever reaches the
+//! library: a call is refused if its caller differs from the launcher in one that the library reads.
 
 use std::cell::Cell;
 use std::collections::{HashMap, HashSet};
@@ -12,7 +15,7 @@ use louver_manifest::Manifest;
 use louver_marshal::wire::{MALFORMED, Reader, Result};
 use louver_sys::locale::{self, CATEGORIES};
 
-/// Of environments, and of locales. Neither is ever freed, since another thread may still be using it.
+/// The most different environments, and locales. Neither is ever freed, since another thread may still be using it.
 const MAX_DIFFERENT: usize = 4096;
 const MAX_TOLD: usize = 1 << 16;
 /// LC_GLOBAL_LOCALE.
@@ -36,12 +39,12 @@ pub struct Told<'a> {
 pub struct Surroundings {
     /// The launcher's environment, which is trusted.
     first: HashSet<&'static [u8]>,
-    /// None until a call has set them.
+    /// The caller's variables that were last adopted. None until the first call.
     variables: Option<Vec<u8>>,
     entries: HashSet<&'static CStr>,
     environments: Vec<&'static [AtomicPtr<c_char>]>,
     process_locale: Vec<u8>,
-    /// The address of libc's object for each.
+    /// The address of libc's object for each locale that has been loaded, by its names.
     locales: HashMap<Vec<u8>, usize>,
 }
 
@@ -72,13 +75,15 @@ fn load_locale(names: &[u8]) -> Result<usize> {
     let mut object: libc::locale_t = ptr::null_mut();
     for ((category, _), name) in CATEGORIES.into_iter().zip(strings(names)) {
         let extended = match locale::is_locale_name(name.to_bytes()) && !name.is_empty() {
-            // SAFETY: the name is a C string, and the object is null or the one that the last round has made.
+            // SAFETY: `name` is a C string. `newlocale` consumes `object`, which is null or the result of the last
+            // round, and which nothing else has.
             true => unsafe { libc::newlocale(1 << category, name.as_ptr(), object) },
             false => ptr::null_mut(),
         };
         if extended.is_null() {
             if !object.is_null() {
-                // SAFETY: a failure has left the object as it was, and no thread has it.
+                // SAFETY: `object` must be a live locale that no thread uses. The last round has made it, a failure
+                // leaves it as it was, and it has not been handed out.
                 unsafe { libc::freelocale(object) };
             }
             return Err(format!(
@@ -174,7 +179,8 @@ impl Surroundings {
                 );
                 self.environments[self.environments.len() - 1]
             });
-        // SAFETY: each string was in the environment already, or is leaked above, and a null pointer follows them.
+        // SAFETY: `replace` needs C strings that are never freed, and then a null pointer, which is pushed above. Each
+        // string is leaked above, or was in the environment already, whose strings libc does not free.
         unsafe { environ::replace(array) };
         // `localtime_r` reads TZ only once by itself.
         tzset();
@@ -203,14 +209,18 @@ impl Surroundings {
             return Ok(object);
         }
         for ((category, _), name) in CATEGORIES.into_iter().zip(strings(told.locale)) {
-            // SAFETY: the name is a C string that `load_locale` has checked, and no other call is under way.
+            // SAFETY: `name` is a C string that `load_locale` has accepted. `setlocale` must not race with a use of the
+            // locale: `is_alone` says that no call by message is under way, and none can start while the instance's
+            // lock, which guards `self`, is held. Direct calls are not counted, but the launcher allows them only for a
+            // library that imports none of the usual functions of the locale.
             unsafe { libc::setlocale(category, name.as_ptr()) };
         }
         self.process_locale = told.locale.into();
         Ok(PROCESS_LOCALE)
     }
 
-    /// Before a call. `is_alone` says that no other is under way, and `in_use` is what this thread was last given.
+    /// Takes on the caller's zone and locale before a call. `is_alone` says that no other call is under way, and
+    /// `in_use` is the locale that this thread was last given.
     pub fn adopt(
         &mut self,
         told: Told,
@@ -223,7 +233,8 @@ impl Surroundings {
         }
         let object = self.locale_for(told, is_alone)?;
         if in_use.replace(Some(object)) != Some(object) {
-            // SAFETY: it is LC_GLOBAL_LOCALE, or an object that is never freed.
+            // SAFETY: the locale must stay valid while this thread uses it. `locale_for` returns LC_GLOBAL_LOCALE, or
+            // an object from `self.locales`, which is never freed.
             unsafe { libc::uselocale(ptr::with_exposed_provenance_mut(object)) };
         }
         Ok(())

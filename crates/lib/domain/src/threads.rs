@@ -1,5 +1,7 @@
-//! Threads that may start and end while another forks. std's take a lock of the whole process at both
-//! moments, which a child could inherit and never get.
+//! Starts the worker threads of an instance, with `pthread_create` and not `std::thread`.
+//!
+//! A worker may start or end while another thread forks. std's threads take a lock of the whole process at both
+//! moments, which the child could inherit in its locked state, and then never get.
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
@@ -9,9 +11,11 @@ const STACK_SIZE: usize = 8 << 20;
 
 /// A panic ends the process, since it cannot leave this function.
 extern "C" fn run<Work: FnOnce()>(work: *mut c_void) -> *mut c_void {
-    // SAFETY: `spawn` has given this box up to this thread.
+    // SAFETY: `work` must come from `Box::into_raw`, and have no other owner. `spawn` has made it so, of this very
+    // type, and leaves it to this thread.
     let work = unsafe { Box::from_raw(work.cast::<Work>()) };
-    // The box is freed afterwards: a slot must look for a fork before it takes a lock of the heap's.
+    // The box is freed only afterwards. In the caller's address space, a new thread must first check whether the
+    // process has forked, since the heap's lock may then be held for good.
     (*work)();
     ptr::null_mut()
 }
@@ -20,8 +24,9 @@ pub(super) fn spawn<Work: FnOnce() + Send + 'static>(work: Work) -> io::Result<(
     let work = Box::into_raw(Box::new(work));
     let (mut thread, mut attributes) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     let attributes = attributes.as_mut_ptr();
-    // SAFETY: glibc's attributes accept these values, and are initialised first. The box goes to the
-    // thread if there is one, and is otherwise still ours.
+    // SAFETY: `attributes` is initialised before its other uses, and destroyed after them. `run::<Work>` takes a box of
+    // this type, which is `Send` and `'static`. The new thread owns the box if there is one. Otherwise the box is still
+    // ours, and is freed here once.
     unsafe {
         libc::pthread_attr_init(attributes);
         libc::pthread_attr_setstacksize(attributes, STACK_SIZE);

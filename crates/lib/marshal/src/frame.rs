@@ -1,4 +1,10 @@
-//! Takes a C call's arguments out of its registers and stack, and makes such calls.
+//! Takes a C call's arguments out of its registers and stack, and makes such calls, for signatures that are known only
+//! from a manifest at run time.
+//!
+//! A `Frame` holds a call's registers, and `Values` holds the same arguments laid out as a struct, which is the form
+//! that `copy` works on. The side that intercepts a call gets a `Frame` from `enter_with_frame!`, and the side that
+//! makes the real call uses `Values::call`. For a function those are the program and the library, and for a callback
+//! the reverse.
 
 use std::arch::naked_asm;
 use std::cell::UnsafeCell;
@@ -24,10 +30,11 @@ pub const FLOATS: usize = offset_of!(Frame, floats);
 pub const STACK: usize = offset_of!(Frame, stack);
 pub const INTEGER_RESULTS: usize = offset_of!(Frame, integer_results);
 pub const FLOAT_RESULTS: usize = offset_of!(Frame, float_results);
-/// With the return address, it keeps the stack aligned.
+/// The stack space that `enter_with_frame!` takes for a `Frame`. With the return address, it is a multiple of 16.
 pub const ROOM: usize = size_of::<Frame>().next_multiple_of(16) + 8;
 
-/// The body of a naked function that calls `$handler(&mut Frame, R11, RAX)`.
+/// The body of a naked function that saves its argument registers in a `Frame`, calls `$handler(&mut Frame, R11, RAX)`,
+/// and returns the results that the handler has left in the frame.
 #[macro_export]
 macro_rules! enter_with_frame {
     ($handler:path) => {
@@ -63,8 +70,11 @@ macro_rules! enter_with_frame {
     };
 }
 
+/// Calls `function` with the frame's arguments, and stores its result registers in the frame.
+///
 /// # Safety
-/// `function` must take such arguments, of which the frame has `stack_words` on its stack.
+/// `function` must be the address of a C function that is safe to call with those arguments. `frame.stack` must point
+/// to `stack_words` readable words, which are passed on the stack.
 #[unsafe(naked)]
 unsafe extern "C" fn call_with_frame(function: u64, frame: &mut Frame, stack_words: usize) {
     naked_asm!(
@@ -79,7 +89,7 @@ unsafe extern "C" fn call_with_frame(function: u64, frame: &mut Frame, stack_wor
         ".irp n, 0, 1, 2, 3, 4, 5, 6, 7",
         "movq xmm\\n, qword ptr [rbx + {floats} + 8 * \\n]",
         ".endr",
-        // For a variadic function, an upper bound of its floats.
+        // A variadic function takes an upper bound of the number of its float arguments in AL.
         "mov eax, 8",
         "call r11",
         "mov [rbx + {integer_results}], rax", "mov [rbx + {integer_results} + 8], rdx",
@@ -93,8 +103,11 @@ unsafe extern "C" fn call_with_frame(function: u64, frame: &mut Frame, stack_wor
     )
 }
 
+/// Calls `function` with `words` as its integer arguments, and returns RAX.
+///
 /// # Safety
-/// `function` must take these words as its arguments.
+/// `function` must be the address of a C function that takes only integers and pointers, returns no struct in memory,
+/// and is safe to call with these values.
 pub unsafe fn call_with_words(function: u64, words: &[u64]) -> u64 {
     let (in_registers, on_stack) = words.split_at(words.len().min(6));
     let mut frame = Frame {
@@ -102,7 +115,8 @@ pub unsafe fn call_with_words(function: u64, words: &[u64]) -> u64 {
         ..Frame::default()
     };
     frame.integers[..in_registers.len()].copy_from_slice(in_registers);
-    // SAFETY: by our caller.
+    // SAFETY: this function's contract says that `function` takes these words. The first six are in the frame, and
+    // `frame.stack` points to the other `on_stack.len()`, which outlive the call.
     unsafe { call_with_frame(function, &mut frame, on_stack.len()) };
     frame.integer_results[0]
 }
@@ -123,7 +137,8 @@ impl<'m> Values<'m> {
     }
 
     fn word(&self, index: usize) -> At {
-        // SAFETY: the parser keeps the arguments, and the result, within MAX_WORDS.
+        // SAFETY: accesses must stay within `words`. The manifest's parser limits the arguments and the result to
+        // MAX_WORDS each, and `words` has room for both. The `UnsafeCell` allows writes through `&self`.
         unsafe { At::new(self.words.get().expose_provenance() as u64) }.plus(8 * index)
     }
 
@@ -143,7 +158,8 @@ impl<'m> Values<'m> {
             self.word(index).set_word(match *place {
                 Place::Integer(register) => frame.integers[register],
                 Place::Float(register) => frame.floats[register],
-                // SAFETY: it is the caller's stack.
+                // SAFETY: the word must be readable. `enter_with_frame!` has pointed `frame.stack` at the stack
+                // arguments of a call that is still under way, and the signature puts one in this slot.
                 Place::Stack(slot) => unsafe { At::new(frame.stack) }.plus(8 * slot).word(),
             });
         }
@@ -155,7 +171,8 @@ impl<'m> Values<'m> {
         };
         widen(ty, self.result());
         let Some(places) = &self.signature.result_places else {
-            // SAFETY: the caller has passed room for it.
+            // SAFETY: the address must have room for the result. For a result that does not fit in registers, the ABI
+            // has the caller pass such an address in the first integer register.
             unsafe { At::new(frame.integers[0]) }.write(self.result().bytes(ty.size()));
             frame.integer_results[0] = frame.integers[0];
             return;
@@ -165,8 +182,11 @@ impl<'m> Values<'m> {
         }
     }
 
+    /// Calls `function` with these arguments, and stores what it returns at `result()`.
+    ///
     /// # Safety
-    /// `function` must have this signature.
+    /// `function` must be the address of a C function that has this signature, and the arguments, with all that they
+    /// point to, must be valid for it.
     pub unsafe fn call(&self, function: u64) {
         let (mut frame, mut stack, mut stack_words) = (Frame::default(), [0; MAX_WORDS], 0);
         frame.integers[0] = self.result().address();
@@ -182,7 +202,8 @@ impl<'m> Values<'m> {
             } = self.word(index).word();
         }
         frame.stack = stack.as_ptr().expose_provenance() as u64;
-        // SAFETY: by our caller.
+        // SAFETY: this function's contract says that `function` takes these arguments, which are now where the ABI puts
+        // them. `frame.stack` points to `stack`, which has at least `stack_words` and outlives the call.
         unsafe { call_with_frame(function, &mut frame, stack_words) };
         for (index, place) in self.signature.result_places.iter().flatten().enumerate() {
             (self.result().plus(8 * index)).set_word(*frame.result_register(*place));
@@ -201,7 +222,7 @@ impl Frame {
     }
 }
 
-/// Some compilers rely on a narrow number filling its register.
+/// Extends a narrow number to its whole word, since some compilers rely on it filling its register.
 fn widen(ty: &Type, at: At) {
     if let Type::Number(number) = ty {
         at.set_word(at.number(number).cast_unsigned());
@@ -213,6 +234,6 @@ pub fn errno() -> i32 {
 }
 
 pub fn set_errno(value: i32) {
-    // SAFETY: it is this thread's own.
+    // SAFETY: `__errno_location` returns the address of this thread's own errno, which is valid while the thread lives.
     unsafe { *libc::__errno_location() = value };
 }

@@ -1,4 +1,12 @@
-//! The library's objects, which its caller knows only by tokens. No pointer is followed here.
+//! The table of *handles*: the library's objects, such as a connection or a statement, that its caller has open.
+//!
+//! The table lives on the library's side. The caller never gets an object's address, only a *token*: a number made of
+//! the handle's kind, its index in the table, and a generation that changes when that index is reused. So a token that
+//! is forged, stale or of the wrong kind is refused before the library runs. No pointer is followed here.
+//!
+//! Handles form trees, as a statement belongs to its connection, and calls on one tree take turns unless the manifest
+//! says otherwise. A call goes through `acquire`, `take_dependents`, the library's function, `settle` and `release`.
+//! Nothing here locks or waits: `louver_domain` does both around this table.
 
 use std::collections::{BTreeSet, HashMap};
 use std::hash::{BuildHasher, RandomState};
@@ -18,11 +26,11 @@ pub type Index = usize;
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
     Live,
-    /// It is an argument of a callback on this thread.
+    /// The object is an argument of a callback on this thread, and its token lasts only for that callback.
     Borrowed(Thread),
     /// A call is freeing it.
     Ending,
-    /// Its slot is still needed, by children that stay or by a call.
+    /// The handle has ended, but its node is still needed, by children that stay or by a call.
     Dead,
     Free,
 }
@@ -35,16 +43,16 @@ struct Node {
     parent: Option<Index>,
     children: BTreeSet<Index>,
     maker: Thread,
-    /// Calls that have it as an argument, and that have it or a descendant.
+    /// How many calls have this handle as an argument, and how many have it or a descendant.
     users: u32,
     users_below: u32,
-    /// Only this thread may use it or a descendant, for so many calls.
+    /// The only thread that may now use this handle or a descendant, and how many of its calls hold it.
     owner: Option<(Thread, u32)>,
     has_loans: bool,
     is_marked: bool,
-    /// Its children that have it to themselves.
+    /// How many of its children are of a kind that `takes_parent`, and so have this handle to themselves.
     takers: u32,
-    /// From before a fork, so that the parent is the one to clean up after it.
+    /// The handle is from before a fork, so the parent process is the one to close it if it is abandoned.
     is_inherited: bool,
 }
 
@@ -55,13 +63,14 @@ pub struct Use<'m> {
     pub ty: &'m Handle,
 }
 
-/// The caller may free the copies that it holds for a handle.
+/// A notice to the caller that it may free its copies of the bytes that a handle has lent. If `is_final`, the handle
+/// has ended. Otherwise it has only changed, which ends just the loans that are `lent`.
 pub struct Release {
     pub token: u64,
     pub is_final: bool,
 }
 
-/// Something that the library must be told to close.
+/// An object whose handle has ended, and that the library must still be told to close.
 pub struct Leftover {
     pub kind: usize,
     pub address: u64,
@@ -133,7 +142,8 @@ impl<'m> Handles<'m> {
         }
     }
 
-    /// Whether it may have gone with its parent or in a fork, so that freeing it is no mistake.
+    /// Whether the call frees a handle that has gone already, and may have gone with its parent or in a fork. Such a
+    /// call is no mistake of the caller's.
     pub fn is_spent(&self, used: Use, thread: Thread) -> bool {
         let kind = (used.token >> 48) as u8 as usize;
         matches!(used.ty.action, Action::Frees { .. })
@@ -145,7 +155,8 @@ impl<'m> Handles<'m> {
             && self.find(used.token, thread).is_none()
     }
 
-    /// The handle that a call must have to itself: the top of those that share unlocked state.
+    /// The handle that a call must have to itself: the topmost of the used one and its ancestors below any that is
+    /// `concurrent`, since those share state that the library does not lock.
     fn lock_of(&self, used: Use) -> Option<Index> {
         let index = index_of(used.token);
         let family = self
@@ -208,7 +219,8 @@ impl<'m> Handles<'m> {
         }
     }
 
-    /// Past a handle that a child has taken, the only way leads through that child.
+    /// Refuses the use of a handle that a child has to itself (`takes_parent`), and of any descendant of that handle
+    /// but through that child.
     fn check_takers(&self, used: Use) -> Result<()> {
         let mut is_through_taker = false;
         for each in self.lineage(index_of(used.token)) {
@@ -273,7 +285,7 @@ impl<'m> Handles<'m> {
         }
     }
 
-    /// Before a call that changes or frees a handle: the children that go with it.
+    /// Before a call that changes or frees a handle, ends the children that go with it. Returns the objects to close.
     pub fn take_dependents(&mut self, used: Use, releases: &mut Vec<Release>) -> Vec<Leftover> {
         let children = &self.nodes[index_of(used.token)].children;
         if !used.is_exclusive() || children.is_empty() {
@@ -286,7 +298,7 @@ impl<'m> Handles<'m> {
         self.take_trees(roots, releases)
     }
 
-    /// Children come before their parents, and each comes once.
+    /// Ends these handles and their descendants. Returns the objects to close, each once, children before parents.
     fn take_trees(&mut self, mut all: Vec<Index>, releases: &mut Vec<Release>) -> Vec<Leftover> {
         let mut visited = 0;
         while let Some(index) = all.get(visited) {
@@ -315,7 +327,8 @@ impl<'m> Handles<'m> {
         leftovers
     }
 
-    /// After the library has returned, and before the reply is made.
+    /// Applies what a call has done to a handle: ends it if it was freed, or its loans if it was changed. It runs after
+    /// the library has returned, and before the reply is made.
     pub fn settle(&mut self, used: Use, is_ok: bool, releases: &mut Vec<Release>) {
         let (index, token) = (index_of(used.token), used.token);
         match used.ty.action {
@@ -449,7 +462,8 @@ impl<'m> Handles<'m> {
         self.token(index)
     }
 
-    /// What a thread must close itself, since it may hold a lock. Without one, all that is left.
+    /// Ends the handles that a caller has left open, and returns the objects to close. With a `thread`, it takes only
+    /// the children that this thread has made, which it must close itself since they may hold a lock.
     pub fn take_abandoned(&mut self, thread: Option<Thread>) -> Vec<Leftover> {
         let is_due = |index: &Index| {
             let node = &self.nodes[*index];
@@ -465,7 +479,7 @@ impl<'m> Handles<'m> {
         self.take_trees(roots, &mut Vec::new())
     }
 
-    /// In the child of a fork. What it has inherited is still the parent's to close.
+    /// Runs in the child of a fork. The handles that it has inherited are still the parent process's to close.
     pub fn after_fork(&mut self) {
         for index in 0..self.nodes.len() {
             self.nodes[index].is_inherited = true;

@@ -1,4 +1,8 @@
-//! This side's own memory, as a manifest describes it.
+//! Reads and writes this side's own memory, the program's or the library's, as a manifest's types describe it.
+//!
+//! `At` is a raw address, `Scope` is a struct or a list of arguments at such an address, and `Arena` owns the callee's
+//! copies of a call's buffers. Only making an `At` is `unsafe`. Its methods check nothing, so the code that calls them
+//! must keep to the types and lengths that the manifest gives.
 
 use std::ffi::CStr;
 use std::{fmt, ptr, slice};
@@ -13,8 +17,9 @@ pub struct At(usize);
 
 impl At {
     /// # Safety
-    /// Unless it is null, it must be valid for every access that is made through it, or through
-    /// a pointer that is read from it. All the methods rely on this.
+    /// `address` must be valid for every read and write that is made through the result, through an `At` that `plus`
+    /// derives from it, or through a pointer that `follow` reads from it, for as long as any of those is used. It may
+    /// be null only if nothing is accessed through it. All the methods rely on this, and check nothing.
     pub unsafe fn new(address: u64) -> Self {
         Self(address as usize)
     }
@@ -39,27 +44,30 @@ impl At {
         if count == 0 {
             return &[];
         }
-        // SAFETY: by `new`. Callers copy the bytes at once.
+        // SAFETY: `count` bytes must be readable here, which `new`'s contract promises. Nothing bounds the slice's
+        // lifetime, so callers must be done with it before the memory is changed or freed.
         unsafe { slice::from_raw_parts(self.raw(), count) }
     }
 
     pub fn string<'a>(self) -> &'a [u8] {
-        // SAFETY: as for `bytes`.
+        // SAFETY: the bytes up to a NUL must be readable here, which `new`'s contract promises. Nothing bounds the
+        // slice's lifetime, so callers must be done with it before the memory is changed or freed.
         unsafe { CStr::from_ptr(self.raw().cast()) }.to_bytes()
     }
 
     pub fn write(self, bytes: &[u8]) {
-        // SAFETY: by `new`.
+        // SAFETY: `bytes.len()` bytes must be writable here, which `new`'s contract promises. `copy` allows the two
+        // ranges to overlap.
         unsafe { ptr::copy(bytes.as_ptr(), self.raw(), bytes.len()) }
     }
 
     pub fn clear(self, count: usize) {
-        // SAFETY: `new`'s contract makes the address valid for writes.
+        // SAFETY: `count` bytes must be writable here, which `new`'s contract promises.
         unsafe { self.raw().write_bytes(0, count) }
     }
 
     pub fn word(self) -> u64 {
-        // SAFETY: by `new`.
+        // SAFETY: eight bytes must be readable here, which `new`'s contract promises. The read needs no alignment.
         unsafe { self.raw().cast::<u64>().read_unaligned() }
     }
 
@@ -89,7 +97,7 @@ impl fmt::Display for Misfit<'_> {
     }
 }
 
-/// A struct, or the arguments of a call.
+/// A struct, or the arguments of a call, in memory. A length that names another member is looked up in it.
 #[derive(Clone, Copy)]
 pub struct Scope<'m> {
     pub record: &'m Record,
@@ -106,7 +114,7 @@ impl<'m> Scope<'m> {
         (self.record.order.iter()).map(move |index| self.member(*index))
     }
 
-    /// The first number that the record does not allow.
+    /// The first member that is a number with a value that the manifest does not allow.
     pub fn misfit(self) -> Option<Misfit<'m>> {
         self.members().find_map(|(member, at)| match &member.ty {
             Type::Number(number) if !number.is_free() && !number.allows(at.number(number)) => {
@@ -160,7 +168,7 @@ pub struct Arena {
 }
 
 impl Arena {
-    /// Zeroed, and with a NUL beyond the end.
+    /// Returns `size` zeroed bytes with a NUL after them, which last until the arena is dropped.
     pub fn allocate(&mut self, size: usize) -> Result<At> {
         const BOOKKEEPING: usize = 128;
         self.spent += size + BOOKKEEPING;

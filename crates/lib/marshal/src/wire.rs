@@ -1,11 +1,15 @@
-//! The bytes of a message. Both ends come from one build, so they have no version.
+//! The bytes of a message between a program and a protected library: `Put` appends them, and `Reader` takes them apart.
+//! A message is a tag and then bytes, little-endian 64-bit *words*, and *runs*, which are a length and so many bytes.
+//!
+//! The sender may be hostile, so a `Reader` fails on a message that is too short. Both ends come from one build, so
+//! messages have no version.
 
 use std::fmt::Display;
 
 /// Why a call cannot go on.
 pub type Result<T> = std::result::Result<T, String>;
 
-/// Of the buffers of one call, and of one message.
+/// The most bytes in all the buffers of one call, and in one message.
 pub const MAX_BYTES: usize = 1 << 30;
 pub const TOO_LARGE: &str = "a call may carry at most 1 GiB";
 pub const MALFORMED: &str = "the other side has sent a malformed message";
@@ -17,7 +21,8 @@ pub mod tag {
     pub const RETURN: u8 = 3;
     pub const REFUSAL: u8 = 4;
     pub const FORK: u8 = 5;
-    /// The rest are for a domain in its caller's address space. This one is for another library, whose number follows.
+    /// This tag and those below are only for a library in its caller's address space. `RELAY` asks the program to carry
+    /// the message to another library, whose number follows.
     pub const RELAY: u8 = 6;
     pub const THREAD: u8 = 7;
     pub const FORKED: u8 = 8;
@@ -31,9 +36,9 @@ pub fn about<E: Display>(name: &str) -> impl FnOnce(E) -> String {
 
 pub trait Put {
     fn word(&mut self, value: u64);
-    /// With its length.
+    /// Appends the length of `bytes`, and then the bytes.
     fn run(&mut self, bytes: &[u8]);
-    /// The same, of the bytes that `fill` adds.
+    /// As `run`, for the bytes that `fill` appends.
     fn run_of(&mut self, fill: impl FnOnce(&mut Self));
     fn restart(&mut self, tag: u8);
 }
@@ -88,7 +93,7 @@ impl<'a> Reader<'a> {
         self.bytes(length as usize)
     }
 
-    /// The element that the next byte numbers.
+    /// Reads a byte, and returns the element of `all` that has this index.
     pub fn choice<'t, T>(&mut self, all: &'t [T]) -> Result<&'t T> {
         let index = usize::from(self.byte()?);
         all.get(index).ok_or_else(|| MALFORMED.into())

@@ -1,7 +1,9 @@
-//! Brings back what a callee has changed in its copies of the caller's buffers, and nothing else.
+//! The part of `Copier` that brings back what a callee has changed in its copies of the caller's buffers, and nothing
+//! else.
 //!
-//! An `out` buffer's copy starts as the caller's buffer is, and is compared with that afterwards. So bytes that
-//! the callee does not write stay as they were, as after a call that fails.
+//! The callee's copy of an `out` buffer starts as the caller's buffer is, and is compared with that afterwards. So
+//! bytes that the callee does not write stay as they were, as a caller expects after a call that fails. The exception
+//! is a callback into a program that may be hostile, which must not see what the library's buffer held: see `baseline`.
 
 use std::hash::{BuildHasher, RandomState};
 
@@ -27,7 +29,8 @@ pub(super) struct Awaited<'m> {
     scope: Scope<'m>,
     at: At,
     count: usize,
-    /// On the callee's side, its copy as the call began. None there if it has started as zeros, and so shows no changes.
+    /// On the callee's side, its copy as the call began. It is None there if the copy has started as zeros, against
+    /// which no change shows.
     before: Option<Box<[u8]>>,
 }
 
@@ -36,7 +39,8 @@ fn is_plain(ty: &Type) -> bool {
     matches!(ty, Type::Number(number) if number.is_free() && !number.measures_loan)
 }
 
-/// What the caller has in one element of an `out` buffer, as far as the callee may have it.
+/// Sends what the caller has in one element of an `out` buffer. Of a pointer or a loan's length, which the callee must
+/// not have, it sends only whether that is zero.
 pub(super) fn send_old(ty: &Type, at: At, to: &mut Vec<u8>) {
     match ty {
         Type::Struct(definition) => (definition.variants[0].members.iter())
@@ -68,7 +72,7 @@ fn has_changed(ty: &Type, before: &[u8], now: &[u8]) -> bool {
     }
 }
 
-/// From the first element that differs to the last, in bytes.
+/// The range of bytes from the first element that differs to the last.
 fn changed_range(before: &[u8], now: &[u8], element_size: usize) -> std::ops::Range<usize> {
     const BLOCK: usize = 256;
     let blocks = || before.chunks(BLOCK).zip(now.chunks(BLOCK));
@@ -227,7 +231,7 @@ impl<'m, S: Side<'m>> Copier<'m, S> {
         to: &mut Vec<u8>,
     ) -> Result<()> {
         match ty {
-            // One that comes back has one variant.
+            // The manifest's parser allows only one variant in a struct that comes back.
             Type::Struct(definition) => {
                 let scope = Scope {
                     record: &definition.variants[0],
@@ -297,7 +301,7 @@ impl<'m, S: Side<'m>> Copier<'m, S> {
         let (number, offset) = (from.word()?, from.word()? as usize);
         let span = self.spans.as_ref().and_then(|all| all.get(number as usize));
         match span {
-            // It could leave the length beside the pointer as it was, and so stretch the buffer.
+            // The callee could leave the length beside the pointer as it was, and so stretch the buffer.
             _ if self.is_callee_hostile => {
                 return Err("a caller that may mean harm cannot move this pointer".into());
             }

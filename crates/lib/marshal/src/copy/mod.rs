@@ -1,7 +1,11 @@
-//! Copies a call's arguments one way, and what it has made of them the other.
+//! Copies a call's arguments from caller to callee, and its results back, by walking the manifest's types.
 //!
-//! A buffer's length never crosses by itself. The callee takes it from its own copy of the
-//! arguments, so the two cannot disagree.
+//! Each side has a `Copier` for the call. The caller's runs `send_call` and then `receive_reply`, and the callee's runs
+//! `receive_call` and then `send_reply`. The callee is the library, or the program in a callback. Pointers that are not
+//! simply copied, such as handles and callbacks, are left to each side's implementation of `Side`.
+//!
+//! The receiver does not trust the message. A buffer's length never crosses by itself: the callee takes it from its own
+//! copy of the arguments, so the length that it is told and the size of its buffer cannot disagree.
 
 mod changes;
 
@@ -12,7 +16,8 @@ use crate::memory::{Arena, At, Scope};
 use crate::wire::{MALFORMED, Put, Reader, Result, about};
 use changes::Awaited;
 
-/// What the program and the library do differently.
+/// What the program and the library do differently: how each sends and receives a `Reference`, which is a pointer that
+/// has another value on each side.
 pub trait Side<'m> {
     fn send(
         &mut self,
@@ -22,11 +27,11 @@ pub trait Side<'m> {
         to: &mut Vec<u8>,
     ) -> Result<()>;
     fn receive(&mut self, ty: &'m Reference, scope: Scope<'m>, from: &mut Reader) -> Result<u64>;
-    /// Gives the address of a copy that outlives the call.
+    /// Returns the address of a copy of `bytes` that outlives the call. Only the library's side makes one.
     fn retain(&mut self, _bytes: &[u8]) -> Result<u64> {
         Err(MALFORMED.into())
     }
-    /// Before it follows an argument's pointers.
+    /// Is told of each argument before its pointers are followed, so that a fault can be blamed on it.
     fn note(&mut self, _argument: &'m Member) {}
 }
 
@@ -41,7 +46,7 @@ pub struct Copier<'m, S> {
     spans: Option<Vec<(At, usize)>>,
     arena: Arena,
     is_reply: bool,
-    /// The callee is a caller that may mean harm, so it must not see what its `out` buffers held.
+    /// This is a callback into a program that may mean harm, which must not see what the library's `out` buffers held.
     is_callee_hostile: bool,
 }
 
@@ -77,7 +82,7 @@ impl<'m, S: Side<'m>> Copier<'m, S> {
         }
     }
 
-    /// A stream's member that only the library fills, such as zlib's `msg`.
+    /// Whether this is a stream's member that only the library fills, such as zlib's `msg`, on its way to the library.
     fn is_callees_to_fill(&self, ty: &Type) -> bool {
         !self.is_reply
             && matches!(ty, Type::Reference(Reference::Loan(loan)) if loan.life != Life::Given)
@@ -118,7 +123,7 @@ impl<'m, S: Side<'m>> Copier<'m, S> {
         match ty {
             _ if self.is_callees_to_fill(ty) => changes::send_old(ty, at, to),
             Type::Number(_) | Type::Array(..) => to.extend_from_slice(at.bytes(ty.size())),
-            // Member by member, so that its padding stays behind.
+            // A struct crosses member by member, so that whatever is in its padding stays behind.
             Type::Struct(definition) => {
                 let mut variants =
                     (definition.variants.iter()).map(|record| Scope { record, base: at });

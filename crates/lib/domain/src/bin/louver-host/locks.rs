@@ -1,4 +1,9 @@
-//! Tells the broker of each robust mutex in a shared file, before a thread first locks it.
+//! Replaces libc's functions that map files and lock mutexes, so that a library's robust mutexes are released when the
+//! program dies.
+//!
+//! The kernel would do that from each thread's robust list, but gets no such list from a domain. The *broker*, the
+//! process that makes the library's system calls on files, outlives the program and does it instead. So this module has
+//! the broker map each shared, writable file too, and tells it of each robust mutex before a thread first locks that.
 
 use std::cell::RefCell;
 use std::ffi::{c_int, c_void};
@@ -10,14 +15,15 @@ use louver_crossing::keys::request;
 
 use crate::libcs;
 
-/// Words of glibc's mutex, whose layout is part of its ABI.
+/// Indices of 32-bit words in glibc's mutex, whose layout is part of its ABI, and a bit of the word `KIND`.
 const OWNER: usize = 2;
 const KIND: usize = 4;
 const ROBUST: u32 = 16;
 
 /// The start of each mapping that the broker has too.
 static SHARED: Mutex<Vec<usize>> = Mutex::new(Vec::new());
-/// It changes when an address or a thread's id may have come to mean another.
+/// Counts the forks and new shared mappings, after which an address or a thread's id may mean another. A thread that
+/// sees it change tells the broker of its mutexes anew.
 static ERA: AtomicU64 = AtomicU64::new(1);
 
 #[derive(Default)]
@@ -32,7 +38,8 @@ thread_local! {
 }
 
 fn tell(request: u64, words: [usize; 4]) -> bool {
-    // SAFETY: the monitor takes them as numbers. A failure must not show in the library's errno.
+    // SAFETY: the broker takes the words of these requests as numbers, and writes nothing through them. The pointer is
+    // to this thread's own errno, which is put back so that a failure does not show to the library.
     unsafe {
         let errno = *libc::__errno_location();
         let result = syscall(request as i64, words[0], words[1], words[2], words[3]);
@@ -51,20 +58,25 @@ pub extern "C" fn start_era() {
     ERA.fetch_add(1, Ordering::SeqCst);
 }
 
-/// What libc takes for this thread's id, which the kernel would not give.
+/// The id that libc writes into a mutex as its owner on this thread. The kernel would give another: that of the
+/// program's thread which is lent to this one.
 fn own_id() -> u32 {
     let mut mutex = libc::PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP;
-    // SAFETY: nobody else has it, and it needs no destroying.
+    // SAFETY: the mutex is initialised, and no other thread has it, so locking it returns at once. `OWNER` is an
+    // aligned word within it. It is not robust, so libc keeps no pointer to it, and it may go while it is locked.
     unsafe {
         pthread_mutex_lock(&raw mut mutex);
         (&raw const mutex).cast::<u32>().add(OWNER).read_volatile()
     }
 }
 
+/// If the mutex is robust, tells the broker that this thread may come to hold it.
+///
 /// # Safety
-/// It must be a mutex.
+/// `mutex` must point to an initialised mutex.
 unsafe fn watch(mutex: *mut pthread_mutex_t) {
-    // SAFETY: by our caller. That word does not change.
+    // SAFETY: this function's contract says that this is a mutex, in which `KIND` is an aligned word. Locking and
+    // unlocking a robust mutex do not change that word.
     if unsafe { mutex.cast::<u32>().add(KIND).read() } & ROBUST == 0 {
         return;
     }
@@ -84,10 +96,12 @@ unsafe fn watch(mutex: *mut pthread_mutex_t) {
 macro_rules! watch_before {
     ($name:ident($($argument:ident: $type:ty),*)) => {
         /// # Safety
-        /// As for libc's.
+        /// As for libc's function of this name: `mutex` must point to an initialised mutex, and a `time` must be
+        /// readable.
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name(mutex: *mut pthread_mutex_t, $($argument: $type),*) -> c_int {
-            // SAFETY: by our caller.
+            // SAFETY: this function's contract says that `mutex` is initialised, which is all that `watch` needs.
+            // `libcs!` is given the type of libc's function, which has the same contract and gets the same arguments.
             unsafe {
                 watch(mutex);
                 libcs!($name: fn(*mut pthread_mutex_t, $($type),*) -> c_int)(mutex, $($argument),*)
@@ -102,7 +116,7 @@ watch_before!(pthread_mutex_timedlock(time: *const timespec));
 watch_before!(pthread_mutex_clocklock(clock: c_int, time: *const timespec));
 
 /// # Safety
-/// As for libc's.
+/// As for libc's `mmap`: with MAP_FIXED, the range must hold nothing that is still in use.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn mmap(
     start: usize,
@@ -112,7 +126,8 @@ unsafe extern "C" fn mmap(
     file: c_int,
     offset: usize,
 ) -> *mut c_void {
-    // SAFETY: by our caller.
+    // SAFETY: the arguments go to the system call unchanged, and this function's contract says that the mapping
+    // replaces nothing in use.
     let start =
         unsafe { syscall(libc::SYS_mmap, start, length, access, flags, file, offset) } as usize;
     let is_shared = flags & (libc::MAP_SHARED | libc::MAP_ANONYMOUS) == libc::MAP_SHARED
@@ -131,7 +146,7 @@ unsafe extern "C" fn mmap(
 }
 
 /// # Safety
-/// As for libc's.
+/// As for libc's `mmap64`: with MAP_FIXED, the range must hold nothing that is still in use.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn mmap64(
     start: usize,
@@ -141,12 +156,12 @@ unsafe extern "C" fn mmap64(
     file: c_int,
     offset: usize,
 ) -> *mut c_void {
-    // SAFETY: by our caller.
+    // SAFETY: `mmap` gets the same arguments, and has the same contract: the mapping replaces nothing in use.
     unsafe { mmap(start, length, access, flags, file, offset) }
 }
 
 /// # Safety
-/// As for libc's.
+/// As for libc's `munmap`: nothing in the range may be used afterwards.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn munmap(start: usize, length: usize) -> c_int {
     if let Ok(mut all) = SHARED.lock() {
@@ -156,6 +171,6 @@ unsafe extern "C" fn munmap(start: usize, length: usize) -> c_int {
             tell(request::UNSHARE, [start, length, 0, 0]);
         }
     }
-    // SAFETY: by our caller.
+    // SAFETY: this function's contract says that nothing in the range is used afterwards.
     unsafe { syscall(libc::SYS_munmap, start, length) as c_int }
 }
