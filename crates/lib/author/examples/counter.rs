@@ -1,4 +1,5 @@
-//! A counter that its caller cannot turn back, and that refuses to count unprotected.
+//! An example of a library that holds its own manifest: a counter that its caller cannot turn back. Unless it runs
+//! under `louver lib run`, it refuses to count, and returns -1.
 #![allow(unsafe_code)]
 
 use std::sync::atomic::{AtomicI64, Ordering};

@@ -1,4 +1,6 @@
-//! For a `cdylib` that is written to be protected by Louver. It runs without Louver too.
+//! For the author of a Rust `cdylib` that is written to be protected by `louver lib run`. Its one macro embeds the
+//! library's *manifest*, which describes its functions to Louver, and lets the library tell whether it is protected.
+//! The library runs without Louver too. `include/louver.h` does the same for C, and `examples/counter.rs` uses it.
 
 /// Embeds the manifest, so that `--protect` takes the library's own path. It also defines
 /// `fn back_end() -> Option<&'static CStr>`, which is None if the library is not protected.
@@ -20,7 +22,8 @@ macro_rules! manifest {
         #[allow(dead_code)]
         fn back_end() -> Option<&'static ::core::ffi::CStr> {
             let name = LOUVER_BACK_END.load(::core::sync::atomic::Ordering::Relaxed);
-            // SAFETY: only Louver sets it, and to a string that stays.
+            // SAFETY: `name` must be a C string that is never freed. It is not null, so Louver has set it, as it loaded
+            // the library, and Louver sets it only to such a string.
             (!name.is_null()).then(|| unsafe { ::core::ffi::CStr::from_ptr(name) })
         }
     };

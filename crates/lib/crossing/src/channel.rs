@@ -1,5 +1,12 @@
-//! Shared memory in which a thread of the program and a thread of the library take turns.
-//! The other side may write anything there at any time, so a message is copied out before it is read.
+//! A *channel*: 64 KiB of shared memory in which a thread of the program and a thread of the library take turns to
+//! write messages. A longer message crosses in parts.
+//!
+//! Between processes the memory is a sealed memfd, and a party waits for its turn by spinning and then on a futex. If
+//! the library is in the caller's address space, one thread plays both parties: where it would wait, it goes through
+//! the *gate*, the code that switches between the program's rights and the library's.
+//!
+//! Neither party trusts the other, which may write anything there at any time. So a length is checked after it is read,
+//! and a message is copied out before it is parsed.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::{self, NonNull};
@@ -46,7 +53,7 @@ pub enum Party {
 struct Header {
     turn: AtomicU32,
     length: AtomicU32,
-    /// Where each party has last waited.
+    /// The processor on which each party has last waited.
     processors: [AtomicU32; 2],
 }
 
@@ -54,17 +61,19 @@ struct Header {
 pub struct Closed;
 
 fn processor() -> u32 {
-    // SAFETY: it takes no argument.
+    // SAFETY: `sched_getcpu` takes no argument, and has no precondition.
     unsafe { libc::sched_getcpu() }.cast_unsigned()
 }
 
-/// Asked now and then during a wait. Without one, a wait needs no timer.
+/// Tells whether the other party is still there. It is asked now and then during a wait, which otherwise needs no
+/// timer.
 pub type Liveness<'a> = Option<&'a dyn Fn() -> bool>;
 
-/// A child of a fork lacks the mapping of one between processes, and must forget this.
+/// A child of a fork lacks the mapping of a channel between processes, and must `mem::forget` it rather than drop it.
 pub struct Channel(NonNull<Header>, Option<Keyed>);
 
-/// In one address space one thread plays both parties, and goes through a gate where it would wait.
+/// Where a channel within one address space leads: the library's domain, and the *slot* there, which is the stack and
+/// TLS on which the library's side runs.
 #[derive(Clone, Copy)]
 pub struct Keyed {
     pub domain: usize,
@@ -80,7 +89,8 @@ impl Keyed {
             (self.suspend)(self.slot);
             return Ok(());
         }
-        // SAFETY: by `in_slot`.
+        // SAFETY: `through` needs the domain to be set up, which the caller of `in_slot`, the only maker of a `Keyed`,
+        // has promised. This resumes a slot, which the program may do.
         match unsafe { switch::through(self.domain, gate::RESUME, self.slot) } {
             outcome::DONE | outcome::DECLINED => Ok(()),
             _ => Err(Closed),
@@ -89,15 +99,17 @@ impl Keyed {
 
     fn regain_rights(self) {
         if matches!(self.owner, Party::Program) {
-            // SAFETY: by `in_slot`.
+            // SAFETY: `regain_rights` needs the domain to be set up, which the caller of `in_slot` has promised. It is
+            // for the program's side, as checked above.
             unsafe { switch::regain_rights(self.domain) };
         }
     }
 }
 
-// SAFETY: it is memory that another process writes to anyway.
+// SAFETY: the pointer is to a mapping of the whole process, which any thread may use or unmap.
 unsafe impl Send for Channel {}
-// SAFETY: as above.
+// SAFETY: the header is all atomics. The data is only copied as plain bytes, within bounds and never through a
+// reference, since the other party may write there at any time anyway.
 unsafe impl Sync for Channel {}
 
 impl Channel {
@@ -116,20 +128,25 @@ impl Channel {
             return Err(io::ErrorKind::InvalidData.into());
         }
         let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: a new mapping, of a file that cannot shrink.
+        // SAFETY: the kernel chooses the address, so nothing is replaced. The file has SIZE bytes and is sealed against
+        // shrinking, as checked above, so the other party cannot make an access fault.
         let address =
             unsafe { mm::mmap(ptr::null_mut(), SIZE, access, MapFlags::SHARED, file, 0) }?;
         let channel = Self(
             NonNull::new(address.cast()).ok_or(io::ErrorKind::InvalidData)?,
             None,
         );
-        // SAFETY: it is our own mapping.
+        // SAFETY: the range is the mapping just made, and the advice changes nothing in this process. A child of a fork
+        // lacks the mapping, and must forget the channel.
         unsafe { mm::madvise(address, SIZE, Advice::LinuxDontFork) }?;
         Ok(channel)
     }
 
+    /// The channel of a slot of a domain in this address space. Only the library's side calls `suspend`.
+    ///
     /// # Safety
-    /// The monitor must have set the domain up, and `owner` must be the side that runs this. Only the library's calls `suspend`.
+    /// The monitor must have set the domain up, which maps its gate and channels. `owner` must be the side that runs
+    /// this.
     pub unsafe fn in_slot(domain: usize, slot: usize, owner: Party, suspend: fn(usize)) -> Self {
         let slot = slot % keys::MAX_SLOTS;
         let address = (keys::slice(domain) + keys::CHANNELS) as usize + slot * SIZE;
@@ -151,7 +168,8 @@ impl Channel {
 
     /// For the program, after a failure: whether the slot is only taken, by a direct call.
     pub fn is_taken(&self) -> bool {
-        // SAFETY: by `in_slot`.
+        // SAFETY: `through` needs the domain to be set up, which the caller of `in_slot` has promised. This resumes a
+        // slot, which the program may do.
         (self.1).is_some_and(
             |it| unsafe { switch::through(it.domain, gate::RESUME, it.slot) } == outcome::BUSY,
         )
@@ -179,7 +197,8 @@ impl Channel {
     }
 
     fn header(&self) -> &Header {
-        // SAFETY: it is mapped for as long as `self` lives, and holds only atomics.
+        // SAFETY: the pointer is to the page-aligned start of the channel, which is mapped for as long as `self` lives.
+        // A `Header` holds only atomics, so the other party's writes cannot make it invalid.
         unsafe { self.0.as_ref() }
     }
 
@@ -251,7 +270,8 @@ impl Channel {
         self.1.inspect(|keyed| keyed.regain_rights());
         loop {
             let (part, rest) = message.split_at(message.len().min(ROOM));
-            // SAFETY: the part fits the mapping.
+            // SAFETY: `part` has at most ROOM bytes, which is what the channel has after its header. It is this side's
+            // own memory, so the two do not overlap.
             unsafe { ptr::copy_nonoverlapping(part.as_ptr(), self.data(), part.len()) };
             if rest.is_empty() {
                 return self.pass(me, part.len() as u32);
@@ -277,7 +297,9 @@ impl Channel {
                 return Err(Closed);
             }
             message.reserve(length);
-            // SAFETY: both have room for `length` bytes, and any bytes are valid.
+            // SAFETY: `length` is at most ROOM, so the source lies within the channel, and `reserve` has made room for
+            // it in the vector. The copy initialises the bytes that `set_len` adds. The other party may change them
+            // meanwhile, but any bytes are valid.
             unsafe {
                 ptr::copy_nonoverlapping(
                     self.data(),
@@ -311,13 +333,15 @@ impl Drop for Channel {
         self.1.inspect(|keyed| keyed.regain_rights());
         self.close();
         if let Some(keyed) = self.1 {
-            // The slot's thread needs this one to end on.
+            // The slot's thread runs only while one of the program's is lent to it, so this one resumes it until it
+            // ends.
             while matches!(keyed.owner, Party::Program) && keyed.let_other_run().is_ok() {
                 thread::sleep(SPIN);
             }
             return;
         }
-        // SAFETY: nothing refers to the mapping any more.
+        // SAFETY: this is the mapping that `open` has made, since a slot's channel has returned above. Every reference
+        // into it borrows `self`, so none is left.
         let _ = unsafe { mm::munmap(self.0.as_ptr().cast(), SIZE) };
     }
 }

@@ -1,4 +1,9 @@
-//! The socket that hands a program a channel for each thread.
+//! The Unix socket by which a program reaches a library's helper process. Under the `process` back end the runtime asks
+//! on it for a channel (shared memory for calls) for each thread, and gets a descriptor in answer. Under the others,
+//! the monitor connects to it to reach the library's broker.
+//!
+//! The socket is abstract, so any process can connect to it, or take its name first. The helper therefore asks for a
+//! password, and the caller checks which user is listening.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -10,9 +15,9 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Address {
-    /// Of an abstract socket, which any process can reach.
+    /// The name of an abstract socket, which any process can reach.
     pub name: String,
-    /// Only a process that sees the stub has it.
+    /// What a caller must send first. It is in the library's stub, which only the processes of this launch can see.
     pub password: [u8; 16],
     pub owner: u32,
 }
@@ -79,7 +84,7 @@ pub fn receive(socket: impl AsFd) -> io::Result<(Vec<u8>, Option<OwnedFd>)> {
     }
 }
 
-/// An answer is a descriptor, or else the reason why there is none.
+/// Answers a request with a descriptor, or else with the reason why there is none.
 pub fn answer(socket: impl AsFd, file: io::Result<OwnedFd>) -> io::Result<()> {
     match file {
         Ok(file) => send(socket, b"+", Some(file.as_fd())),

@@ -1,4 +1,8 @@
-//! Which functions a gate may call by itself. A stub has their gates first, in this order.
+//! Picks a library's *direct* functions: those that take and give only plain numbers in registers. Such a call has
+//! nothing to copy or check, so the gate into a library in the caller's address space can make it without a message.
+//!
+//! The launcher puts these functions first in the stub, and the library's side makes a table of them for the gate. Both
+//! use the order of `functions`, so that one number means the same function to both.
 
 use louver_manifest::{Body, Manifest, Place, Signature, Type};
 
@@ -33,7 +37,7 @@ fn masks_of(signature: &Signature) -> Option<Masks> {
     }
 }
 
-/// Each with its place in the manifest.
+/// The direct functions, each as its index in the manifest and the masks of its result.
 pub fn functions(manifest: &Manifest) -> impl Iterator<Item = (usize, Masks)> {
     // Such a call can neither be suspended for a callback, nor wait for its turn.
     let may_be_direct = manifest.callbacks.is_empty() && !manifest.serial;

@@ -1,5 +1,6 @@
-//! This process's environment, read and replaced without libc's `setenv`, which frees the array that another
-//! thread may be reading.
+//! This process's environment, read and replaced without libc's `setenv`, which frees the array that another thread may
+//! be reading. The runtime reads the caller's variables for each call, and the library's side replaces its own to take
+//! on the caller's time zone and locale.
 
 use std::ffi::{CStr, c_char};
 use std::sync::atomic::{AtomicPtr, Ordering};
@@ -15,8 +16,9 @@ pub const SEARCH_PATHS: [&str; 2] = ["TZDIR", "LOCPATH"];
 /// Each `NAME=VALUE` whose first byte passes the test, which saves measuring the others.
 pub fn entries(is_wanted: impl Fn(u8) -> bool) -> impl Iterator<Item = &'static CStr> {
     let array = environ.load(Ordering::Acquire);
-    // SAFETY: the array ends in a null pointer, and holds C strings. As for `getenv`, it is up to whoever changes the
-    // environment not to do so under another thread.
+    // SAFETY: `environ` is null, or an array of C strings that ends in a null pointer, and the iterator stops at either
+    // null. The array and strings must also stay while they are in use. As for `getenv`, it is up to whoever changes
+    // the environment not to do so under another thread.
     unsafe {
         (0..)
             .take_while(move |_| !array.is_null())
@@ -36,8 +38,10 @@ pub fn split(entry: &[u8]) -> (&[u8], &[u8]) {
     )
 }
 
+/// Makes `array` the environment, and leaves the old one for any thread that is still reading it.
+///
 /// # Safety
-/// The array must hold the addresses of C strings that are never freed, and then 0.
+/// The array must hold the addresses of C strings that are never freed, and then a null pointer.
 pub unsafe fn replace(array: &'static [AtomicPtr<c_char>]) {
     environ.store(array.as_ptr().cast_mut().cast(), Ordering::Release);
 }

@@ -1,29 +1,39 @@
-//! What the program, a domain and the monitor agree on, under pku and in a cell. docs/lib/pku.md has the design.
+//! The addresses, structures and numbers that a program, its libraries and their monitor agree on, under the back ends
+//! that keep a library in its caller's address space: `pku`, and the two that run the program in a *cell*, which is a
+//! VM without a kernel. docs/lib/pku.md has the design.
+//!
+//! - A *domain* is one library with a libc of its own, in a *slice* of addresses that the program cannot reach.
+//! - Its *gate* is the page of code that switches a thread between the program's rights and the domain's.
+//! - A *slot* is a stack and TLS in the domain, on which a thread of the program runs while it is inside.
+//! - The *door* says whether a thread may enter, and the *books* hold what else the gate and the monitor need.
+//! - The *monitor* supervises the program, and sets each domain up.
+//! - A *broker* is the process that makes a domain's system calls on files.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
-/// As many as protection keys allow. A cell can have more.
+/// As many domains as protection keys allow. A cell can have more.
 pub const KEYED_DOMAINS: usize = 7;
 pub const MAX_DOMAINS: usize = 64;
 pub const MAX_SLOTS: usize = 4096;
 const SLICE: u64 = 1 << 41;
-/// Of the domains that only a cell can have. Their slices follow the region.
+/// The size of the slice of each domain that only a cell can have. Those slices follow `REGION`.
 pub const SMALL_SLICE: u64 = 1 << 38;
-/// pku's monitor's slice, and then each domain's. The kernel puts nothing here by itself.
+/// The slice of pku's monitor, and then that of each domain. The kernel puts nothing here by itself.
 pub const REGION: Range<u64> = 0x3000 << 32..0x4000 << 32;
 
 /// Offsets in a domain's slice. The first two, and the channels, are open to the program too.
 pub const GATE: u64 = 0;
 /// A word that is not 0 while the monitor wants to hear of each thread that leaves.
 pub const NOTICE: u64 = 0x1000;
-/// A fork wipes it.
+/// The `Door`. A fork wipes its page, which makes its state `FORKED`.
 pub const DOOR: u64 = 0x2000;
 pub const BOOKS: u64 = 0x3000;
 pub const SLOTS: u64 = 0x4000;
 pub const CHANNELS: u64 = 1 << 20;
 pub const CHANNELS_SIZE: u64 = (MAX_SLOTS * crate::channel::SIZE) as u64;
-/// The program's too, in a domain that sees its caller. No system call reaches across the gap after it.
+/// The blocks that a library allocates for its caller. They are open to the program too, if the library sees its
+/// caller's memory. No system call reaches across the gap after them.
 pub const EXPOSED: Range<u64> = 1 << 29..1 << 33;
 pub const HEAP: u64 = 1 << 34;
 
@@ -76,9 +86,9 @@ pub mod state {
 
 #[repr(C)]
 pub struct Door {
-    /// The domain's to write.
+    /// One of `state`. The domain writes it.
     pub state: AtomicU8,
-    /// The monitor's: 0, or the outcome of every attempt to enter.
+    /// The monitor writes it: 0, or the outcome of every attempt to enter.
     pub bar: AtomicU8,
 }
 

@@ -1,5 +1,11 @@
-//! What a program and a protected library must agree on to reach each other: the channels that carry messages, the
-//! addresses of a domain's parts, and what a stub holds. `louver_marshal` makes and checks the messages themselves.
+//! What a program and a protected library must agree on to reach each other. `louver_runtime` uses it in the program,
+//! `louver_domain` beside the library, and the launcher and the monitors as they set both up. `louver_marshal` makes
+//! and checks the messages themselves.
+//!
+//! Read `stub` first: it describes the shared object that the program loads in place of the library. `channel` carries
+//! the messages. For a library in another process, `control` hands the channels out. For one in a *domain*, a part of
+//! the caller's own address space that the program cannot reach, `keys` has the layout, `switch` enters and leaves it,
+//! and `direct` picks the functions that need no message. `environ` stands by itself.
 #![allow(unsafe_code)]
 
 pub mod channel;
@@ -20,8 +26,8 @@ pub use control::Address;
 /// How long the calls that are under way get to return, when their program ends.
 pub const PATIENCE_TO_END: Duration = Duration::from_secs(10);
 
-/// A function by which a domain's host gives a runtime in that domain the answer of another library: whether the call
-/// was made, and the bytes of its reply or of the problem.
+/// The function by which `louver-host` gives another library's answer to the runtime in its domain. It takes the place
+/// to store the answer, whether the call was made, and the address and size of the reply or of the problem's text.
 pub type Answer = unsafe extern "C" fn(&mut Result<Vec<u8>, String>, bool, *const u8, usize);
 
 /// What the launcher has decided for a domain, from its library's file and the level that it has stated.
@@ -36,8 +42,8 @@ pub struct Permits {
 /// Room for a sentence with the longest path.
 const MAX_NEWS: usize = 8192;
 
-/// In one write where it fits, since other processes share the stream, and under no lock, which a
-/// fork could leave held. Some of it may come from the other side.
+/// Writes a line to standard error: in one write where it fits, since other processes share the stream, and under no
+/// lock, which a fork could leave held. Control characters are replaced, since the text may come from the other side.
 pub fn say(news: std::fmt::Arguments) {
     let printable = |c: char| if c.is_control() { '?' } else { c };
     let news = String::from_iter(news.to_string().chars().take(MAX_NEWS).map(printable));

@@ -1,4 +1,8 @@
-//! What a stub tells the runtime: where its gates are, and where its library is.
+//! What a stub tells the runtime. A *stub* is the shared object that the program loads in place of a protected library.
+//! Each of its functions is a *gate*: a few instructions that jump to `liblouver_runtime.so`.
+//!
+//! The launcher writes a `StubHeader` and `StubSettings` into each stub. From them the runtime learns where the gates
+//! are, what the manifest says, and where the real library is.
 
 use std::sync::atomic::{AtomicPtr, AtomicU64};
 
@@ -33,7 +37,8 @@ pub struct StubHeader {
 impl StubHeader {
     pub fn settings(&self) -> Result<StubSettings> {
         let base = std::ptr::from_ref(self).expose_provenance() as u64;
-        // SAFETY: a header exists only in a stub, which has its settings at that offset.
+        // SAFETY: `settings_size` bytes must be readable there. The only headers are those that the launcher writes
+        // into stubs, with the offset and size of the settings in the same file, which is mapped while `self` is.
         let text = unsafe { At::new(base.wrapping_add_signed(self.settings)) };
         serde_json::from_slice(text.bytes(self.settings_size as usize))
             .map_err(|error| error.to_string())

@@ -1,4 +1,6 @@
-//! Takes a thread through a domain's gate, in either direction.
+//! Takes a thread into or out of a *domain*, a protected library's part of this address space, by calling the domain's
+//! *gate*: the code that changes the thread's rights, stack and TLS. The program uses it to resume the library's side
+//! of a channel, and that side to give the thread back. `keys` has the gate's entries and outcomes.
 
 use std::arch::asm;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -7,13 +9,16 @@ use crate::keys::{self, gate};
 
 pub static HAS_KEYS: AtomicBool = AtomicBool::new(false);
 
-/// Returns the gate's outcome, when this side next runs. No register survives it.
+/// Calls the gate at `entry` for that slot, and returns its outcome when this side next runs. The gate keeps no
+/// register, so this saves those that the compiler needs.
 ///
 /// # Safety
-/// The monitor must have set the domain up. Only its own code may suspend a slot.
+/// The monitor must have set the domain up, and `entry` must be RESUME, SUSPEND or RESET of `keys::gate`. Only the
+/// domain's own code may suspend a slot, and only the one that it runs on.
 pub unsafe fn through(domain: usize, entry: u64, slot: usize) -> u64 {
     let outcome;
-    // SAFETY: the gate comes back on this stack, and all that it may change is declared or saved.
+    // SAFETY: this function's contract says that a gate's entry is at that address. The gate comes back on this stack.
+    // RBX and RBP, which cannot be operands, are saved on it, and every other register is declared as clobbered.
     unsafe {
         asm!(
             "push rbx", "push rbp", "call rax", "pop rbp", "pop rbx",
@@ -27,21 +32,23 @@ pub unsafe fn through(domain: usize, entry: u64, slot: usize) -> u64 {
     outcome
 }
 
-/// For the program, before it touches a channel.
+/// Gives this thread the program's usual rights, which a signal handler starts without. The program calls it before it
+/// touches a channel.
 ///
 /// # Safety
-/// As for `through`.
+/// The monitor must have set the domain up, and this must be the program's code, not the domain's.
 pub unsafe fn regain_rights(domain: usize) {
     if !HAS_KEYS.load(Ordering::Relaxed) {
         return;
     }
     let rights: u32;
-    // SAFETY: the processor has the instruction, then.
+    // SAFETY: RDPKRU faults unless protection keys are on. `HAS_KEYS` is set only once pku's monitor has answered, and
+    // that runs only where they are. ECX is 0, as the instruction requires.
     unsafe {
         asm!("rdpkru", in("ecx") 0, out("eax") rights, out("edx") _, options(nomem, nostack))
     };
     if rights != keys::PROGRAM_RIGHTS {
-        // SAFETY: by our caller.
+        // SAFETY: this function's contract says that the domain is set up. RESET suspends no slot.
         unsafe { through(domain, gate::RESET, 0) };
     }
 }

@@ -1,4 +1,6 @@
-//! A bad pointer ends the program as it would have without Louver. This says which it was.
+//! Names the argument when the program passes a bad pointer to a protected library. The runtime faults as it copies
+//! what that points to, which ends the program as it would have without Louver. A handler for SIGSEGV first says which
+//! library, function and argument it was, since the fault would otherwise look like the runtime's own.
 
 use std::cell::Cell;
 use std::{mem, ptr};
@@ -28,17 +30,19 @@ extern "C" fn explain(signal: i32) {
             argument,
             "`: it is a bad pointer\n",
         ] {
-            // SAFETY: the bytes are valid, and `write` may be called in a handler.
+            // SAFETY: the pointer and length are those of a `&'static str`, and `write` may be called in a signal
+            // handler.
             unsafe { libc::write(libc::STDERR_FILENO, part.as_ptr().cast(), part.len()) };
         }
     }
-    // SAFETY: so may `raise`.
+    // SAFETY: `raise` takes only a number, and may be called in a signal handler.
     unsafe { libc::raise(signal) };
 }
 
-/// Unless the program has a handler of its own.
+/// Installs `explain` for SIGSEGV, unless the program has a handler of its own.
 pub fn explain_faults() {
-    // SAFETY: the struct is plain data, and the runtime is never unloaded.
+    // SAFETY: zeros are a valid `sigaction`, and each pointer is null or to that local. `explain` has the type of a
+    // handler without SA_SIGINFO, and stays valid, since the runtime is never unloaded.
     unsafe {
         let mut action: libc::sigaction = mem::zeroed();
         libc::sigaction(libc::SIGSEGV, ptr::null(), &mut action);

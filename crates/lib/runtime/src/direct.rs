@@ -1,4 +1,8 @@
-//! A call of only numbers goes from a stub straight to the domain's gate.
+//! The fast path of a *direct* call: one of only numbers, to a library in this address space. It needs no message, so
+//! `enter` goes from the stub straight to the gate of the library's domain, the code that switches rights.
+//!
+//! The thread must have a *slot* (a stack and TLS) in that domain, which its first call by message gives it. Until
+//! then, and whenever the gate declines the call or the slot is busy, the call goes by message like any other.
 
 use std::arch::{asm, global_asm, naked_asm};
 use std::mem::offset_of;
@@ -22,7 +26,9 @@ global_asm!(
 );
 
 pub fn set_slot(domain: usize, slot: usize) {
-    // SAFETY: both words are in this thread's block.
+    // SAFETY: both stores must fall within this thread's `louver_thread_block`, whose offset from the FS base the
+    // loader has put in the GOT. It has 8 bytes and then 4 for each domain, and the index is below MAX_DOMAINS. Only
+    // assembly uses it.
     unsafe {
         asm!(
             "mov {block}, [rip + louver_thread_block@gottpoff]",
@@ -39,7 +45,7 @@ pub fn set_slot(domain: usize, slot: usize) {
 
 pub(super) fn install(domain: usize, header: &StubHeader) {
     let block: u64;
-    // SAFETY: it reads a word that the loader has set.
+    // SAFETY: this only reads the GOT's entry for `louver_thread_block`, which the loader has filled in.
     unsafe {
         asm!("mov {}, [rip + louver_thread_block@gottpoff]", out(reg) block, options(nostack))
     };
@@ -57,7 +63,8 @@ extern "C" fn report_crash(export: u32, header: &StubHeader) -> u64 {
 }
 
 /// # Safety
-/// Only a stub's gate may jump here.
+/// Only the gate of a stub's direct function may jump here, once `install` has filled in the stub's header. RAX must
+/// hold that header, and R11 the gate's number, with the caller's arguments and return address untouched.
 #[unsafe(naked)]
 unsafe extern "C" fn enter() {
     naked_asm!(
@@ -66,7 +73,7 @@ unsafe extern "C" fn enter() {
         "test r10, r10",
         "jz {by_message}",
         "push rax", "push r11",
-        // A crash would lose these.
+        // The library keeps these registers, as the ABI says, but not if it crashes.
         "push rbx", "push rbp", "push r12", "push r13", "push r14", "push r15",
         "call [rax + {domains_gate}]",
         // One branch serves both errno and the outcome.

@@ -1,4 +1,9 @@
-//! When the program forks, so does its instance of each library.
+//! The runtime's `pthread_atfork` handlers. When the program forks, so does its *instance* of each protected library
+//! (the copy that serves this process), so that the child has the library's state as it would without Louver.
+//!
+//! An instance in another process is asked to fork first, and the child connects to the copy. One in this process is
+//! copied by the fork itself, and is only asked to come to rest. The handlers also hold each of the runtime's locks
+//! across the fork, so that the child finds none taken.
 
 use std::cell::RefCell;
 use std::os::fd::OwnedFd;
@@ -26,7 +31,7 @@ pub(super) static KNOWN: Mutex<Known> = Mutex::new(Known {
 struct Prepared {
     link: &'static Link,
     connection: MutexGuard<'static, Connection>,
-    /// To the copy of the instance, if there was one in another process.
+    /// The socket to the copy of the instance, if there was one in another process.
     socket: Option<io::Result<OwnedFd>>,
 }
 
@@ -114,12 +119,14 @@ extern "C" fn in_child() {
 }
 
 pub extern "C" fn follow_forks() {
-    // A domain agrees to a fork only at rest, and its child goes on in another slot than the one that prepared.
+    // This copy of the runtime is inside a library's domain, and needs no handlers. A domain agrees to a fork only at
+    // rest, and its child goes on in another slot than the one that prepared.
     if keyed::relay().is_some() {
         return;
     }
-    // Ours use the heap, so an allocator must have registered its handlers first.
+    // Our handlers use the heap, so an allocator must have registered its own first. Allocating makes it do so.
     drop(hint::black_box(Box::new(0u8)));
-    // SAFETY: the runtime is never unloaded.
+    // SAFETY: the handlers must stay valid for as long as the process may fork. They are in the runtime, which is
+    // linked with `-z nodelete`, and so is never unloaded.
     unsafe { libc::pthread_atfork(Some(prepare), Some(in_parent), Some(in_child)) };
 }

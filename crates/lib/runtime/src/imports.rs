@@ -1,5 +1,6 @@
-//! As a stub is loaded, names each function that the program or one of its libraries imports and the manifest lacks.
-//! A call of one aborts, and that must not come as a surprise in the middle of the program's work.
+//! Warns of functions that the program may call and the manifest lacks. It runs when the program loads a *stub*, the
+//! shared object that stands in for a protected library, and reads the imports of each file that is loaded so far. A
+//! call of such a function aborts, and that must not come as a surprise in the middle of the program's work.
 
 use std::collections::HashSet;
 use std::ffi::{CStr, OsStr, c_int, c_void};
@@ -15,12 +16,15 @@ use louver_crossing::stub::StubHeader;
 
 /// The files of the program, and of the libraries that it has loaded or is loading.
 fn loaded_files() -> Vec<PathBuf> {
+    /// # Safety
+    /// `object` must be as `dl_iterate_phdr` passes it, and `files` must point to a `Vec<PathBuf>` with no other user.
     unsafe extern "C" fn add(
         object: *mut libc::dl_phdr_info,
         _: usize,
         files: *mut c_void,
     ) -> c_int {
-        // SAFETY: the loader passes an object whose name is a C string, and the vector that it was given below.
+        // SAFETY: only `dl_iterate_phdr`, below, calls this. It passes a valid object whose name is a C string, and the
+        // pointer that it was given, to a vector that nothing else uses meanwhile.
         let (name, files) = unsafe {
             (
                 CStr::from_ptr((*object).dlpi_name),
@@ -36,12 +40,13 @@ fn loaded_files() -> Vec<PathBuf> {
         0
     }
     let mut files: Vec<PathBuf> = Vec::new();
-    // SAFETY: `add` takes that vector, which outlives the call.
+    // SAFETY: `add` takes its last argument for a `Vec<PathBuf>`, which `files` is, and `files` outlives the call.
     unsafe { libc::dl_iterate_phdr(Some(add), (&raw mut files).cast()) };
     files
 }
 
-/// None if the file cannot be read, as the vDSO cannot. The launcher's own line covers those.
+/// The functions of `undeclared` that a file imports. None if it cannot be read, as the vDSO cannot. The launcher's own
+/// line about the functions that the manifest lacks covers such files.
 fn imports_among(path: &Path, undeclared: &HashSet<&str>) -> Option<Vec<String>> {
     let file = File::open(path).ok()?;
     let mapping =

@@ -1,4 +1,12 @@
-//! How a process reaches the domains in its own address space.
+//! How the runtime reaches a library in a *domain*: a part of this address space that the program cannot reach, as
+//! under every back end but `process`.
+//!
+//! The monitor, which supervises the program, sets a domain up when `open` asks. Each thread then gets a *slot* there,
+//! a stack and TLS with a channel, by asking slot 0, which also hears of forks and of the program's end.
+//!
+//! When one protected library calls another, a second copy of this runtime runs in the first one's domain. It cannot
+//! enter the other, so it *relays* the message: `through_relay` hands it out to the program, whose `exchange` carries
+//! it.
 
 use std::io;
 use std::sync::OnceLock;
@@ -14,10 +22,11 @@ use louver_marshal::wire::{MALFORMED, Reader, Result, tag};
 use crate::is_called_back_by;
 use crate::link::{CRASHED, Connection, Link};
 
-/// What a domain's own host exports. It gives the answer, or else the problem, to the callback.
+/// The type of `louver_relay`, which `louver-host` exports in a domain. It sends a message to the domain of that
+/// number, and gives the answer, or else the problem, to the callback.
 pub type Relay = unsafe extern "C" fn(u8, *const u8, usize, Answer, &mut Result<Vec<u8>>);
 
-/// One for each domain, since one library may call another whose stub the program has not loaded.
+/// A link for each possible domain, since one library may call another whose stub the program has not loaded.
 pub fn links() -> io::Result<&'static [Link]> {
     static LINKS: OnceLock<Option<Vec<Link>>> = OnceLock::new();
     let all = || {
@@ -28,25 +37,28 @@ pub fn links() -> io::Result<&'static [Link]> {
     (LINKS.get_or_init(all).as_deref()).ok_or_else(|| io::ErrorKind::OutOfMemory.into())
 }
 
-/// It is there only if this code runs in a domain, behind the stub of another library.
+/// Finds `louver_relay`, which is there only if this code runs in a domain, behind the stub of another library.
 pub fn relay() -> Option<Relay> {
-    // SAFETY: that symbol has that type.
+    // SAFETY: the name is a C string. Only `louver-host` defines that symbol, as a function of the type `Relay`, and
+    // null becomes None. `dlerror` has no precondition.
     unsafe {
         let symbol = libc::dlsym(libc::RTLD_DEFAULT, c"louver_relay".as_ptr());
-        // The program would take this failure for one of its own.
+        // Clears the error, which the program would take for one of its own.
         libc::dlerror();
         std::mem::transmute::<*mut libc::c_void, Option<Relay>>(symbol)
     }
 }
 
 pub fn through_relay(relay: Relay, domain: usize, message: &mut Vec<u8>) -> Result<()> {
+    /// # Safety
+    /// `bytes` must point to `size` readable bytes.
     unsafe extern "C" fn take(
         answer: &mut Result<Vec<u8>>,
         is_ok: bool,
         bytes: *const u8,
         size: usize,
     ) {
-        // SAFETY: the host passes a slice.
+        // SAFETY: only `louver_relay` calls this, with the address and length of a slice that outlives the call.
         let bytes = unsafe { std::slice::from_raw_parts(bytes, size) };
         *answer = if is_ok {
             Ok(bytes.into())
@@ -55,7 +67,8 @@ pub fn through_relay(relay: Relay, domain: usize, message: &mut Vec<u8>) -> Resu
         };
     }
     let mut answer = Err(MALFORMED.into());
-    // SAFETY: a slice, and a callback with its argument.
+    // SAFETY: `louver_relay` needs readable bytes, which are `message`, and a callback that takes the last argument, as
+    // `take` does. Both outlive the call.
     unsafe {
         relay(
             domain as u8,
@@ -87,7 +100,7 @@ pub fn exchange(channel: &Channel, message: &mut Vec<u8>) -> Result<()> {
     }
 }
 
-/// Of slot 0.
+/// Makes a request of a domain's slot 0, whose channel is `first`, and returns the number that it answers.
 pub fn ask(first: &Channel, question: &[u8]) -> Result<u64> {
     let mut message = question.to_vec();
     exchange(first, &mut message)?;
@@ -99,12 +112,13 @@ pub fn ask(first: &Channel, question: &[u8]) -> Result<u64> {
 }
 
 pub fn open(domain: usize) -> io::Result<Connection> {
-    // SAFETY: without a monitor, there is no such call.
+    // SAFETY: the request takes a number, and the monitor maps only the domain's reserved addresses for it. Without a
+    // monitor, the kernel has no such call, and fails it.
     match unsafe { libc::syscall(request::OPEN as i64, domain) } {
         -1 => return Err(io::Error::last_os_error()),
         is_cell => louver_crossing::switch::HAS_KEYS.store(is_cell == 0, Relaxed),
     }
-    // SAFETY: the monitor has now set it up.
+    // SAFETY: `in_slot` needs the domain to be set up, which the request's success says. This is the program's side.
     Ok(Connection::Keyed(unsafe {
         Channel::in_slot(domain, 0, Party::Program, drop)
     }))
@@ -113,7 +127,7 @@ pub fn open(domain: usize) -> io::Result<Connection> {
 pub fn open_channel(first: &Channel) -> io::Result<Channel> {
     let domain = first.keyed().ok_or(io::ErrorKind::InvalidInput)?.domain;
     let slot = ask(first, &[tag::THREAD]).map_err(io::Error::other)?;
-    // SAFETY: the domain has answered, so it is set up.
+    // SAFETY: `in_slot` needs the domain to be set up, and it has just answered. This is the program's side.
     Ok(unsafe { Channel::in_slot(domain, slot as usize, Party::Program, drop) })
 }
 

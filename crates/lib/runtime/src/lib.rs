@@ -1,5 +1,13 @@
-//! `liblouver_runtime.so`, which runs in the program, behind each gate of a stub. It turns a call into a message, and
-//! the reply into the call's results. The library relies on none of it.
+//! `liblouver_runtime.so`, the program's side of a call to a protected library. The program loads a *stub* in place of
+//! the library, each of whose functions is a *gate* that jumps here. The runtime turns the call into a message, runs
+//! any callbacks, and turns the reply into the call's results.
+//!
+//! It runs in the program, with the program's rights, so the library relies on none of it: `louver_domain` checks each
+//! message. The library is in another process, or in a *domain*: a part of this one that the program cannot reach.
+//!
+//! Read `exports` and then `cross` in this file, which is the whole of a call. `link` carries its messages, with
+//! `keyed` for a domain, and `direct` is the way around them for calls of only numbers. `references`, `loans` and
+//! `surroundings` make up parts of a message. `fork`, `imports`, `crash` and `mapping` each stand by themselves.
 #![allow(unsafe_code)]
 
 mod crash;
@@ -40,7 +48,7 @@ fn is_called_back_by(domain: usize) -> bool {
 /// One stub, from its first call to the end of the process.
 struct Stub {
     manifest: Manifest,
-    /// Each with its place in the manifest.
+    /// By its gate's number, each function's name and its index in the manifest, if it is declared.
     exports: Vec<(String, Option<usize>)>,
     gates: u64,
     link: &'static Link,
@@ -53,7 +61,7 @@ fn lock<T>(mutex: &Mutex<T>) -> std::sync::MutexGuard<'_, T> {
         .unwrap_or_else(std::sync::PoisonError::into_inner)
 }
 
-/// The system call would change it for a moment, under other threads.
+/// Reads the umask from /proc, since the system call would change it for a moment, under other threads.
 fn umask() -> u32 {
     let status = std::fs::read("/proc/thread-self/status").unwrap_or_default();
     let status = String::from_utf8_lossy(&status);
@@ -87,7 +95,8 @@ impl Stub {
     }
 
     fn of(header: &StubHeader) -> &'static Self {
-        // SAFETY: it is null, or the leaked stub that is stored below.
+        // SAFETY: `state` must be null or point to a live `Stub`. It starts as null, and the only store to it, below,
+        // is of a leaked one, with Release ordering.
         let known = || unsafe { header.state.load(Ordering::Acquire).cast::<Self>().as_ref() };
         known().unwrap_or_else(|| {
             let _blocked = link::SignalsBlocked::new();
@@ -200,7 +209,9 @@ impl Stub {
         if let Place::Keyed(domain) = self.link.place {
             CALLBACKS_UNDER_WAY.set(outer | 1 << domain);
         }
-        // SAFETY: the program has passed it as a callback of this kind.
+        // SAFETY: `address` must be a function of this signature. It comes from our own list of what the program has
+        // passed as callbacks of this kind, into which the library gives only an index. `receive_call` has built the
+        // arguments.
         unsafe { values.call(address) };
         CALLBACKS_UNDER_WAY.set(outer);
         let mut reply = vec![tag::RETURN];
@@ -230,8 +241,11 @@ impl Stub {
     }
 }
 
+/// Saves a call's registers in a `Frame`, and passes that to `cross`.
+///
 /// # Safety
-/// Only a stub's gate may jump here, with its header in RAX and its number in R11.
+/// Control must come by jumps from a stub's gate, with the stub's header in RAX, the gate's number in R11, and the
+/// caller's arguments and return address untouched.
 #[unsafe(naked)]
 unsafe extern "C" fn enter() {
     louver_marshal::enter_with_frame!(cross)
@@ -256,11 +270,12 @@ extern "C" fn cross(frame: &mut Frame, export: u32, header: &StubHeader) {
             return;
         }
         Some((_, Body::Malloc)) => {
-            // SAFETY: any size is valid.
+            // SAFETY: `malloc` takes any size, and the program gets its result as it is.
             frame.integer_results[0] = unsafe { libc::malloc(first as usize) } as u64;
             return;
         }
-        // SAFETY: the program has it from `malloc`, or as a gift.
+        // SAFETY: the block must be null, or live and from `malloc`. The program has passed it to the library's
+        // function for freeing, so it has it from the `Malloc` above or as `given` bytes, which are `calloc`'s.
         Some((_, Body::Free)) => return unsafe { libc::free(first as *mut _) },
         Some((index, Body::Signatures(all))) => stub.dispatch(index, all, frame),
     };

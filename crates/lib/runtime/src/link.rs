@@ -1,4 +1,8 @@
-//! A process's connection to its instance of a library, and each thread's channel.
+//! A `Link` is this process's connection to its *instance* of a protected library: the copy that serves this process,
+//! in another process or in a domain of this one (see `keyed`).
+//!
+//! The first call opens the connection. Each thread then asks over it for a *channel* of its own, the shared memory
+//! that carries its messages, and keeps that until it ends. So later calls take no lock here.
 
 use std::ffi::c_void;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
@@ -16,7 +20,7 @@ use louver_crossing::stub::Place;
 use louver_marshal::wire::Result;
 
 pub const CRASHED: &str = "the library has crashed, or was killed";
-/// Above those that programs choose for themselves, and below the usual limit.
+/// For the socket: above the descriptors that programs choose for themselves, and below the usual limit.
 const LOWEST_DESCRIPTOR: i32 = 900;
 
 pub enum Connection {
@@ -35,22 +39,23 @@ pub struct Link {
     /// The socket's number, for a thread that waits. It is closed only in a child of a fork.
     descriptor: AtomicI32,
     is_severed: AtomicBool,
-    /// The thread that has run the library's destructors as it exits, or 0. Any other that calls then waits for the process's end.
+    /// The thread that has run the library's destructors as it exits, or 0. Any other that calls then waits for the
+    /// process's end.
     ender: AtomicU64,
-    /// Rust's own thread-locals are gone when `atexit` handlers call a library.
+    /// Holds each thread's channel. Rust's own thread-locals are gone when `atexit` handlers call a library.
     key: libc::pthread_key_t,
 }
 
-/// A handler that called a library would wait for a lock that its own thread holds.
+/// Blocks signals until it is dropped. A handler that called a library would wait for a lock that its own thread holds.
 pub struct SignalsBlocked(libc::sigset_t);
 
 impl SignalsBlocked {
     pub fn new() -> Self {
-        // SAFETY: both sets are plain data, which these calls fill in.
+        // SAFETY: zeros are a valid `sigset_t`, and each call gets pointers only to these two locals.
         unsafe {
             let (mut all, mut before) = (mem::zeroed(), mem::zeroed());
             libc::sigfillset(&mut all);
-            // A fault would reset its handler, and pku's monitor causes some.
+            // A fault while SIGSEGV is blocked would reset its handler, and pku's monitor causes some faults.
             libc::sigdelset(&mut all, libc::SIGSEGV);
             libc::pthread_sigmask(libc::SIG_BLOCK, &all, &mut before);
             Self(before)
@@ -60,18 +65,23 @@ impl SignalsBlocked {
 
 impl Drop for SignalsBlocked {
     fn drop(&mut self) {
-        // SAFETY: the set is the one that was saved.
+        // SAFETY: the pointer is to the set that `new` has saved, and null asks for no old set.
         unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &self.0, ptr::null_mut()) };
     }
 }
 
 fn this_thread() -> libc::pthread_t {
-    // SAFETY: it only reads the thread pointer.
+    // SAFETY: `pthread_self` has no precondition. It only reads the thread pointer.
     unsafe { libc::pthread_self() }
 }
 
+/// The destructor of a link's key, which drops a thread's channel when that thread ends.
+///
+/// # Safety
+/// `channel` must be a pointer that `Link::put` has stored, and must not be used again.
 unsafe extern "C" fn drop_channel(channel: *mut c_void) {
-    // SAFETY: only `put` sets the key.
+    // SAFETY: libc passes the key's value, which is not null, after clearing it. Only `put` stores such a value, from
+    // `Box::into_raw`, so this is the box's one owner.
     let channel = unsafe { Box::from_raw(channel.cast::<Channel>()) };
     channel
         .keyed()
@@ -81,7 +91,8 @@ unsafe extern "C" fn drop_channel(channel: *mut c_void) {
 impl Link {
     pub fn new(place: Place) -> io::Result<Self> {
         let mut key = 0;
-        // SAFETY: the runtime is never unloaded, so the destructor stays.
+        // SAFETY: `key` is a local to write to. The destructor must stay valid for as long as threads may end, and the
+        // runtime is never unloaded.
         match unsafe { libc::pthread_key_create(&mut key, Some(drop_channel)) } {
             0 => Ok(Self {
                 place,
@@ -96,9 +107,11 @@ impl Link {
         }
     }
 
-    /// While it is taken, a signal handler that calls the library gets another.
+    /// Takes this thread's channel, if it has one. While it is taken, a signal handler that calls the library gets
+    /// another.
     pub fn take(&self) -> Option<Box<Channel>> {
-        // SAFETY: the key is ours, and holds null or what `put` has stored.
+        // SAFETY: `new` has made the key, which is never deleted. It holds null or a box from `put`, and is cleared
+        // before the box is rebuilt, so that the box has one owner.
         unsafe {
             let channel = libc::pthread_getspecific(self.key).cast::<Channel>();
             libc::pthread_setspecific(self.key, ptr::null());
@@ -111,7 +124,8 @@ impl Link {
         channel
             .keyed()
             .inspect(|keyed| direct::set_slot(keyed.domain, keyed.slot));
-        // SAFETY: the key is ours.
+        // SAFETY: `new` has made the key, which is never deleted. It now owns the box, which is what `take` and
+        // `drop_channel` expect to find there.
         unsafe { libc::pthread_setspecific(self.key, Box::into_raw(channel).cast()) };
     }
 
@@ -194,7 +208,9 @@ impl Link {
     }
 
     fn socket(&self) -> BorrowedFd<'_> {
-        // SAFETY: only a thread that has a channel asks, so it is open.
+        // SAFETY: the descriptor must be open. Only a thread that has had a channel to another process comes here, so
+        // `adopt` has stored it. The runtime closes it only in the child of a fork, which then adopts another or has
+        // lost the library.
         unsafe { BorrowedFd::borrow_raw(self.descriptor.load(Ordering::Relaxed)) }
     }
 

@@ -1,5 +1,7 @@
-//! Holds the program's copies of what a handle has lent. Each keeps its address until the pool is cleared, ends in
-//! a NUL, and is held once however often it is lent.
+//! Holds the program's copies of *loans*: bytes that a library returns by pointer and goes on owning, such as a value
+//! in a database. The program cannot read the original, so it gets a copy in a `Pool` of the handle (the library's
+//! object) that has lent it. Each copy keeps its address until the pool is cleared, ends in a NUL, and is held once
+//! however often it is lent.
 //!
 //! A scan in one transaction lends a whole database. So past the first few MiB, the copies and their index lie in
 //! nameless files, whose pages the kernel can reclaim as it would the database's own.
@@ -62,7 +64,7 @@ fn map_temporary_file(directory: &Path, size: usize) -> io::Result<Mapping> {
     Mapping::of_file(&file, size, ProtFlags::READ | ProtFlags::WRITE)
 }
 
-/// Zeroed. Where no disk has room, memory still gives the right result.
+/// Maps zeroed pages of a nameless file. Where no disk has room it maps memory, which still gives the right result.
 fn reclaimable(size: usize) -> io::Result<Mapping> {
     (map_temporary_file(&std::env::temp_dir(), size))
         .or_else(|_| map_temporary_file("/var/tmp".as_ref(), size))
@@ -86,7 +88,7 @@ fn probe(index: &Mapping, hash: u64, fits: impl Fn(At) -> bool) -> At {
 }
 
 impl Spill {
-    /// It is at most half full, so that a probe ends.
+    /// The index, grown if need be so that it is at most half full with one more entry. So a probe always ends.
     fn index_with_room(&mut self) -> io::Result<&Mapping> {
         let size = self.index.as_ref().map_or(0, |it| it.size);
         if 2 * (self.count + 1) * ENTRY > size {
@@ -175,7 +177,7 @@ fn each_copy_stays_and_is_held_once() {
     assert_eq!(hold_all(), addresses);
     assert!(pool.spilled.chunks.len() > 1);
     for (number, address) in addresses.into_iter().enumerate() {
-        // SAFETY: the pool still holds it.
+        // SAFETY: the address is of a copy of this very value, which the pool holds until it is cleared or dropped.
         let held = unsafe { At::new(address) };
         assert_eq!(held.bytes(value(number).len()), value(number));
     }

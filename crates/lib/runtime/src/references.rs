@@ -1,4 +1,11 @@
-//! What the program's side makes of callbacks, loans and tables. A handle is only a number here.
+//! The program's side of the pointers that a call cannot simply copy. `louver_marshal`'s `Copier` calls `ProgramSide`
+//! for each, and `louver_domain` has the library's side.
+//!
+//! - A *handle*, which is an object of the library's, is only a number here.
+//! - A callback crosses as its index in a list, so the library can call only what the program has passed.
+//! - A *loan* is bytes of the library's, of which a copy is kept here until the library's side says that it has ended.
+//! - A *gift* is bytes that the receiver must free, so it gets them in a block of its own allocator's.
+//! - A table of the library's functions is rebuilt here from the stub's own.
 
 use std::collections::HashMap;
 
@@ -16,7 +23,7 @@ use crate::{Stub, crash, lock};
 struct Loans {
     lent: Pool,
     kept: Pool,
-    /// By function.
+    /// The latest copy that each function has lent, by the function's index.
     latest: HashMap<usize, Box<[u8]>>,
 }
 
@@ -24,7 +31,7 @@ struct Loans {
 #[derive(Default)]
 pub struct Kept {
     loans: HashMap<u64, Loans>,
-    /// The kind and address of each that the program has passed. The library can call no other.
+    /// The kind and address of each callback that the program has passed. The library can call no other.
     callbacks: Vec<(usize, u64)>,
     scratch: HashMap<u64, Box<[u128]>>,
     tables: HashMap<usize, Box<[u64]>>,
@@ -104,7 +111,9 @@ impl ProgramSide {
 
     pub fn free_gifts(&mut self) {
         for gift in self.gifts.drain(..) {
-            // SAFETY: the program has it from `malloc`, and has given it up.
+            // SAFETY: the block must be null, or live and from `malloc`. The program has passed it as `given`, so it
+            // has it from the library's allocator, for which the stub has `malloc`, and has given it up. `drain` yields
+            // it once.
             unsafe { libc::free(gift as *mut _) };
         }
     }
@@ -123,7 +132,8 @@ impl ProgramSide {
             let (lender, copy) = (from.word()?, [bytes, &[0]].concat().into());
             return lock(&self.stub.kept).hold(lender, loan.life, self.function.unwrap_or(0), copy);
         }
-        // SAFETY: a new block, with room for a NUL.
+        // SAFETY: `calloc` takes any size. Unless the block is null, which is checked, it has room for the bytes and a
+        // NUL.
         let at = unsafe { At::new(libc::calloc(bytes.len() + 1, 1) as u64) };
         if !at.is_null() {
             at.write(bytes);
@@ -144,7 +154,8 @@ impl ProgramSide {
         Ok(block.ok_or(MALFORMED)?.as_mut_ptr().expose_provenance() as u64)
     }
 
-    /// It holds the stub's own gates, whatever the library's holds.
+    /// The address of a table of functions for the program. It holds the stub's own gates, whatever the library's
+    /// holds.
     fn table(&self, index: usize) -> u64 {
         let stub = self.stub;
         let word = |entry: &Entry| match entry {
@@ -170,7 +181,8 @@ impl Side<'static> for ProgramSide {
                 to.word(lock(&self.stub.kept).number_of((*index, value)) + self.stub.link.origin());
             }
             Reference::Loan(loan) => {
-                // SAFETY: the program has passed it as such.
+                // SAFETY: the bytes must be readable. The program has passed this pointer for bytes of the length that
+                // the manifest gives, and null is not followed. A bad one faults here, as it would have in the library.
                 let at = unsafe { At::new(value) };
                 to.push((!at.is_null()).into());
                 match &loan.length {

@@ -1,5 +1,6 @@
-//! Tells the library, with each call, the caller's time zone and locale, and the variables that the manifest names.
-//! The domain's `surroundings` checks and adopts them.
+//! Tells the library, with each call, the caller's time zone and locale, and the variables that the manifest names. The
+//! library has a libc and an environment of its own, and would not otherwise see a `setenv` or `setlocale` of the
+//! program's. `louver_domain`'s module of this name checks and adopts them.
 
 use std::ffi::CStr;
 
@@ -33,11 +34,13 @@ pub fn tell(manifest: &Manifest, to: &mut Vec<u8>) {
     });
     to.run_of(|to| {
         for (category, _) in CATEGORIES {
-            // SAFETY: each category has that item, which is a string that lasts until this thread's locale changes.
+            // SAFETY: `nl_langinfo` never returns null, and for this item gives the name of the category's locale. That
+            // string lasts until the locale changes, and is copied at once.
             let name = unsafe { CStr::from_ptr(libc::nl_langinfo(category << 16 | NAME_ITEM)) };
             to.extend_from_slice(name.to_bytes_with_nul());
         }
     });
-    // SAFETY: with no locale, it only says which this thread has. LC_GLOBAL_LOCALE is -1.
+    // SAFETY: with a null argument, `uselocale` changes nothing, and only returns this thread's locale. That is
+    // compared with LC_GLOBAL_LOCALE, which is -1, and never followed.
     to.push((unsafe { libc::uselocale(std::ptr::null_mut()) } as isize == -1).into());
 }
