@@ -1,4 +1,6 @@
-//! Finds the other paths that lead to a library's data, past the view that is mounted over its directory.
+//! Finds the other paths that lead to a library's data. The data is hidden from the program by a mount over its
+//! directory, which does nothing for another mount of the same files, or for a hard link from outside. So `plan` has
+//! such mounts hidden too, and refuses the launch for such a link.
 
 use std::collections::HashMap;
 use std::ffi::OsString;
@@ -96,7 +98,8 @@ pub fn other_mounts(data: &[PathBuf]) -> Result<Vec<PathBuf>> {
     }
 }
 
-/// A hard link cannot be found from its file, so it cannot be hidden.
+/// Refuses data in which a file has a hard link outside it. Such a link cannot be found from its file, and so cannot be
+/// hidden.
 pub fn refuse_outside_links(data: &[PathBuf]) -> Result<()> {
     let (mut unseen, mut count) = (HashMap::new(), 0);
     // What the launcher may not list is out of the library's reach too.

@@ -1,4 +1,6 @@
-//! The ways to keep a library apart, and which of them this machine has.
+//! Chooses the *back end*, which is the way a library is kept apart from its program: by a protection key, in another
+//! process, or in a *cell*, a VM without a kernel. It takes the one asked for, or else the first that this machine has
+//! and that can run the manifests. `availability` lists them for `louver check`.
 
 use louver_cell::support;
 use louver_crossing::keys::KEYED_DOMAINS;

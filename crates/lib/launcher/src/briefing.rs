@@ -1,4 +1,6 @@
-//! Puts what a back end's monitor must know of the plan into its terms.
+//! Turns the plan into a `Briefing`: what a *monitor*, which supervises the program under every back end but `process`,
+//! needs to set each library up in the program's address space. That includes the command line of `louver-host`, which
+//! loads the library there.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -8,7 +10,7 @@ use louver_monitor::{Briefing, Resident};
 
 use crate::plan::Plan;
 
-/// `louver-host` takes its arguments in this order.
+/// The arguments and the environment of a library's `louver-host`, which takes its arguments in this order.
 fn command_line(plan: &Plan, domain: usize) -> [Vec<OsString>; 2] {
     let library = &plan.libraries[domain];
     let mut environment = BTreeMap::from_iter(plan.environment.iter().cloned());

@@ -1,5 +1,9 @@
-//! A library's own process. It loads the library, gives up its privileges, and then forks an
-//! instance for each process that calls. On the other back ends it only has the library's files, as its broker.
+//! A protected library's helper process, which the launcher starts before the program. It gives up its privileges,
+//! confines itself to the library's files, and then forks for each process that connects with the password.
+//!
+//! Under the `process` back end the helper loads the library first, and each child is an *instance*: the copy of the
+//! library that serves one caller. Under the others the library runs in the caller's process, and each child is its
+//! *broker*, which makes its system calls on files so that the program holds none of those descriptors.
 
 use std::os::fd::{AsFd, FromRawFd, OwnedFd, RawFd};
 
@@ -21,7 +25,7 @@ use crate::mounts::Barrier;
 use crate::plan::Plan;
 use crate::{Backend, Error, Result, mounts, rights};
 
-/// The descriptors are inherited.
+/// What the launcher tells a helper. The descriptors are inherited, and given here by their numbers.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Orders<P> {
     pub plan: P,
@@ -29,7 +33,7 @@ pub(crate) struct Orders<P> {
     pub listener: RawFd,
     /// It becomes readable when no caller can come any more.
     pub watch: RawFd,
-    /// If the program's view of the library's data is a mirror.
+    /// The descriptors of a `Barrier`, if the program's view of the library's data is a mirror.
     pub barrier: Option<[RawFd; 3]>,
 }
 
@@ -75,7 +79,8 @@ fn load(plan: &Plan, index: usize) -> Result<Role> {
     Ok(role)
 }
 
-/// The password decides. This only keeps other users from making it fork.
+/// Whether the peer's user may connect. The password decides who is served: this only keeps other users from making the
+/// helper fork.
 fn may_call(plan: &Plan, caller: &OwnedFd) -> bool {
     socket_peercred(caller).is_ok_and(|peer| {
         peer.uid == process::geteuid()
@@ -84,7 +89,7 @@ fn may_call(plan: &Plan, caller: &OwnedFd) -> bool {
     })
 }
 
-/// Returns a caller in a child, or None when `until` is readable.
+/// Forks for each caller, and returns its socket in the child. In the parent, it returns None when `until` is readable.
 fn await_caller(
     plan: &Plan,
     listener: &OwnedFd,
@@ -123,7 +128,8 @@ pub fn attend() -> Result<()> {
     };
     let (mut launcher, orders) = Line::accept(inherited).doing("hear from the launcher")?;
     let adopt = |number| {
-        // SAFETY: the launcher has left it open for this, and nothing else here knows of it.
+        // SAFETY: the descriptor must be open, and have no other owner. The launcher has passed it down for this,
+        // `Line::accept` has kept it open without owning it, and each number is adopted once.
         let file = unsafe { OwnedFd::from_raw_fd(number) };
         let _ = fcntl_setfd(&file, FdFlags::CLOEXEC);
         file
@@ -136,7 +142,7 @@ pub fn attend() -> Result<()> {
     let loaded = load(plan, orders.index);
     launcher.say(&loaded);
     let Ok(role) = loaded else { leave() };
-    // SAFETY: it takes no handler. Instances then leave no zombies.
+    // SAFETY: SIG_IGN installs no handler, so no code runs at the signal. The children then leave no zombies.
     unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
 
     let mut callers = 0;

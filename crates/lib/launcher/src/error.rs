@@ -1,4 +1,5 @@
-//! Why a command has failed. Paths and names are quoted, since anyone may have chosen them.
+//! The errors of the `louver lib` commands, each worded for the operator, with `Doing` and `refuse!` to make them.
+//! Paths and names are quoted, since anyone may have chosen them.
 
 use std::io;
 use std::path::PathBuf;

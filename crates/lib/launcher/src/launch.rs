@@ -1,4 +1,8 @@
-//! The launcher. It starts a helper for each library, and then becomes the program.
+//! `louver lib run`, from start to end. It makes the plan, starts a helper for each library and any monitor, hides the
+//! libraries and their data from this process, gives up its privileges, and then becomes the program.
+//!
+//! The order matters: all that needs the launcher's privileges or the real files comes first, and the program starts
+//! only once each helper has said that it is ready.
 
 use std::convert::Infallible;
 use std::ffi::OsString;
@@ -55,14 +59,14 @@ fn start_domain(
 /// Returns only if the program could not be started.
 pub fn run(options: &Options, program: &OsString, arguments: &[OsString]) -> Result<Infallible> {
     let plan = Plan::new(options)?;
-    // It gets an event when the program's last process has gone.
+    // This gets an event when the program's last process has gone, which tells the helpers to end.
     let watch = inotify::init(CreateFlags::CLOEXEC).doing("make an inotify instance")?;
     let needs_mirrors = !plan.has_fuse && plan.libraries.iter().any(|it| !it.data.is_empty());
     let mirrors = needs_mirrors
         .then(Mirrors::new)
         .transpose()
         .doing("make an inotify instance")?;
-    // All come first, since one library may call another as it is loaded.
+    // All the sockets listen before any helper starts, since one library may call another as it is loaded.
     let listeners = plan
         .libraries
         .iter()
@@ -83,7 +87,7 @@ pub fn run(options: &Options, program: &OsString, arguments: &[OsString]) -> Res
         .transpose()
         .map_err(Error::Refused)?;
 
-    // While the launcher still has its privileges.
+    // /dev/kvm is opened while the launcher still has its privileges.
     let kvm = (plan
         .backend
         .is_cell()

@@ -1,5 +1,11 @@
-//! The launcher of `louver lib`. It plans a launch, starts a helper for each library, gives the program its own picture
-//! of the files, and then becomes the program. docs/lib/README.md is the manual.
+//! The launcher of `louver lib`. It plans a launch, starts a helper process for each protected library, gives the
+//! program its own picture of the files, and then becomes the program. It is trusted, and the program is not.
+//! docs/lib/README.md is the manual.
+//!
+//! Read `launch` first, which has the whole sequence. It begins with a `plan`, made with the help of `locate`,
+//! `backend`, `aliases`, `variables` and `promise`. `domain` is a library's helper. `mounts` hides each library behind
+//! a `stub`, a shared object that forwards its calls, and `rights` gives up privileges. `briefing` is for the back ends
+//! that have a monitor. `draft` and `scan` are the commands `louver lib manifest` and `louver lib scan`.
 
 mod aliases;
 mod backend;

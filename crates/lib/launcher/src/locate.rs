@@ -1,4 +1,6 @@
-//! Finds and reads manifests, libraries and the runtime.
+//! Finds and reads the files that `louver lib` needs: a manifest, whether built in, in a file or within its library; a
+//! library, where the loader would find it; the libraries that this needs; and `liblouver_runtime.so`. Nothing is
+//! loaded, and each file must be a regular one, of a limited size.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -35,7 +37,7 @@ const LOADERS_DIRECTORIES: [&str; 4] = [
 ];
 const RUNTIME: &str = "liblouver_runtime.so";
 
-/// Without blocking, should it be a FIFO.
+/// Opens a regular file for reading. It does not block, should the path lead to a FIFO.
 pub fn open(path: &Path) -> io::Result<File> {
     let file = File::options()
         .read(true)
@@ -132,14 +134,15 @@ pub fn path_of(name: &str, base: &Path) -> Result<PathBuf> {
     std::path::absolute(&path).doing(format_args!("find the library {path:?}"))
 }
 
-/// The file at that path.
+/// The canonical path of the file that `path_of` finds.
 pub fn library(name: &str, base: &Path) -> Result<PathBuf> {
     let path = path_of(name, base)?;
     path.canonicalize()
         .doing(format_args!("find the library {path:?}"))
 }
 
-/// What decides which libraries come with it, but for the system's own: their files, and the directories searched.
+/// What decides which libraries are loaded with this one, but for the system's own: their files, and the directories
+/// searched.
 pub fn needs(library: &Path) -> Result<Vec<PathBuf>> {
     let list = std::env::var_os("LD_LIBRARY_PATH").filter(|list| !list.is_empty());
     let mut searched = Vec::from_iter(list.iter().flat_map(std::env::split_paths));
@@ -186,7 +189,7 @@ pub fn needs(library: &Path) -> Result<Vec<PathBuf>> {
     Ok([files, searched].concat())
 }
 
-/// Beside the command in a build, and under its prefix once installed.
+/// Finds the runtime, which is beside the command in a build, and under its prefix once installed.
 pub fn runtime() -> Result<PathBuf> {
     let command = std::env::current_exe().doing("find louver's own file")?;
     let places = [".", "../lib/louver"].map(|place| command.with_file_name(place).join(RUNTIME));

@@ -1,4 +1,8 @@
-//! Turns a command line into what each process needs to know. It changes nothing.
+//! Turns the command line of `louver lib run` into a `Plan`: the back end, the users, and each library's manifest, file
+//! and data. It reads files, and refuses options that do not fit together, but changes nothing.
+//!
+//! The launcher makes the plan once, and sends it to each library's helper process, so that all act on the same paths
+//! and the same text of each manifest.
 
 use std::collections::{HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
@@ -40,17 +44,17 @@ pub struct Plan {
     pub backend: Backend,
     pub libraries: Vec<Protected>,
     pub shared: Vec<PathBuf>,
-    /// Both are there if the launcher is root, and neither otherwise.
+    /// Whom the program and the libraries run as. Both are there if the launcher is root, and neither otherwise.
     pub user: Option<User>,
     pub library_user: Option<User>,
     pub runtime: PathBuf,
     pub counts_calls: bool,
     pub has_fuse: bool,
-    /// The launcher's, which the libraries get.
+    /// The launcher's environment, which the libraries get.
     pub environment: Vec<(OsString, OsString)>,
 }
 
-/// Its paths are canonical, but for `names`.
+/// One protected library. Its paths are canonical, but for `names`.
 #[derive(Serialize, Deserialize)]
 pub struct Protected {
     pub name: String,
@@ -79,7 +83,7 @@ fn directory(path: &Path) -> Result<PathBuf> {
     Ok(found)
 }
 
-/// Its `data` is still as the manifest has it.
+/// Reads the manifest that a `--protect` names, and finds its library. The result's `data` is still the manifest's.
 fn read(source: &Path) -> Result<(Protected, Manifest)> {
     let (text, is_embedded) = locate::manifest(source)?;
     let manifest =
@@ -198,7 +202,8 @@ fn users(options: &Options) -> Result<(Option<User>, Option<User>)> {
     }
 }
 
-/// A direct function's gate then has the number by which its domain knows it. Returns how many there are.
+/// Sorts the exports so that the direct functions, which are called without a message, come first. Each one's gate then
+/// has the number by which the library's side knows it. Returns how many there are.
 fn put_direct_first(exports: &mut [elf::Export], manifest: &Manifest) -> usize {
     let names = direct::functions(manifest).map(|(index, _)| &manifest.functions[index].name);
     let mut numbers = HashMap::<_, _>::from_iter(names.zip(0..));
@@ -230,7 +235,8 @@ impl Protected {
             .collect())
     }
 
-    /// Temporary files would be out of its reach anywhere else.
+    /// The variables that the library gets beside the launcher's. `TMPDIR` is in its data, since temporary files would
+    /// be out of its reach anywhere else.
     pub fn environment(&self) -> impl Iterator<Item = (&str, &PathBuf)> {
         self.data.iter().take(1).map(|path| ("TMPDIR", path))
     }
@@ -319,12 +325,12 @@ impl Plan {
             .collect()
     }
 
-    /// What a domain's own loader runs.
+    /// The path of the program that loads a library in its caller's address space.
     pub fn host(&self) -> PathBuf {
         self.runtime.with_file_name("louver-host")
     }
 
-    /// A cell's monitor.
+    /// The path of the monitor of the `pagetable` and `vmfunc` back ends.
     pub fn cell(&self) -> PathBuf {
         self.runtime.with_file_name("louver-cell")
     }

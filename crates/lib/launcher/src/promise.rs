@@ -1,4 +1,9 @@
-//! What the operator is told of a library's protection. A library trusts its files, so they bound its level.
+//! Decides which level of protection a library really has, and words the line that tells the operator. The first level
+//! contains stray accesses, and the second resists a hostile caller.
+//!
+//! The manifest's level is only an upper bound. A library trusts its files, and a hostile program could have any
+//! process of its user change them. So the second level also needs a separate user, data that only that user can open,
+//! and no file of the library's that the program's user can replace.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -58,7 +63,8 @@ fn may_replace(user: &User, path: &Path) -> bool {
         || (path.ancestors().skip(1)).any(|above| may_have(user, above, WRITE) && !is_sticky(above))
 }
 
-/// Each by its name and by where that leads. One that does not exist counts by where it could be made.
+/// The paths that the library trusts, each by its name and by where that leads. One that does not exist counts by the
+/// directory in which it could be made.
 fn trusted(plan: &Plan, library: &Protected) -> Result<Vec<PathBuf>> {
     let mut all = locate::needs(&library.file)?;
     all.extend(
@@ -179,7 +185,8 @@ pub fn is_lowered_by_relays(plan: &Plan, manifests: &[Manifest]) -> Result<bool>
     Ok(false)
 }
 
-/// A program can load more code at any time, so no check of its imports can stand in for this.
+/// The part of the line about functions that the manifest lacks. A program can load more code at any time, so no check
+/// of its imports can stand in for this.
 fn describe_undeclared(names: &[String]) -> String {
     match names.len() {
         0 => String::new(),

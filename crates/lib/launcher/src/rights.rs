@@ -1,4 +1,8 @@
-//! What a process gives up before anything runs that is not trusted.
+//! What a process gives up before anything runs that is not trusted: its user and capabilities, by Landlock its access
+//! to files and to other processes, and by seccomp its typing into the terminal.
+//!
+//! The launcher applies these to itself just before it becomes the program, and each helper process does once it has
+//! opened what it needs. None of them can be undone, and children inherit them.
 
 use std::ffi::CString;
 use std::io;
@@ -15,7 +19,8 @@ use serde::{Deserialize, Serialize};
 use crate::Result;
 use crate::error::{Doing, refuse};
 
-/// Debian 12's Linux 6.1 has this one. The next adds truncation, which is handled where it exists.
+/// The oldest version of Landlock that will do, which Debian 12's Linux 6.1 has. The next adds truncation, which is
+/// handled where it exists.
 const LEAST_ABI: ABI = ABI::V2;
 const BEST_ABI: ABI = ABI::V3;
 /// What libc and its locales read as they run.
@@ -115,14 +120,14 @@ fn restrict(rules: std::result::Result<RulesetCreated, RulesetError>) -> Result<
         .doing("enforce Landlock's rules")
 }
 
-/// It allows every file. But any ruleset at all forbids mounting, gaining privileges, and looking
-/// into a process that is not under it, by ptrace or through /proc.
+/// Enforces a Landlock ruleset that allows every file. Any ruleset at all forbids mounting, gaining privileges, and
+/// looking into a process that is not under it, by ptrace or through /proc.
 pub fn fence_in() -> Result<()> {
     let rules = ruleset(AccessFs::Refer.into());
     restrict(rules.and_then(|rules| rules.add_rules(path_beneath_rules(["/"], AccessFs::Refer))))
 }
 
-/// As `fence_in`, with only these files.
+/// As `fence_in`, but allows only changing what is in `own`, and reading `reads` and the system's files.
 pub fn confine<'a>(own: impl Iterator<Item = &'a PathBuf>, reads: &[PathBuf]) -> Result<()> {
     let all = AccessFs::from_all(BEST_ABI);
     let own = own.map(PathBuf::as_path).chain([Path::new("/dev/null")]);

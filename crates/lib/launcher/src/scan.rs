@@ -1,4 +1,6 @@
-//! `louver lib scan`: lists the places in ELF files at which code could change its own rights.
+//! `louver lib scan`: lists the places in ELF files at which code could change its own rights, and so reach a protected
+//! library. Those are the bytes of WRPKRU, XRSTOR and VMFUNC in executable pages, whether they are meant as
+//! instructions or not. The search itself is `louver_monitor::sites`.
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -16,7 +18,7 @@ const MAX_SITES_IN_A_FILE: usize = 10_000;
 #[derive(Debug, Serialize)]
 pub struct Site {
     pub kind: Kind,
-    /// In the file.
+    /// Its offset in the file.
     pub offset: usize,
     /// Whether it seems to be an instruction, and not a part of others or of data.
     pub intended: bool,
@@ -38,7 +40,7 @@ pub struct Scan {
     pub errors: Vec<String>,
 }
 
-/// With one more than the limit, if there are too many.
+/// The sites in one ELF file. If there are too many, it returns one more than the limit.
 pub fn sites(bytes: &[u8]) -> std::result::Result<Vec<Site>, Flaw> {
     let all = Elf::parse(bytes)?.code().into_iter().flat_map(|range| {
         let code = &bytes[range.clone()];

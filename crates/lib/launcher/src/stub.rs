@@ -1,5 +1,9 @@
-//! Writes the shared object that stands in for a protected library. It has the same soname,
-//! functions and symbol versions, and each function is a gate into the runtime.
+//! Writes a *stub*: the shared object that is mounted over a protected library's file, so that the program loads it
+//! instead. It has the same soname, functions and symbol versions, but none of the library's code. Each function is a
+//! *gate*: three instructions that jump into `liblouver_runtime.so` with its number and the stub's header.
+//!
+//! The ELF file is written here directly, so a launch needs no linker. `louver_crossing::stub` has what the runtime
+//! expects to find in it.
 
 use std::collections::BTreeSet;
 use std::mem::offset_of;
@@ -13,9 +17,9 @@ use object::write::elf::{
 use object::{Endianness, elf};
 
 const ENTRY: &[u8] = b"louver_cross";
-/// After the null symbol and the entry.
+/// The index of the first export's symbol, which follows the null symbol and `ENTRY`.
 const FIRST_EXPORT: u32 = 2;
-/// The loader puts the runtime's address in each.
+/// The words of the header through which the gates jump. The loader puts the address of `ENTRY` in each.
 const ENTRIES: [usize; 2] = [
     offset_of!(StubHeader, direct_entry),
     offset_of!(StubHeader, entry),
@@ -23,7 +27,8 @@ const ENTRIES: [usize; 2] = [
 const DYNAMIC_ENTRIES: usize = 15;
 const RELOCATION_SIZE: usize = size_of::<elf::Rela64<Endianness>>();
 
-/// As the runtime looks it up in the manifest, which describes no superseded form.
+/// An export's name as the runtime looks it up in the manifest. A superseded form gets its version added, so that it
+/// does not match, since a manifest describes only the current one.
 pub fn export_name(export: &Export) -> String {
     match &export.version {
         Some(version) if export.is_superseded => format!("{}@{version}", export.name),
@@ -281,7 +286,7 @@ impl<'a> Stub<'a> {
         }
     }
 
-    /// For a linker or a debugger. The loader needs none.
+    /// Writes the section headers, which are for a linker or a debugger. The loader needs none.
     fn write_sections(&mut self, at: &Layout) {
         let (sh_size, out) = (self.code_size() as u64, &mut self.out);
         out.write_shstrtab();
@@ -307,8 +312,8 @@ impl<'a> Stub<'a> {
     }
 }
 
-/// `runtime` is its path, and `settings` are what it will find through the header. The library's
-/// first `direct_count` functions are the direct ones.
+/// Returns the bytes of a stub. `runtime` is the runtime's path, and `settings` are what that will find through the
+/// header. The library's first `direct_count` functions are the direct ones, which may be called without a message.
 pub fn generate(
     library: &Library,
     runtime: &[u8],

@@ -1,4 +1,8 @@
-//! Finds from a library's file how it depends on its caller's environment, time zone and locale.
+//! Guesses from a library's imports and strings how it depends on its environment, time zone and locale.
+//!
+//! A protected library has the launcher's environment, not its caller's. So `plan` needs the names of the variables
+//! that it may read, for a call to be refused if its caller has changed one. And a library that depends on any of the
+//! three cannot be called directly, since only a call by message carries them.
 
 use std::collections::BTreeSet;
 use std::path::Path;

@@ -1,8 +1,10 @@
-//! Where the System V ABI for x86-64 puts each word of a call.
+//! Works out where the System V ABI for x86-64 puts each 8-byte word of a call's arguments and result: in which
+//! register, or where on the stack. It is done once for each `Signature`, and `louver_marshal`'s `frame` follows those
+//! places to take a call apart and to make one.
 
 use crate::types::{Record, Signature, Type};
 
-/// Of a call's arguments, and of its result.
+/// The most words in a call's arguments, and in its result.
 pub const MAX_WORDS: usize = 32;
 const INTEGER_REGISTERS: usize = 6;
 const FLOAT_REGISTERS: usize = 8;
@@ -33,7 +35,8 @@ struct Taken {
 }
 
 impl Taken {
-    /// A value goes into registers whole, or not at all.
+    /// Takes the registers for a value, or none if it must go in memory. A value goes into registers whole, or not at
+    /// all.
     fn registers(&mut self, ty: &Type) -> Option<Vec<Place>> {
         if ty.size() > 16 {
             return None;

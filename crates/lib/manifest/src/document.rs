@@ -1,4 +1,6 @@
-//! Reads a manifest's TOML.
+//! Reads a manifest's TOML into a `Manifest`. It declares the names of the handles, callbacks, tables and structs, has
+//! `syntax` parse each signature and `flow` check it, and checks the keys that depend on one another. Each mistake is
+//! reported with its place in the text.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::PathBuf;
@@ -20,7 +22,7 @@ const FORMAT: Format = Format {
     version: 1,
     max_bytes: MAX_BYTES,
 };
-/// Of kinds, structs, callbacks and tables, and of one name's variants. Each crosses as a byte.
+/// The most kinds of handle, structs, callbacks and tables, and variants of one name. An index of each fits in a byte.
 pub const MAX_OF_A_SORT: usize = 255;
 const MAX_FUNCTIONS: usize = 8192;
 const MAX_SETUP_ARGUMENTS: usize = 12;

@@ -1,4 +1,9 @@
-//! Checks that each type stands where it makes sense. The code that copies calls relies on this.
+//! Checks that each type of a manifest stands where it makes sense: that a new handle is only returned, say, or that a
+//! buffer's length is known before the call.
+//!
+//! For each type it works out a `Flow`, the set of messages that can carry it, and a struct can go only where all its
+//! members can. `document` runs these checks on each struct and signature. `louver_marshal`, which copies calls through
+//! raw pointers, relies on them and does not repeat them.
 
 use crate::tokens::Result;
 use crate::types::*;
@@ -84,7 +89,7 @@ fn is_whole(ty: &Type) -> bool {
 }
 
 impl Checker<'_> {
-    /// Returns whether it is known before the call.
+    /// Checks a length, and returns whether it is known before the call.
     fn amount(&self, amount: &Amount) -> Result<bool> {
         let member = match amount {
             Amount::Fixed(_) => return Ok(true),
@@ -159,7 +164,7 @@ impl Checker<'_> {
         {
             return Err("a buffer's length must be known before the call".into());
         }
-        // It would cross before the length that it needs.
+        // Such an element would cross before the length that it needs.
         let is_measured = |ty: &Type| {
             matches!(
                 ty,
@@ -314,7 +319,8 @@ pub fn check_struct(variants: Vec<Record>, has_allocator: bool) -> Result<Struct
             flow: NOWHERE,
         });
     }
-    // In a reply, the library could choose one that puts a number where the caller has a pointer.
+    // A struct with several variants may only go to the library. In a reply, the library could choose a variant that
+    // puts a number where the caller has a pointer.
     let mut flow = if variants.len() > 1 { CALL } else { ANYWHERE };
     for record in &variants {
         let checker = Checker {

@@ -1,4 +1,12 @@
-//! A manifest says what a protected library's caller may ask of it. docs/lib/manifests.md has the format.
+//! Parses and checks a *manifest*: the TOML file that says what a protected library's caller may ask of it.
+//! docs/lib/manifests.md has the format.
+//!
+//! The launcher parses it to plan a launch, and then each side of a call parses the same text for itself. What a
+//! manifest says of its library is trusted. But `louver_marshal` follows pointers by it, so this crate refuses any that
+//! could not be copied soundly.
+//!
+//! Read this file and `types` for what a parsed manifest holds. `document` reads the TOML, and gives each signature to
+//! `syntax`, which uses `tokens`. `abi` then places the arguments in registers, and `flow` checks the result.
 
 mod abi;
 mod document;
@@ -26,8 +34,8 @@ pub struct Manifest {
     pub sees: Sees,
     pub data: Vec<PathBuf>,
     pub reads: Vec<PathBuf>,
-    /// The variables that the library reads. It has the launcher's values of them.
-    /// They are sorted. Without the key, the launcher looks for them in the library.
+    /// The variables that the library reads, sorted. It has the launcher's values of them. If the manifest lacks this
+    /// key, the launcher looks for their names in the library's file.
     pub environment: Option<Vec<String>>,
     /// Each is a function and its arguments, to call before `init`.
     pub setup: Vec<Vec<Entry>>,
@@ -68,7 +76,7 @@ pub struct Allocator {
     pub exposed: bool,
 }
 
-/// A kind of handle.
+/// A kind of *handle*: an object of the library's, for which the caller gets a token in place of its address.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Kind {
@@ -120,7 +128,7 @@ pub struct Function {
 
 #[derive(Debug)]
 pub enum Body {
-    /// A call takes the first that allows its arguments.
+    /// A call takes the first signature that allows its arguments.
     Signatures(Vec<Signature>),
     /// It returns the refusal, and never reaches the library.
     Refused,

@@ -1,4 +1,6 @@
-//! Parses a signature or a struct.
+//! Parses one signature or struct of a manifest, such as `(db: db, key: in u8[size], size: u64) -> status`, by
+//! recursive descent. docs/lib/manifests.md lists the types. `document` calls it with the names that are declared so
+//! far, and `flow` then checks that each type may stand where it does.
 
 use std::collections::HashMap;
 

@@ -1,3 +1,5 @@
+//! Tests of the manifest's parser, through `Manifest::parse`.
+
 use crate::*;
 
 const HEAD: &str = "version = 1\nname = 'a'\nlevel = 'hostile-caller'\n[handles.box]\n";

@@ -1,4 +1,5 @@
-//! Splits a signature into words, numbers and punctuation.
+//! Splits the text of a manifest's signature or struct into names, numbers and punctuation, for the parser in `syntax`.
+//! `Tokens` is only the text that is left, so a copy of it can look ahead.
 
 pub type Result<T> = std::result::Result<T, String>;
 
@@ -22,7 +23,7 @@ impl<'a> Tokens<'a> {
         Self(text.trim_start())
     }
 
-    /// Empty at the end.
+    /// The next token, which is empty at the end of the text.
     pub fn peek(&self) -> &'a str {
         let length = match self.0.find(|c| !is_in_word(c)) {
             None => self.0.len(),

@@ -1,4 +1,9 @@
-//! The types of arguments, fields and results.
+//! The types that a manifest gives to arguments, struct members and results. `syntax` builds them, and `louver_marshal`
+//! walks them to copy a call between the program and the library.
+//!
+//! A `Type` says how a value crosses, as well as what C calls it. A number is copied, and may be limited to certain
+//! values. A `Buffer` points to memory of which the callee gets a copy. A `Reference` is a pointer that has another
+//! value on each side, such as a *handle* (an object of the library's) or a *loan* (bytes that the library returns).
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -26,7 +31,7 @@ pub struct Number {
     pub is_status: bool,
     /// The address of a block that the call allocates for its caller.
     pub is_exposed: bool,
-    /// If there are any, it must lie in one.
+    /// The ranges of values that are allowed. If there are none, any value is.
     pub values: Vec<RangeInclusive<i64>>,
     pub mask: Option<i64>,
     /// What the library gets, whatever the caller passed.
@@ -110,7 +115,7 @@ pub enum Action {
     /// Without waiting for other threads.
     Shares,
     Changes,
-    /// Uses it, and rules out the next for good.
+    /// Uses the handle, and rules out `ChangesUnmarked` on it for good.
     Marks,
     ChangesUnmarked,
     Frees {
@@ -122,7 +127,7 @@ pub enum Action {
     },
 }
 
-/// Bytes that outlive the call, in a copy.
+/// Bytes that a pointer leads to, of which the other side gets a copy that outlives the call.
 #[derive(Clone, Debug)]
 pub struct Loan {
     pub life: Life,
@@ -153,7 +158,7 @@ pub struct Member {
 #[derive(Debug)]
 pub struct Record {
     pub members: Vec<Member>,
-    /// In which they cross: each length goes before what it measures.
+    /// The indices of the members in the order in which they cross: each length goes before what it measures.
     pub order: Vec<usize>,
     pub size: usize,
     pub align: usize,
@@ -161,7 +166,7 @@ pub struct Record {
 
 #[derive(Debug)]
 pub struct Struct {
-    /// They have one size. A value takes the first that allows its numbers.
+    /// The struct's layouts, which all have one size. A value takes the first that allows its numbers.
     pub variants: Vec<Record>,
     /// The offset of its `state` member, if it describes a stream.
     pub state: Option<usize>,
@@ -170,12 +175,12 @@ pub struct Struct {
 
 #[derive(Debug)]
 pub struct Signature {
-    /// Each starts on a word.
+    /// The arguments, laid out so that each starts on a word.
     pub arguments: Record,
     pub result: Option<Type>,
-    /// Of each word of the arguments.
+    /// Where each word of the arguments is passed.
     pub argument_places: Vec<Place>,
-    /// Of each word of the result. None if the caller passes its address.
+    /// Where each word of the result is returned. None if the caller passes an address for it.
     pub result_places: Option<Vec<Place>>,
     pub has_path: bool,
     /// Whether a struct that comes back holds a pointer, which the callee may have moved.

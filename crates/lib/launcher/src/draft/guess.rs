@@ -1,4 +1,6 @@
-//! Guesses a signature from a C declaration, and says what it is unsure of.
+//! Guesses a manifest's signature from a function's C declaration, for `louver lib manifest`. It collects the handles,
+//! structs and callbacks that the signatures need, and with each signature returns its *doubts*: the guesses that the
+//! manifest's author must check.
 
 use roxmltree::Node;
 
@@ -81,7 +83,7 @@ impl<'a> Guesser<'a> {
             + &self.callbacks.text("callbacks")
     }
 
-    /// With its doubts.
+    /// A function's signature, and the doubts about it.
     pub fn function(&mut self, function: Node<'a, 'a>) -> Result<(String, Vec<String>)> {
         self.doubts.clear();
         let signature = self.signature(function, Role::Argument)?;

@@ -1,4 +1,5 @@
-//! C declarations, as castxml describes them.
+//! Reads a library's C headers for `louver lib manifest`. It runs `castxml` on them, and finds functions and their
+//! types in the XML that this writes.
 
 use std::collections::HashMap;
 use std::path::PathBuf;

@@ -1,4 +1,8 @@
-//! Drafts a manifest from a library's exports and its C headers.
+//! `louver lib manifest`: drafts a manifest from a library's exports and its C headers. `headers` reads the
+//! declarations, `guess` turns each into a signature, and this file puts the text together.
+//!
+//! C does not say how a pointer is used, so each guess, and each function that is left out, is marked `DECIDE` for the
+//! author to check. The draft always parses, since a line that does not is turned into a comment.
 
 mod guess;
 mod headers;

@@ -1,8 +1,9 @@
-//! Mounts a file of ours over a library's, or over another that the program must not have, and keeps it there.
+//! A *cover* is a file of ours that is mounted over another: a stub, which forwards calls, over a protected library, or
+//! an unreadable file over one that the program must not have. This module mounts covers, and keeps them there.
 //!
-//! An upgrade renames a new file over the old, and the kernel then drops every mount on the old one. So a keeper
-//! watches the directories, and covers each new file: while it still has its temporary name, if it can, since a
-//! mount moves along with a rename.
+//! An upgrade renames a new file over the old, and the kernel then drops every mount on the old one. So a helper
+//! process, in `keep_on`, watches the directories and covers each new file: while it still has its temporary name, if
+//! it can, since a mount moves along with a rename.
 
 use std::collections::HashSet;
 use std::ffi::OsStr;
@@ -83,7 +84,7 @@ impl Cover {
         Vec::from_iter(targets.chain(self.names.iter().cloned()))
     }
 
-    /// Each directory on the way, since an upgrade may replace a whole tree.
+    /// Watches each directory on the way to the file, since an upgrade may replace a whole tree.
     fn watch(&self, changes: &OwnedFd) {
         let events =
             WatchFlags::CREATE | WatchFlags::MOVED_TO | WatchFlags::ONLYDIR | WatchFlags::MASK_ADD;
@@ -119,7 +120,7 @@ impl Cover {
             }
     }
 
-    /// After a file of that name has appeared in a watched directory. With no name, any may have.
+    /// Covers any new file, after one of that name has appeared in a watched directory. With no name, any may have.
     fn renew(&self, appeared: Option<&OsStr>, changes: &OwnedFd) -> Result<()> {
         let paths = self.paths();
         if let Some(name) = appeared {
@@ -145,7 +146,7 @@ impl Cover {
     }
 }
 
-/// Until the file system that marks the program's namespace is unmounted. `end` is that one's watch.
+/// Renews the covers until the file system that marks the program's namespace is unmounted. `end` is that one's watch.
 pub fn keep_on(covers: &[Cover], changes: &OwnedFd, end: i32) -> Result<()> {
     let mut room = [MaybeUninit::uninit(); 1 << 14];
     let mut events = inotify::Reader::new(changes, &mut room);

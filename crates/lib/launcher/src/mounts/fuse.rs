@@ -1,5 +1,8 @@
-//! A view of a library's directory through FUSE. The kernel caches nothing and asks each time, so every name, size
-//! and time is the real one at that moment. Whatever would read or change a file fails with EACCES.
+//! The *view* that a program gets of a library's data directory: a FUSE file system, mounted over it, that shows names
+//! and attributes but no contents. A helper process serves it, as the library's user.
+//!
+//! The kernel caches nothing and asks each time, so every name, size and time is the real one at that moment. Whatever
+//! would read or change a file fails with EACCES.
 
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
@@ -78,7 +81,7 @@ impl View {
         [self.device.as_raw_fd(), self.tree.descriptor()]
     }
 
-    /// On a thread of its own.
+    /// Starts a thread that serves the view.
     pub fn serve(self) -> Result<()> {
         let known = Known {
             paths: [(INodeNo::ROOT.0, (PathBuf::new(), 1))].into(),
@@ -107,7 +110,7 @@ fn attributes(ino: INodeNo, real: &Metadata) -> FileAttr {
         real.ctime().try_into().unwrap_or(0),
         real.ctime_nsec() as u32,
     );
-    // The kernel would open a FIFO by itself, without asking.
+    // A FIFO is shown as a regular file, since the kernel would open it by itself, without asking us.
     let kind = FileType::from_std(real.file_type()).filter(|it| *it != FileType::NamedPipe);
     FileAttr {
         ino,

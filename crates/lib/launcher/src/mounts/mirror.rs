@@ -1,8 +1,8 @@
-//! A view of a library's directory for a user who may not use FUSE: a read-only tmpfs, in which each file has a
-//! *twin* with its name, size and times, no contents and no permissions.
+//! The view that a program gets of a library's data directory where the launcher may not use FUSE: a read-only tmpfs,
+//! mounted over it, in which each file has a *twin* with its name, size and times, no contents and no permissions.
 //!
-//! A server keeps the twins true by inotify, and so lags behind. The library therefore waits at a `Barrier` before it
-//! returns to its caller, who then sees all that the call has changed.
+//! A helper process, the *server*, keeps the twins true by inotify, and so lags behind. The library's side therefore
+//! waits at a `Barrier` before it returns to its caller, who then sees all that the call has changed.
 
 use std::collections::{BTreeSet, HashMap};
 use std::ffi::OsStr;
@@ -245,7 +245,7 @@ impl Mirrors {
         Ok(())
     }
 
-    /// The watch comes before the listing, so that no change falls between them.
+    /// Watches a real directory, and then lists it: in that order, so that no change falls between the two.
     fn watch(&mut self, index: usize, path: &Path) -> Result<Vec<PathBuf>> {
         rustix::process::fchdir(self.all[index].real.open(path, OFlags::DIRECTORY)?)?;
         let number =
@@ -330,7 +330,7 @@ impl Mirrors {
         })
     }
 
-    /// Until `lifeline` is closed at its other end.
+    /// Keeps the twins true, and answers at the barrier, until `lifeline` is closed at its other end.
     pub fn serve(mut self, lifeline: BorrowedFd) -> Result<()> {
         let mut outcome = self.copy_all();
         loop {

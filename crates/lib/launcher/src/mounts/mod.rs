@@ -1,8 +1,14 @@
-//! Gives a process its own picture of the files, in which other libraries are stubs and their data cannot be opened.
+//! Gives a process its own picture of the files, in which each protected library is a *stub* that forwards its calls,
+//! and its data cannot be opened. The launcher does this to itself before it becomes the program. If there are several
+//! libraries, each one's helper does it too, for the others.
 //!
-//! It takes two mount namespaces. The outer one has the mounts, and the processes that keep them true: one that
-//! covers a library again after an upgrade, and one that serves the views of the data. The inner one follows it, and
-//! has the isolated process and all that this starts. When that one has gone, the keepers end.
+//! It takes two mount namespaces. The outer one has the mounts, and the *keepers*, which are processes that keep those
+//! true: one covers a library again after an upgrade, and one serves the *views*, which show the names in the data but
+//! not the contents. The inner one receives the outer one's mounts, and has the isolated process and all that this
+//! starts. When the last of those has gone, the keepers end.
+//!
+//! Start at `isolate`. `covers` mounts the stubs. A view is served by `fuse`, or else by `mirror`, and both read the
+//! real directory through `tree`.
 
 mod covers;
 mod fuse;
@@ -36,12 +42,13 @@ const WORKSHOP: &str = "/proc";
 const PLAIN: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 
 fn unshare(flags: UnshareFlags) -> io::Result<()> {
-    // SAFETY: only unsharing the table of descriptors could confuse other code.
+    // SAFETY: the flags must not include FILES, which would leave other threads with descriptors that mean something
+    // else. Both callers pass only NEWNS and NEWUSER.
     #[allow(unsafe_code)]
     Ok(unsafe { unshare_unsafe(flags) }?)
 }
 
-/// Later mounts still arrive, and ours do not leave.
+/// Has the mounts that the outer namespace makes later arrive in this one, and keeps ours from leaving it.
 fn follow_outer_namespace() -> io::Result<()> {
     Ok(mount::mount_change(
         "/",
@@ -123,7 +130,8 @@ fn start_keeper(kept: &[RawFd], work: impl FnOnce() -> Result<()>) -> Result<()>
     leave()
 }
 
-/// SCSI's and RDMA's take pointers in what is written to them, but only from the image that has opened them.
+/// The devices of SCSI and RDMA. They follow pointers in what is written to them, but only for the process that has
+/// opened them.
 fn devices_that_follow_pointers() -> Vec<PathBuf> {
     let entries = |directory| fs::read_dir(directory).into_iter().flatten().flatten();
     let is_scsi = |name: &[u8]| matches!(name, [b's', b'g', b'0'..=b'9', ..]);
@@ -270,7 +278,8 @@ pub fn isolate(
         .doing("make a second mount namespace")
 }
 
-/// An inherited directory leads to the files as they were, and one of /proc's was opened with other rights.
+/// Closes the inherited descriptors that would lead past the mounts: those of hidden files, of directories, which lead
+/// to the files as they were, and of /proc's files, which were opened with other rights.
 fn close_ways_around(hidden: &[&PathBuf]) -> Result<()> {
     let listing = fs::read_dir("/proc/self/fd").and_then(Iterator::collect::<io::Result<Vec<_>>>);
     let links = Vec::from_iter(
@@ -293,7 +302,8 @@ fn close_ways_around(hidden: &[&PathBuf]) -> Result<()> {
             if number <= libc::STDERR_FILENO {
                 refuse!("descriptor {number} is {target:?}, which would lead past the guards");
             }
-            // SAFETY: it is inherited, since this process holds no such file of its own now.
+            // SAFETY: nothing in this process may own the descriptor. It is of a directory, a file of /proc or a hidden
+            // file, and we hold none of those now: the listing above is closed. So it was inherited.
             #[allow(unsafe_code)]
             unsafe {
                 libc::close(number)

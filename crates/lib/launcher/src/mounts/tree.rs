@@ -1,5 +1,6 @@
-//! A library's real directory, as the process that serves a view of it may use it: for names and attributes, and
-//! never for what a file holds.
+//! A directory that is reached by a descriptor, and so stays in reach once something is mounted over it. `fuse` and
+//! `mirror`, which show the program the names in a library's data, read the real directory through one: only its names
+//! and attributes, never what a file holds. `mirror` also writes its own tmpfs through one.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{File, Metadata};
@@ -14,7 +15,7 @@ pub struct Tree(OwnedFd);
 
 /// Paths count from its top, which is the empty one.
 impl Tree {
-    /// Before anything is mounted over it.
+    /// Opens the directory, which must be done before anything is mounted over it.
     pub fn at(path: &Path) -> Result<Self> {
         Ok(Self(fs::open(
             path,
@@ -51,7 +52,7 @@ impl Tree {
         Ok(fs::readlinkat(self.open(path, OFlags::PATH)?, "", Vec::new())?.into_bytes())
     }
 
-    /// With `.` and `..`.
+    /// The names in a directory, with `.` and `..`.
     pub fn list(&self, path: &Path) -> Result<Vec<OsString>> {
         let entries = Dir::new(self.open(path, OFlags::DIRECTORY)?)?;
         let named = entries
