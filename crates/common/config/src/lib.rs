@@ -1,4 +1,7 @@
-//! Reads the TOML files that users write: the policy, and both kinds of manifest.
+//! Reads the TOML files that users write: the VM daemon's policy, and the manifests of libraries and of ghosts.
+//!
+//! Each caller describes its kind of file by a [`Format`]. This crate checks the size, the encoding and the `version`
+//! key, and turns any error into a [`Mistake`]: a line number, and a message that is safe to print.
 
 #[cfg(test)]
 mod tests;
@@ -9,7 +12,7 @@ use toml::de::{DeTable, Deserializer};
 const MAX_PROBLEM: usize = 400;
 
 pub struct Format {
-    /// As "a policy".
+    /// What messages call such a file, as "a policy".
     pub name: &'static str,
     pub version: u32,
     pub max_bytes: usize,
@@ -44,7 +47,8 @@ pub fn require(holds: bool, offset: usize, problem: &str) -> Result<(), Fault> {
         .ok_or_else(|| Fault(offset, problem.into()))
 }
 
-/// What pasting, joining or saving puts into a text, and an editor does not show.
+/// Adds a hint to a syntax error if its line has a character that an editor hides or shows as another. Pasting, joining
+/// or saving a text can put one there.
 fn blame_lookalike(text: &str, Fault(offset, problem): Fault) -> Fault {
     let line = text.as_bytes()[..offset.min(text.len())].iter();
     // A mark at the start is allowed.
@@ -91,7 +95,7 @@ impl Format {
         Ok(D::deserialize(Deserializer::from(table))?)
     }
 
-    /// `D` needs a numeric `version`. `resolve` checks what its types cannot.
+    /// Parses `bytes` as a `D`, which needs a numeric `version` field. `resolve` then checks what `D`'s types cannot.
     pub fn read<D: DeserializeOwned, T>(
         &self,
         bytes: &[u8],

@@ -1,3 +1,5 @@
+//! Tests that a file reads alike however an editor has saved it, and that an error names its line and its cause.
+
 use super::*;
 
 #[derive(serde::Deserialize)]

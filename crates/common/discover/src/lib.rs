@@ -1,4 +1,8 @@
-//! Finds VMs by their KVM descriptor, and names them from QEMU's command line.
+//! Finds the host's VMs, by searching `/proc` for processes that hold a KVM VM descriptor.
+//!
+//! A VM's name, UUID and vsock address come from its monitor's command line, which is read by QEMU's rules. Whoever
+//! starts a VM chooses them, so they may be any text and need not be unique. `louver vm` and both daemons use this
+//! crate. It needs none of Louver's kernel modules.
 
 use std::path::Path;
 use std::time::{Duration, SystemTime};
@@ -72,7 +76,7 @@ fn uuid(arguments: &[&str]) -> Option<String> {
     Some(given.next_back()?.to_lowercase())
 }
 
-/// libvirt writes a device in JSON.
+/// The guest's vsock address, from a `-device` option. libvirt writes that option in JSON.
 fn cid(arguments: &[&str]) -> Option<u32> {
     values(arguments, "device").into_iter().find_map(|device| {
         if let Ok(device) = serde_json::from_str::<serde_json::Value>(device) {
@@ -125,7 +129,7 @@ pub fn examine(pid: i32) -> io::Result<Option<VmProcess>> {
     }))
 }
 
-/// With this capability, a process that is still closed to us is no VM that we could control.
+/// Whether we have CAP_SYS_PTRACE. With it, a process that is still closed to us is no VM that we could control.
 fn may_see_all() -> bool {
     capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_PTRACE))
 }

@@ -1,4 +1,8 @@
-//! Reads what Louver needs of an ELF file, which may be damaged or made to mislead.
+//! Reads what Louver needs of an x86-64 ELF file: its segments, exports, imports and needed libraries.
+//!
+//! `louver lib` uses it to scan code, to make stubs and to load programs, and `louver ghost` to find what an enrolled
+//! program needs. A file may be damaged or made to mislead, so parsing goes through the `object` crate's checked
+//! readers, and counts and names are bounded.
 
 use std::ops::Range;
 

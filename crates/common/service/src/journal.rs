@@ -1,4 +1,5 @@
-//! One line for each event, on standard error, which systemd gives to the journal.
+//! The daemons' log: one line of `key=value` fields for each event, on standard error, which systemd gives to the
+//! journal. Values are quoted, since many of them, such as a VM's name, are chosen by a tenant.
 
 use std::env;
 use std::fmt::{Debug, Write as _};
@@ -14,7 +15,7 @@ pub enum Priority {
 
 pub type Field<'a> = (&'static str, &'a dyn Debug);
 
-/// `Debug` quotes and escapes text, so no name can begin a field or a line.
+/// Formats one event. `Debug` quotes and escapes text, so no value can begin a field or a line of its own.
 pub fn line(event: &str, fields: &[Field]) -> String {
     let mut line = format!("event={event}");
     for (key, value) in fields {

@@ -1,4 +1,5 @@
-//! What `louver daemon` and `louver ghost daemon` share.
+//! What `louver daemon` and `louver ghost daemon` share: raising the limit on descriptors, giving up root, and
+//! replacing a file atomically. The one module, `journal`, is their log.
 
 pub mod journal;
 
@@ -10,14 +11,15 @@ use std::path::Path;
 use rustix::process::{Gid, Resource, Rlimit, Uid, getrlimit, setrlimit};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 
-/// Each VM takes several descriptors.
+/// Raises the soft limit on open files to the hard one, since a daemon holds several descriptors for each VM.
 pub fn allow_many_files() {
     let maximum = getrlimit(Resource::Nofile).maximum;
     let current = maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current, maximum });
 }
 
-/// With the group of the same number. The process must have one thread, since each has its own credentials.
+/// Changes to user `id` and the group of the same number, for good. The process must have one thread, since these calls
+/// change only the calling thread's credentials.
 pub fn become_user(id: u32) -> io::Result<()> {
     let (user, group) = (Uid::from_raw(id), Gid::from_raw(id));
     set_thread_groups(&[])?;
@@ -29,7 +31,8 @@ pub fn sync_parent(path: &Path) -> io::Result<()> {
     File::open(path.parent().unwrap_or(path))?.sync_all()
 }
 
-/// Whole or not at all, also over a power cut. It must have one writer at a time.
+/// Replaces a file's contents whole or not at all, even over a power cut. A path must have one writer at a time, since
+/// the temporary file's name is fixed.
 pub fn replace(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
     let (partial, mut options) = (path.with_extension("part"), File::options());
     let mut file = (options.create(true).write(true).truncate(true).mode(mode)).open(&partial)?;

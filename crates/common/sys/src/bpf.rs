@@ -1,4 +1,8 @@
-//! Builds seccomp filters that give each call an action of its own, which seccompiler cannot.
+//! Builds seccomp filters out of classic BPF, and installs them.
+//!
+//! The filters of `louver lib` and of ghosts give each system call an action of its own: to allow it, to fail it with
+//! some errno, or to stop it for the tracer. The `seccompiler` crate has one action for all of a filter's rules, so it
+//! cannot express them. Each builder here returns a block of instructions, and a filter is a concatenation of blocks.
 
 use std::io;
 
@@ -76,14 +80,16 @@ pub fn for_each(values: impl IntoIterator<Item = i64>, block: Code) -> Code {
         .collect()
 }
 
-/// For this thread, which must have given up new privileges. It allocates nothing.
+/// Installs a filter for the calling thread, which must have set `no_new_privs`. This allocates nothing, so it may run
+/// between `fork` and `exec`.
 #[allow(unsafe_code)]
 pub fn install(code: &[sock_filter]) -> io::Result<()> {
     let program = sock_fprog {
         len: code.len() as u16,
         filter: code.as_ptr().cast_mut(),
     };
-    // SAFETY: it copies the program.
+    // SAFETY: the kernel reads `program` and the `len` instructions that it points to, which all lie in `code`. It
+    // copies them during the call, and writes to neither.
     match unsafe { syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, 0, &raw const program) } {
         0 => Ok(()),
         _ => Err(io::Error::last_os_error()),

@@ -1,4 +1,10 @@
-//! Wrappers for the parts of Linux that several products use: ptrace, seccomp, another process's memory, zones and locales.
+//! Wrappers for the parts of Linux that both `louver lib` and `louver ghost` use. The modules are nearly independent,
+//! and can be read in this order:
+//!
+//! - `memory` and `maps` read a process's memory and its mappings.
+//! - `trace` wraps ptrace, and `bpf` builds the seccomp filters that stop a traced thread.
+//! - `process` forks, and `passing` sends descriptors over a socket.
+//! - `locale` checks the variables that choose a time zone or a locale.
 
 pub mod bpf;
 pub mod locale;
@@ -17,7 +23,7 @@ pub fn errno(number: i32) -> io::Error {
     io::Error::from_raw_os_error(number)
 }
 
-/// Of a system call, from its RAX.
+/// The result of a system call, from the value that it has left in RAX.
 pub fn outcome(rax: u64) -> Result<u64> {
     match rax.cast_signed() {
         error @ -4095..0 => Err(errno(-error as i32)),
@@ -27,11 +33,12 @@ pub fn outcome(rax: u64) -> Result<u64> {
 
 #[allow(unsafe_code, unused_unsafe)]
 pub fn cpuid(leaf: u32, subleaf: u32) -> CpuidResult {
-    // SAFETY: every x86-64 processor has it. Later compilers call it safe.
+    // SAFETY: the only requirement is that the processor has CPUID, as every x86-64 one does. Later compilers declare
+    // the function safe, hence `unused_unsafe`.
     unsafe { __cpuid_count(leaf, subleaf) }
 }
 
-/// From the kernel's generator.
+/// Random bytes from the kernel's generator.
 pub fn random() -> Result<[u8; 16]> {
     let mut bytes = [0; 16];
     rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;

@@ -1,5 +1,8 @@
-//! Finds zones and locales, and checks the variables that choose a time zone or a locale. libc takes a path in each of them, so a value from
-//! someone who is not trusted may only name what is installed on this machine.
+//! Finds installed time zones and locales, and checks the environment variables that choose them.
+//!
+//! libc takes a path in each of these variables, and parses the file that it names. A protected library gets their
+//! values from its program, and a ghost from its guest. Neither source is trusted, so a value may only name what is
+//! installed on this machine.
 
 use std::path::{Path, PathBuf};
 

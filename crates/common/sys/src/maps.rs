@@ -1,4 +1,5 @@
-//! Reads `/proc/PID/maps`.
+//! Parses `/proc/PID/maps`. A mapping's name is cut at its first space, so that a file whose name ends in ` [vdso]`
+//! cannot pass for a mapping of the kernel's.
 
 use std::io;
 use std::ops::Range;

@@ -1,4 +1,7 @@
-//! A thread's memory, read and written through the kernel, so that a bad address is only an error.
+//! Reads and writes a process's memory by `process_vm_readv` and `process_vm_writev`.
+//!
+//! The monitors of `louver lib` and a ghost's worker follow pointers that untrusted code has given them. Through the
+//! kernel, a bad address is an error and not a fault. Whether that code may use the address is for the caller to check.
 
 use std::io::{self, Result};
 
@@ -15,19 +18,21 @@ pub fn exposed<T: ?Sized>(pointer: *const T) -> u64 {
     pointer.expose_provenance() as u64
 }
 
-/// These ignore protection keys and views.
+/// The memory of the process that a thread belongs to. The kernel makes these accesses, so neither protection keys nor
+/// the EPT views of `louver lib` restrict them.
 #[allow(unsafe_code)]
 pub trait Memory: Copy {
     fn thread_id(self) -> i32;
 
-    /// As many as can be read.
+    /// Up to `count` bytes from `address`: as many as can be read.
     fn read_some(self, address: u64, count: usize) -> Vec<u8> {
         let mut bytes = vec![0; count];
         let (ours, theirs) = (
             vector(exposed(bytes.as_mut_ptr()), count),
             vector(address, count),
         );
-        // SAFETY: it fills our own vector.
+        // SAFETY: the kernel writes only through `ours`, which describes the `count` bytes of `bytes`. It only reads
+        // through `theirs`, and checks that address itself.
         let read = unsafe { libc::process_vm_readv(self.thread_id(), &ours, 1, &theirs, 1, 0) };
         bytes.truncate(read.max(0) as usize);
         bytes
@@ -51,7 +56,10 @@ pub trait Memory: Copy {
             vector(exposed(bytes), bytes.len()),
             vector(address, bytes.len()),
         );
-        // SAFETY: it reads our bytes. A cell's monitor passes no address of its own memory.
+        // SAFETY: the kernel only reads through `ours`, which describes `bytes`. The write through `theirs` could harm
+        // Rust's objects only if the thread is in our own process, as it is for the monitor of a `louver lib` cell.
+        // That monitor passes only addresses of its program or of a library, and none of its own memory. Nothing here
+        // checks that.
         match unsafe { libc::process_vm_writev(self.thread_id(), &ours, 1, &theirs, 1, 0) } {
             -1 => Err(io::Error::last_os_error()),
             written if written as usize == bytes.len() => Ok(()),

@@ -1,4 +1,5 @@
-//! Passes descriptors over a Unix socket.
+//! Sends and receives open descriptors over a Unix socket (`SCM_RIGHTS`), at most three with a message. Those that are
+//! received are close-on-exec.
 
 use std::io::{IoSlice, IoSliceMut, Result};
 use std::mem::MaybeUninit;
@@ -10,7 +11,7 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags,
 };
 
-/// For the most that one message carries.
+/// The size of the control buffer for the most descriptors that one message carries.
 const ROOM: usize = rustix::cmsg_space!(ScmRights(3));
 
 pub fn send(socket: impl AsFd, bytes: &[u8], files: &[BorrowedFd]) -> Result<()> {

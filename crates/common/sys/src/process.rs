@@ -1,4 +1,7 @@
-//! Forks and exits, without the standard library's help.
+//! `fork`, `_exit` and `close_range`, for the helper processes of `louver lib` and `louver ghost`.
+//!
+//! Those helpers go on running our code after a fork, without an `exec`, which `std::process::Command` cannot do. The
+//! functions are not marked `unsafe`, but `fork` and `close_all_but` each state a condition that the caller must meet.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -6,7 +9,8 @@ use std::os::fd::RawFd;
 
 /// Returns whether this is the child. Only for a process that has one thread.
 pub fn fork() -> io::Result<bool> {
-    // SAFETY: no other thread can hold a lock.
+    // SAFETY: the child of a fork may run ordinary code only if no other thread held a lock, such as the allocator's,
+    // at that moment. This function is only for a process with one thread, so there is no other.
     match unsafe { libc::fork() } {
         -1 => Err(io::Error::last_os_error()),
         pid => Ok(pid == 0),
@@ -14,16 +18,20 @@ pub fn fork() -> io::Result<bool> {
 }
 
 pub fn leave() -> ! {
-    // SAFETY: it does not return. A library's destructors are for its instances to run.
+    // SAFETY: `_exit` takes only a number, and runs no more code of this process. It is chosen over `exit` because a
+    // protected library's destructors must run only in the library's own instances, not in a helper.
     unsafe { libc::_exit(0) }
 }
 
-/// A reader of the program's pipes must not wait for a helper that holds them too.
+/// Closes every descriptor above standard error that is not in `kept`, so that a reader of the program's pipes does not
+/// wait for a helper that holds them too. The caller must never again use or drop an owner of a closed one.
 pub fn close_all_but(kept: &[RawFd]) {
     let mut ends = [kept, &[libc::STDERR_FILENO, RawFd::MAX]].concat();
     ends.sort();
     for pair in ends.windows(2) {
-        // SAFETY: nothing here knows of the others. An empty range is refused.
+        // SAFETY: `close_range` touches no memory, but nothing may use a closed descriptor afterwards. The callers are
+        // newly forked helpers, which list in `kept` all that they still use. Between neighbouring numbers the range is
+        // empty, and the kernel refuses it.
         unsafe { libc::close_range(pair[0] as u32 + 1, pair[1] as u32 - 1, 0) };
     }
 }

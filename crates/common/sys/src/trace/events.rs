@@ -1,4 +1,8 @@
-//! What the traced threads report. The monitor may wait for one of them, and keeps the others' news.
+//! Waits for traced threads, and decodes each wait status into an [`Event`].
+//!
+//! A tracer often has to wait for one particular thread, as when it makes a system call with it. What the other threads
+//! report meanwhile is queued here, and handed out later in order. "The monitor" in this module is the tracer: that of
+//! `louver lib`'s pku back end, or a ghost's worker.
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
@@ -29,14 +33,14 @@ pub enum Event {
     Pause,
 }
 
-/// Of the threads that the calling thread traces.
+/// The events of the threads that the calling thread traces.
 #[derive(Default)]
 pub struct Events {
     queue: VecDeque<(Tracee, Event)>,
-    /// Whose wait status to keep.
+    /// The thread whose final wait status is to be kept in `end_of_watched`.
     pub watched: Option<Tracee>,
     pub end_of_watched: Option<i32>,
-    /// If it is there, each thread that ends is added, with whether a signal has ended it.
+    /// If this is Some, each thread that ends is added, with whether a signal has ended it.
     pub deaths: Option<Vec<(Tracee, bool)>>,
 }
 
@@ -61,7 +65,8 @@ fn decode(tracee: Tracee, status: i32) -> Event {
 }
 
 fn child_signal() -> libc::sigset_t {
-    // SAFETY: the set is plain data.
+    // SAFETY: a `sigset_t` is an array of integers, so all zeroes is a valid value, and on Linux the empty set.
+    // `sigaddset` writes only within that local.
     unsafe {
         let mut set = mem::zeroed();
         libc::sigaddset(&mut set, libc::SIGCHLD);
@@ -70,9 +75,11 @@ fn child_signal() -> libc::sigset_t {
 }
 
 impl Events {
-    /// For a caller that may be impatient.
+    /// For a tracer that will call `next` with `is_impatient`. This blocks SIGCHLD, so that `sigtimedwait` can wait for
+    /// it.
     pub fn with_timeouts() -> Self {
-        // SAFETY: no handler is involved. The launcher may have had the signal ignored.
+        // SAFETY: `SIG_DFL` installs no code of ours as a handler. (It is set because the launcher may have had SIGCHLD
+        // ignored.) `sigprocmask` reads a set that lives through the call, and accepts a null for the old mask.
         unsafe {
             libc::signal(libc::SIGCHLD, libc::SIG_DFL);
             libc::sigprocmask(libc::SIG_BLOCK, &child_signal(), ptr::null_mut());
@@ -82,7 +89,7 @@ impl Events {
 
     fn pull(&mut self, options: i32) -> Result<Option<(Tracee, Event)>> {
         let (mut status, ours) = (0, libc::__WALL | libc::__WNOTHREAD);
-        // SAFETY: it writes one number.
+        // SAFETY: `waitpid` writes one `int`, to the local `status`.
         let tracee = match unsafe { libc::waitpid(-1, &mut status, ours | options) } {
             -1 => return Err(io::Error::last_os_error()),
             0 => return Ok(None),
@@ -104,14 +111,16 @@ impl Events {
         Ok(Some((tracee, decode(tracee, status))))
     }
 
-    /// If it is impatient, it gives up after a millisecond.
+    /// The next event, with queued ones first. If `is_impatient` and there is none, it returns None within a
+    /// millisecond.
     pub fn next(&mut self, is_impatient: bool) -> Result<Option<(Tracee, Event)>> {
         if let Some(kept) = self.queue.pop_front() {
             return Ok(Some(kept));
         }
         let found = self.pull(if is_impatient { libc::WNOHANG } else { 0 })?;
         if found.is_none() {
-            // SAFETY: it only reads these.
+            // SAFETY: `sigtimedwait` only reads the set and the timeout, which both live through the call, and accepts
+            // a null for the signal's details.
             unsafe { libc::sigtimedwait(&child_signal(), ptr::null_mut(), &TICK) };
         }
         Ok(found)
@@ -136,7 +145,7 @@ impl Events {
         Err(errno(libc::ESRCH))
     }
 
-    /// Its next kept event.
+    /// This thread's first queued event, which stays queued.
     pub fn peek(&self, tracee: Tracee) -> Option<Event> {
         self.queue
             .iter()
@@ -157,7 +166,8 @@ impl Events {
         self.peek(wanted).is_some()
     }
 
-    /// None of them runs again before the monitor has returned to its loop.
+    /// Stops these threads, and queues their events. None of them runs again before the monitor has returned to its
+    /// loop.
     pub fn halt(&mut self, threads: impl Iterator<Item = Tracee>) -> Result<()> {
         let mut awaited = Vec::from_iter(
             threads.filter(|tracee| !self.has(*tracee) && tracee.interrupt().is_ok()),

@@ -1,4 +1,7 @@
-//! Tracing, for the pku monitor and for a ghost's worker.
+//! ptrace, for Louver's two tracers: the monitor of `louver lib`'s pku back end, and a ghost's worker.
+//!
+//! `tracee` has the requests on one thread, `events` waits for threads to stop, and `stop` has a stopped thread make
+//! system calls for its tracer.
 
 pub mod events;
 pub mod stop;

@@ -1,4 +1,8 @@
-//! A thread that has stopped, and that the monitor can make system calls with.
+//! A traced thread that has stopped, and that its tracer ("the monitor") can make system calls with.
+//!
+//! Calls such as `mmap` act only on the process that makes them. So [`Stop::call`] loads the thread's registers with a
+//! call, points it at a `syscall` instruction (the *gadget*), and runs it until the call returns. Signals are held back
+//! meanwhile. [`Stop::resume`] restores the registers and the signal mask.
 
 use std::io::{self, Result};
 
@@ -29,7 +33,7 @@ pub fn is_fatal_by_default(signal: i32) -> bool {
     .contains(&signal)
 }
 
-/// A fault would reset its handler if it were blocked.
+/// The mask of every signal but those of faults. The kernel resets the handler of a fault whose signal is blocked.
 pub fn all_but_faults() -> u64 {
     FAULTS
         .iter()
@@ -56,7 +60,7 @@ pub enum Gadget {
 
 pub struct Stop<'a> {
     pub tracee: Tracee,
-    /// What it will go on with.
+    /// The registers that the thread gets when it is resumed.
     pub registers: Registers,
     pub events: &'a mut Events,
     pub gadget: Gadget,
@@ -168,12 +172,12 @@ impl<'a> Stop<'a> {
         outcome(self.run_to_exit(until)?.rax)
     }
 
-    /// Its own system call gives this, and does not run.
+    /// Makes the thread's own system call return `value` without running.
     pub fn answer(&mut self, value: u64) {
         (self.registers.rax, self.registers.orig_rax) = (value, NO_SYSCALL);
     }
 
-    /// Its own system call starts again.
+    /// Makes the thread start its own system call again when it is resumed.
     pub fn rewind(&mut self) {
         self.registers.rip -= 2;
         self.answer(self.registers.orig_rax);

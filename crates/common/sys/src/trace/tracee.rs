@@ -1,4 +1,8 @@
-//! ptrace, and a traced thread's memory. The monitor's reads and writes ignore protection keys.
+//! The ptrace requests on one traced thread: to resume or interrupt it, and to get and set its registers, its signal
+//! mask and its PKRU (its rights to protection keys).
+//!
+//! Linux takes a request only from the very thread that traces the tracee, and most requests only while the tracee is
+//! stopped. The tracer's reads and writes of its memory ignore protection keys.
 #![allow(unsafe_code)]
 
 use std::io::{self, Result};
@@ -14,7 +18,7 @@ const PTRACE_GETSIGMASK: u32 = 0x420a;
 const PTRACE_SETSIGMASK: u32 = 0x420b;
 const PKRU_COMPONENT: u32 = 9;
 const COMPONENTS_OFFSET: usize = 512;
-/// Of the XSAVE area, and PKRU's place in it. CPUID is slow in a VM.
+/// The size of the XSAVE area, and PKRU's offset in it. They are read once, since CPUID is slow in a VM.
 static LAYOUT: LazyLock<(usize, usize)> = LazyLock::new(|| {
     (
         crate::cpuid(0xd, 0).ecx as usize,
@@ -71,23 +75,34 @@ fn checked(result: isize) -> Result<usize> {
 }
 
 impl Tracee {
+    /// Makes a ptrace request on this thread.
+    ///
     /// # Safety
-    /// If the request takes `data` as an address of ours, it must be valid for that.
+    ///
+    /// If `request` takes `data` or `address` as a pointer into our memory, that pointer must have exposed provenance,
+    /// and be valid for all that the kernel reads or writes through it.
     unsafe fn request(self, request: u32, address: u64, data: u64) -> Result<()> {
-        // SAFETY: by our caller.
+        // SAFETY: ptrace touches our memory only through the pointers that `request` takes, and this function's
+        // contract says that those are valid.
         checked(unsafe { libc::syscall(libc::SYS_ptrace, request, self.0, address, data) } as isize)
             .map(drop)
     }
 
     fn tell(self, request: u32, address: u64, number: u64) -> Result<()> {
-        // SAFETY: each caller's request takes a plain number.
+        // SAFETY: this private function is called only with SEIZE, INTERRUPT, POKEDATA and the requests of `Until`.
+        // They take `data` as a plain number, and `address` at most as one in the tracee, so none touches our memory.
         unsafe { self.request(request, address, number) }
     }
 
+    /// Makes a ptrace request that answers through `data`, and returns the answer.
+    ///
     /// # Safety
-    /// The request must fill in a `T`, which is plain data.
+    ///
+    /// With this `address`, `request` must write at most `size_of::<T>()` bytes at `data`, and touch no other memory of
+    /// ours. Every bit pattern, all zeroes included, must be a valid `T`.
     unsafe fn ask<T>(self, request: u32, address: u64) -> Result<T> {
-        // SAFETY: by our caller.
+        // SAFETY: by this function's contract, zeroes and whatever the kernel writes are a valid `T`, and the kernel
+        // writes no further than `answer`, which lives through the request.
         unsafe {
             let mut answer = mem::zeroed();
             self.request(request, address, exposed(&raw mut answer))
@@ -119,23 +134,24 @@ impl Tracee {
     }
 
     pub fn signal(self, signal: i32) {
-        // SAFETY: it takes numbers. The id is not reused while we trace it.
+        // SAFETY: `tkill` takes two numbers, and touches no memory.
         unsafe { libc::syscall(libc::SYS_tkill, self.0, signal) };
     }
 
     pub fn registers(self) -> Result<Registers> {
-        // SAFETY: that is its type.
+        // SAFETY: PTRACE_GETREGS writes one `user_regs_struct`, which is what `Registers` is, and holds only integers.
         unsafe { self.ask(libc::PTRACE_GETREGS, 0) }
     }
 
     pub fn set_registers(self, registers: &Registers) -> Result<()> {
-        // SAFETY: it reads such a struct.
+        // SAFETY: PTRACE_SETREGS only reads one `user_regs_struct`, and `registers` is a reference to one.
         unsafe { self.request(libc::PTRACE_SETREGS, 0, exposed(registers)) }
     }
 
     fn transfer(self, request: u32, area: &mut [u8]) -> Result<usize> {
         let mut vector = vector(exposed(&raw mut *area), area.len());
-        // SAFETY: it uses the vector's bytes, and shortens it.
+        // SAFETY: both callers pass GETREGSET or SETREGSET, which take an iovec at `data`. The kernel reads or writes
+        // at most `iov_len` bytes of `area`, which is borrowed mutably, and stores the count in `vector`.
         unsafe { self.request(request, NT_X86_XSTATE as u64, exposed(&raw mut vector)) }
             .map(|()| vector.iov_len)
     }
@@ -154,18 +170,18 @@ impl Tracee {
 
     /// The other thread of a clone or an exec. At an exit, its number is the status.
     pub fn other(self) -> Result<Self> {
-        // SAFETY: it gives a word.
+        // SAFETY: PTRACE_GETEVENTMSG writes one `unsigned long`, which is a `u64`.
         unsafe { self.ask::<u64>(libc::PTRACE_GETEVENTMSG, 0) }.map(|id| Self(id as i32))
     }
 
     pub fn is_leaving_syscall(self) -> Result<bool> {
-        // SAFETY: it is asked for one byte.
+        // SAFETY: PTRACE_GET_SYSCALL_INFO writes no more bytes than `address` says. Here that is one, the field `op`.
         Ok(unsafe { self.ask::<u8>(libc::PTRACE_GET_SYSCALL_INFO, 1) }?
             == libc::PTRACE_SYSCALL_INFO_EXIT)
     }
 
     pub fn signal_info(self) -> Result<SignalInfo> {
-        // SAFETY: a siginfo_t has 128 bytes.
+        // SAFETY: PTRACE_GETSIGINFO writes one `siginfo_t`, whose 128 bytes are the size of these 16 words.
         let words = unsafe { self.ask::<[u64; 16]>(libc::PTRACE_GETSIGINFO, 0) }?;
         Ok(SignalInfo {
             code: words[1] as i32,
@@ -174,16 +190,16 @@ impl Tracee {
     }
 
     pub fn mask(self) -> Result<u64> {
-        // SAFETY: it is asked for 8 bytes.
+        // SAFETY: PTRACE_GETSIGMASK writes as many bytes as `address` says, and 8 is the size of the `u64` returned.
         unsafe { self.ask(PTRACE_GETSIGMASK, 8) }
     }
 
     pub fn set_mask(self, mask: u64) -> Result<()> {
-        // SAFETY: it reads 8 bytes.
+        // SAFETY: PTRACE_SETSIGMASK only reads as many bytes as `address` says, which are the 8 of `mask`.
         unsafe { self.request(PTRACE_SETSIGMASK, 8, exposed(&mask)) }
     }
 
-    /// Even into code.
+    /// Writes a word into the tracee's memory, even into read-only code.
     pub fn poke(self, address: u64, word: u64) -> Result<()> {
         self.tell(libc::PTRACE_POKEDATA, address, word)
     }
@@ -196,6 +212,6 @@ impl Memory for Tracee {
 }
 
 pub fn no_registers() -> Registers {
-    // SAFETY: they are numbers.
+    // SAFETY: `user_regs_struct` holds only integers, so all zeroes is a valid value.
     unsafe { mem::zeroed() }
 }
