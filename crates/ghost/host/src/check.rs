@@ -1,4 +1,4 @@
-//! What `louver check` says of ghosts.
+//! What `louver check` says of ghosts: whether the host has vsock, and whether it can divide its cache.
 
 use std::path::Path;
 

@@ -1,4 +1,8 @@
-//! A sealed directory as one string of bytes.
+//! Packs a sealed directory into one string of bytes, and unpacks it. `sealed` encrypts that string.
+//!
+//! A sealed directory holds a user's secret files, such as `~/.ssh`, which ghosts can read and the guest cannot. A
+//! worker packs it at each save, and `import` and `export` do so for the operator. It holds only directories and
+//! regular files, and no path in it may lead out of it.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -41,7 +45,7 @@ pub struct Selection<'a> {
     pub earlier: HashMap<u64, &'a Earlier>,
 }
 
-/// Parents come first. It follows no link, and passes over sockets.
+/// Reads the tree under `top`, with each directory before what it holds. It refuses a link, and passes over sockets.
 pub fn gather(top: &Path, selection: &Selection) -> Result<Vec<Item>> {
     let (mut items, mut total) = (Vec::new(), 0);
     for entry in WalkDir::new(top).min_depth(1).sort_by_file_name() {
@@ -80,7 +84,7 @@ pub fn gather(top: &Path, selection: &Selection) -> Result<Vec<Item>> {
     Ok(items)
 }
 
-/// Padded, so that the guest learns its size only in pages.
+/// Packs the items, padded so that the guest learns their size only in pages.
 pub fn encode(items: &[Item]) -> Result<Vec<u8>> {
     let mut bytes = postcard::to_stdvec(items).doing("pack a sealed directory")?;
     bytes.resize(bytes.len().next_multiple_of(PAGE as usize), 0);
@@ -111,7 +115,7 @@ impl Item {
     }
 }
 
-/// Into a directory that is new.
+/// Creates the directory `top`, which must not exist, and writes the items into it.
 pub fn lay_out(items: &[Item], top: &Path) -> Result<()> {
     (fs::DirBuilder::new().mode(0o700).create(top))
         .and_then(|()| items.iter().try_for_each(|item| item.lay_out(top)))

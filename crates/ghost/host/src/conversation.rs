@@ -1,4 +1,9 @@
-//! Checks all that a proxy says against what it was asked. Nothing else of the guest's reaches a ghost.
+//! Checks each message from a proxy, the guest's end of a ghost, against what the host has asked of it.
+//!
+//! The guest is hostile, and nothing of it reaches a ghost except through these checks. The daemon applies them while
+//! it admits a launch, and the worker from then on. An answer must fit its request in kind and in length, and a stream
+//! may carry only as many bytes as were asked for. Anything else is a [`Lie`], which ends the launch. This module does
+//! no I/O, so that it can be fuzzed.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -208,7 +213,8 @@ fn is_plain_path(path: &[u8]) -> bool {
     is_sound && parts.all(|part| matches!(part, Component::Normal(_)))
 }
 
-/// What of it ends up in the ghost's /etc/passwd and environment must be plain.
+/// Checks a proxy's description of its command and user. What ends up in the ghost's /etc/passwd and environment must
+/// be plain text.
 pub fn check_hello(hello: &Hello) -> Checked {
     let is_word = |text: &str, most| {
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-+@$".contains(c);
@@ -273,7 +279,7 @@ pub fn check_hello(hello: &Hello) -> Checked {
 }
 
 impl Conversation {
-    /// None if too many are open.
+    /// Allots the handle for a file that the guest is to open. None if too many are open.
     pub fn open(&mut self) -> Option<Handle> {
         let handle = Some(self.next_handle).filter(|_| self.flows.len() < MAX_OPEN)?;
         self.next_handle = handle.checked_add(1)?;

@@ -1,4 +1,5 @@
-//! Every failure ends up as a sentence, for an operator or for a guest's user.
+//! The crate's error type. Every failure ends up as a sentence, for an operator or for a guest's user, so an error is
+//! only text. `Unsupported` means that the host lacks something, and has an exit status of its own.
 
 use std::fmt::Display;
 

@@ -1,4 +1,5 @@
-//! Private files, versioned JSON and locks.
+//! Helpers for the store's files: directories and files that only their owner can open, atomic replacement, JSON that
+//! carries a format number, and `flock` locks.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind};
@@ -34,7 +35,7 @@ pub fn make_directory(path: &Path) -> Result<()> {
     made().doing(format_args!("make {path:?}"))
 }
 
-/// The caller holds a lock.
+/// Replaces a private file atomically. The caller must hold a lock that keeps other writers of this path out.
 pub fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
     louver_service::replace(path, bytes, 0o600).doing(format_args!("write {path:?}"))
 }

@@ -1,4 +1,11 @@
-//! Which paths are the ghost's own, which are sealed, and which are the guest's.
+//! Tells whose a path is, as a ghost sees the file system. A path is one of three kinds:
+//!
+//! - The ghost's *own*: in its worker's private root, as the enrolled programs and libraries are.
+//! - *Sealed*: in the directory of secret files that the guest holds only encrypted.
+//! - The *guest's*: reached through the proxy.
+//!
+//! The daemon judges a command's arguments by this, and the worker each system call. Links are resolved by the enrolled
+//! files alone, so the guest has no say in the answer.
 
 use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
@@ -9,14 +16,14 @@ use crate::manifest::Patterns;
 
 /// Enrolled files lie under these.
 pub const ENROLLED: [&str; 2] = ["/usr", "/etc"];
-/// Each leads to its like under /usr.
+/// Each of these, at the root, is a link to the directory of the same name under /usr.
 pub const MERGED: [&str; 4] = ["bin", "lib", "lib64", "sbin"];
 /// Under these, the guest is asked only for what a manifest lists.
 const SYSTEM: [&str; 6] = ["/usr", "/etc", "/run", "/dev", "/proc", "/sys"];
 pub const DEVICES: [&str; 4] = ["/dev/null", "/dev/zero", "/dev/random", "/dev/urandom"];
 pub const PRIVATE: &str = "/run/ghost";
 pub const TERMINAL: &str = "/dev/tty";
-/// Whatever a manifest says.
+/// These are the ghost's own, whatever a manifest says.
 const ALWAYS_OWN: [&str; 8] = [
     PRIVATE,
     "/proc",
@@ -45,7 +52,7 @@ pub enum Entry {
     File { blake3: String, size: u64 },
 }
 
-/// By absolute paths that pass through no link.
+/// A group's enrolled files, by absolute paths that pass through no link.
 pub type Tree = BTreeMap<PathBuf, Entry>;
 
 #[derive(Debug, PartialEq, Eq)]
@@ -68,7 +75,7 @@ pub fn is_system(path: &Path) -> bool {
             .any(|top| path.starts_with(Path::new("/").join(top)))
 }
 
-/// As the kernel would, in a root whose links `link_at` knows.
+/// Resolves `.`, `..` and links as the kernel would, in a root whose links `link_at` knows.
 pub fn resolve(path: &Path, mut link_at: impl FnMut(&Path) -> Option<PathBuf>) -> PathBuf {
     let (mut done, mut rest, mut links) = (PathBuf::from("/"), path.to_owned(), 0);
     'anew: loop {

@@ -1,4 +1,7 @@
-//! Drafts a manifest from one run of a program, here on the host and unshielded.
+//! `louver ghost learn`: drafts a manifest from one run of a program, here on the host and unshielded.
+//!
+//! It traces the program's system calls, and notes the files, streams and sockets that it uses. The draft allows the
+//! guest none of those channels. Each choice is marked `DECIDE`, and the draft cannot be enrolled while a mark remains.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{CStr, OsStr, OsString};
@@ -29,7 +32,7 @@ struct Findings {
     changed: BTreeSet<PathBuf>,
 }
 
-/// As TOML takes it.
+/// A value as TOML takes it.
 fn quoted(value: impl serde::Serialize) -> String {
     serde_json::to_string(&value)
         .unwrap_or_default()
@@ -285,7 +288,8 @@ pub fn learn(sealed: Option<&Path>, command: &[OsString]) -> Result<String> {
     }
     let (mut gate, mut opener) = io::pipe().doing("make a pipe")?;
     #[allow(unsafe_code)]
-    // SAFETY: no other thread can hold a lock.
+    // SAFETY: the child allocates before its `exec`, which is sound only if no other thread held a lock at the fork.
+    // `learn` is only for a process with one thread, and `louver ghost learn` starts no other.
     let first = Tracee(unsafe { fork() });
     if first.0 == 0 {
         use std::os::unix::process::CommandExt;

@@ -1,4 +1,17 @@
-//! Runs a guest's programs on the host, out of its kernel's reach. docs/ghost/README.md is the manual.
+//! The host's side of `louver ghost`: it runs a guest's programs on the host, out of reach of the guest's kernel.
+//!
+//! A program that runs so is a *ghost*, and one run of a command is a *launch*. In the guest, a *proxy* takes the
+//! program's place, and does its input and output. On the host, the *daemon* runs as root and admits launches, and an
+//! unprivileged *worker* traces the ghosts. The host trusts nothing that a proxy says. docs/ghost/README.md is the
+//! manual, and docs/ghost/design.md has the design.
+//!
+//! Read the modules in this order:
+//!
+//! - `manifest` and `layout`: which commands a guest may run, and whose each path is.
+//! - `store`: what the host keeps on disk. `sealed` and `contents` are the format of a user's encrypted files.
+//! - `conversation` checks the proxy's messages, and `orders` has those between the daemon and a worker.
+//! - `daemon`, and then `worker`: the two processes.
+//! - `cache` divides the last-level cache, and `learn` drafts a manifest.
 
 pub mod cache;
 mod check;

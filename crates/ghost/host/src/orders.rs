@@ -1,4 +1,8 @@
-//! What the daemon and its workers say to each other. A worker has a door, and each launch a line of its own.
+//! The messages between the ghost daemon and its workers, which go over Unix sockets.
+//!
+//! Each worker has one socket, its *door*. Through that the daemon sends a [`Setup`], an [`Unseal`], and then an
+//! [`Order`] to start each launch or to pass it a [`Wish`]. Each launch has a further socket, its *line*, on which the
+//! worker sends a [`Report`] and the daemon answers.
 
 use std::io::{self, Result};
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -64,11 +68,11 @@ pub enum Order {
 
 #[derive(Serialize, Deserialize)]
 pub enum Wish {
-    /// It names a count, and never a page.
+    /// The launch is to swap out so many pages. The daemon names a count, and never a page.
     Squeeze(u64),
     /// This party is to give up its class of the cache.
     Leave(u64),
-    /// It has not.
+    /// This party has not given up its class in time, so its launch is to end.
     Evict(u64),
 }
 

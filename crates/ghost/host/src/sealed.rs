@@ -1,4 +1,7 @@
-//! The sealed format. docs/ghost/sealed.md describes it, and a change needs a new `FORMAT`.
+//! Encrypts and decrypts a *sealed file*: a user's secret directory, in the form that the guest may hold.
+//!
+//! It is XChaCha20-Poly1305 under a key that the guest never gets. The header, with the user's id and a version number,
+//! is readable but authenticated. docs/ghost/sealed.md describes the format, and a change to it needs a new `FORMAT`.
 
 use chacha20poly1305::aead::{Aead, KeyInit, Payload};
 use chacha20poly1305::{XChaCha20Poly1305, XNonce};
@@ -9,7 +12,7 @@ use crate::error::{Doing, refuse};
 const MAGIC: &[u8; 8] = b"LOUVSEAL";
 const FORMAT: u32 = 1;
 pub const HEADER: usize = 48;
-/// Of the directory's contents, and then of the file.
+/// The largest size of a directory's packed contents, and below that of the whole sealed file.
 pub const MAX_CONTENTS: usize = 256 << 20;
 pub const MAX_BYTES: usize = MAX_CONTENTS + (1 << 20);
 
@@ -23,7 +26,7 @@ pub struct Header {
 }
 
 impl Header {
-    /// Nothing in it is true before `open` has said so.
+    /// Reads a header without the key. None of its fields can be trusted until `open` has authenticated the file.
     pub fn parse(bytes: &[u8]) -> Result<Self> {
         let fields = || {
             let (format, rest) = bytes.strip_prefix(MAGIC)?.split_first_chunk()?;

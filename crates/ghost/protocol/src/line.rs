@@ -1,4 +1,7 @@
-//! Frames on a stream: two lengths of 32 bits, a payload of plain bytes, and a message in postcard.
+//! A [`Line`] carries messages over a stream socket: between a proxy and the host, or the daemon and a worker.
+//!
+//! A frame is two little-endian lengths of 32 bits, then a payload of plain bytes, then a message in postcard. The peer
+//! may be hostile, so both lengths are checked against [`Limits`] before anything is allocated.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, IoSlice, Read, Result, Write};
@@ -21,7 +24,7 @@ pub struct Line {
     limits: Limits,
 }
 
-/// A panic in one launch's thread must not spread to the others.
+/// Locks a mutex even if it is poisoned. A panic in one launch's thread must not spread to the others.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

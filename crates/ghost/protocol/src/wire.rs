@@ -1,5 +1,8 @@
-//! What a proxy and the host say to each other. The host asks, and names every handle.
-//! Postcard numbers variants by their order, so new ones go last.
+//! The messages between a ghost's proxy, in the guest, and the host.
+//!
+//! The proxy sends [`GREETING`] and a [`Hello`] with its command. From then on the host leads: it sends each
+//! [`Request`] and gets a [`Reply`], and stream data flows both ways within a window. The host chooses every
+//! [`Handle`], so the guest never names a descriptor. Postcard numbers variants by their order, so new ones go last.
 
 use std::net::SocketAddr;
 
@@ -50,7 +53,7 @@ pub const TERMINAL_CONTROLS: [(libc::Ioctl, usize, usize); 10] = [
     (libc::TIOCSWINSZ, 8, 0),
 ];
 
-/// 0 to 2 are the proxy's standard streams.
+/// The host's number for a file that the proxy holds open. 0 to 2 are the proxy's standard streams.
 pub type Handle = u32;
 pub type Bytes = Vec<u8>;
 pub type Errno = i32;

@@ -1,5 +1,7 @@
-//! What the proxy does so that a ghost's open files behave as the guest's own do, among the guest's other processes:
-//! it notices their changes, writes at once, and holds locks.
+//! Makes a ghost's open files behave as the guest's own do, among the guest's other processes.
+//!
+//! The host reads from a copy of a file, so the proxy tells it when the file has changed. The proxy also makes each of
+//! the ghost's writes at once, and holds its locks. `requests` calls all of this.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -93,7 +95,7 @@ pub fn put(mut file: &File, position: Position, bytes: &[u8]) -> Result<Reply> {
 
 #[allow(unsafe_code)]
 pub fn lock_file(file: &File, operation: i32) -> Result<()> {
-    // SAFETY: flock takes only numbers.
+    // SAFETY: `flock` takes two integers and no pointer, and `file` keeps the descriptor open.
     match unsafe { libc::flock(file.as_raw_fd(), operation | libc::LOCK_NB) } {
         0 => Ok(()),
         _ => Err(io::Error::last_os_error()),
@@ -114,7 +116,8 @@ fn lock_range(file: &File, is_test: bool, wanted: RangeLock) -> Result<Reply> {
     } else {
         libc::F_OFD_SETLK
     };
-    // SAFETY: both commands take a pointer to that struct.
+    // SAFETY: F_OFD_GETLK and F_OFD_SETLK each read one `struct flock`, and the first also writes it. `lock` is one,
+    // and nothing else refers to it.
     if unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut lock) } < 0 {
         return Err(io::Error::last_os_error());
     }
@@ -131,7 +134,8 @@ fn lock_range(file: &File, is_test: bool, wanted: RangeLock) -> Result<Reply> {
     })
 }
 
-/// For both reading and writing if it may, since the process may later lock it through another of its descriptors.
+/// Opens the same file again, as a new open file description. It does so for both reading and writing if it may, since
+/// the process may later lock the file through another of its descriptors.
 fn open_anew(file: &File) -> Result<File> {
     let path = format!("/proc/self/fd/{}", file.as_raw_fd());
     let mut attempts = [(true, true), (true, false), (false, true)].into_iter();

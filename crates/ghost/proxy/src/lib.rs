@@ -1,5 +1,9 @@
-//! The guest's end of a ghost program: it carries out the host's requests on the guest's files, sockets and terminal.
-//! The host trusts none of it.
+//! The *proxy*: what runs in the guest in place of a ghost, a program that really runs on the host.
+//!
+//! It sends the user's command to the host, carries out the host's requests on the guest's files, sockets and terminal,
+//! and exits as the program does. It has only the user's own rights, and the host trusts none of it.
+//!
+//! Read `session` first, then `requests` and `streams`. `files`, `peeking` and `signals` serve those three.
 
 mod files;
 mod peeking;

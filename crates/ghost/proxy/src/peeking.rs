@@ -1,5 +1,8 @@
-//! Reads a pipe or a socket that others may read after the ghost, such as a script's standard input. Bytes leave it
-//! only once the ghost has read them.
+//! Lets the proxy send a pipe's or a socket's bytes to the host without taking them out of it.
+//!
+//! Another program may read the stream after the ghost, as with a script's standard input, and must find all that the
+//! ghost has left. So the proxy copies bytes by `tee` or `MSG_PEEK`, and takes them out only once the ghost has read
+//! them.
 
 use std::fs::File;
 use std::io::{self, Read, Result};

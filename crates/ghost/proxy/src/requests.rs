@@ -1,4 +1,8 @@
-//! Carries out the host's requests, with the user's own rights.
+//! Carries out each of the host's requests in the guest: to open, read or rename a file, to connect a socket, and so
+//! on.
+//!
+//! Most are one system call. They run on the proxy's main thread with the user's own rights, so the guest's kernel
+//! checks permissions as it would for the program itself.
 
 use std::ffi::OsStr;
 use std::fs::{self, File, Metadata};
@@ -90,7 +94,8 @@ pub fn control_terminal(file: &File, control: u32, given: &[u8]) -> Result<Vec<u
         .find(|(it, takes, _)| *it == control.into() && *takes == given.len()))
     .ok_or(Errno::NOTTY)?;
     let mut bytes = [given, &vec![0; gives]].concat();
-    // SAFETY: the table has the size of what this request reads or fills in.
+    // SAFETY: `request` is one of `TERMINAL_CONTROLS`, which gives the size of the struct that each reads or writes.
+    // `bytes` is as long as both sizes together, and none of those structs holds a pointer.
     if unsafe { libc::ioctl(file.as_raw_fd(), request, bytes.as_mut_ptr()) } < 0 {
         return Err(io::Error::last_os_error());
     }
@@ -100,7 +105,7 @@ pub fn control_terminal(file: &File, control: u32, given: &[u8]) -> Result<Vec<u
 
 #[allow(unsafe_code)]
 fn set_option(socket: &File, level: i32, name: i32, value: i32) -> Result<()> {
-    // SAFETY: it reads that number.
+    // SAFETY: `setsockopt` only reads the 4 bytes that it is told of, which are those of `value`.
     match unsafe {
         libc::setsockopt(
             socket.as_raw_fd(),

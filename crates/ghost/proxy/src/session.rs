@@ -1,4 +1,8 @@
-//! One run of a ghost, from the connection to the exit status.
+//! The proxy's main loop: one run of a ghost, from the connection to the exit status.
+//!
+//! It connects to the host's daemon over vsock or a Unix socket, and describes the command, the user and the
+//! environment. Then the main thread answers the host's requests, while another listens and keeps the streams flowing.
+//! If the daemon is busy with this VM's other ghosts, the proxy connects again.
 
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -42,7 +46,7 @@ fn connect(socket: Option<&PathBuf>) -> Result<OwnedFd> {
     Ok(socket.into())
 }
 
-/// A static binary cannot use NSS.
+/// The calling user. This reads /etc/passwd itself, since a static binary cannot use NSS.
 fn user() -> User {
     let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
     let accounts = fs::read_to_string("/etc/passwd").unwrap_or_default();
@@ -69,7 +73,7 @@ fn local_zone() -> Option<String> {
     zone.filter(|it| !it.ends_with("UTC"))
 }
 
-/// Of the zones and locales that the environment names, and the local zone.
+/// Which of the zones and locales that the environment names, and the local zone, this guest has files for.
 fn installed(zone: Option<&str>) -> Vec<String> {
     let named = env::vars_os().filter(|(name, _)| locale::is_variable(name.as_encoded_bytes()));
     let values = named
@@ -233,7 +237,8 @@ fn converse(
     ending
 }
 
-/// Returns the exit status. Without a socket, it calls the host over vsock.
+/// Runs `command` as a ghost, and returns the exit status. Without a socket, it calls the host over vsock. Call it from
+/// the main thread.
 pub fn run(socket: Option<PathBuf>, is_quiet: bool, command: Vec<OsString>) -> u8 {
     if command.iter().map(|word| word.len() + 1).sum::<usize>() > MAX_ARGUMENT_BYTES {
         say("a ghost's arguments have at most 128 KiB");

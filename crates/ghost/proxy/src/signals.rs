@@ -1,4 +1,7 @@
-//! Passes the user's signals on to the ghost, and ends the proxy as the ghost has ended.
+//! Passes the signals that the proxy gets, such as Ctrl-C, on to the ghost on the host.
+//!
+//! They are blocked in every thread and read from a signalfd, so they can be sent in order with the streams' data. If
+//! the ghost dies of a signal, the proxy raises the same one, so that its shell sees the program's own status.
 #![allow(unsafe_code)]
 
 use std::fs::File;
@@ -28,7 +31,8 @@ struct Forwarder {
 static FORWARDER: OnceLock<Forwarder> = OnceLock::new();
 
 fn set_of(signals: impl IntoIterator<Item = c_int>) -> sigset_t {
-    // SAFETY: the set is plain data.
+    // SAFETY: a `sigset_t` is an array of integers, so all zeroes is a valid value, and on Linux the empty set.
+    // `sigaddset` checks the signal's number, and writes only within that local.
     unsafe {
         let mut set = mem::zeroed();
         for signal in signals {
@@ -40,13 +44,14 @@ fn set_of(signals: impl IntoIterator<Item = c_int>) -> sigset_t {
 
 /// Changes the calling thread's mask.
 fn mask(how: c_int, set: sigset_t) {
-    // SAFETY: it only reads the set.
+    // SAFETY: `pthread_sigmask` only reads `set`, and accepts a null for the old mask.
     unsafe { libc::pthread_sigmask(how, &set, ptr::null_mut()) };
 }
 
-/// As under nohup.
+/// Whether the proxy was started with this signal ignored, as under nohup.
 fn is_ignored(signal: c_int) -> bool {
-    // SAFETY: it fills in plain data.
+    // SAFETY: all zeroes is a valid `sigaction`. With a null for the new action, the call changes nothing, and only
+    // writes the present action to that local.
     unsafe {
         let mut action: libc::sigaction = mem::zeroed();
         libc::sigaction(signal, ptr::null(), &mut action);
@@ -54,7 +59,7 @@ fn is_ignored(signal: c_int) -> bool {
     }
 }
 
-/// For each thread but the main one, as it starts.
+/// Blocks the forwarded signals in the calling thread. Each thread but the main one calls this as it starts.
 pub fn block() {
     mask(SIG_BLOCK, set_of(SIGNALS));
 }
@@ -74,19 +79,22 @@ pub fn flush() -> Result<()> {
         let signal = c_int::from(about[0]);
         line.send(&FromGuest::Signal(signal))?;
         if signal != libc::SIGWINCH {
-            // SAFETY: that thread lives as long as the process.
+            // SAFETY: `pthread_kill` needs the id of a thread that has not ended. `server` is the main thread, which
+            // called `forward`, and which lives as long as the process.
             unsafe { libc::pthread_kill(forwarder.server, NUDGE) };
         }
     }
     Ok(())
 }
 
-/// Call it once, in the main thread.
+/// Starts to forward signals to the host. Call it once, in the main thread.
 pub fn forward(line: Arc<Line>) -> Result<()> {
     extern "C" fn do_nothing(_: c_int) {}
     let heard = set_of(SIGNALS.into_iter().filter(|it| !is_ignored(*it)));
 
-    // SAFETY: the handler touches nothing, and the descriptor is new.
+    // SAFETY: all zeroes is a valid `sigaction`, with no flags. So its handler takes one `int`, as `do_nothing` does,
+    // and an empty function is async-signal-safe. `signalfd` only reads `heard`, and returns a new descriptor, of which
+    // the `File` is the only owner. `pthread_self` has no requirement.
     let (pending, server) = unsafe {
         let mut action: libc::sigaction = mem::zeroed();
         action.sa_sigaction = do_nothing as extern "C" fn(c_int) as usize;
@@ -112,11 +120,11 @@ pub fn forward(line: Arc<Line>) -> Result<()> {
     thread::Builder::new().spawn(pass_on).map(drop)
 }
 
-/// It returns if the signal ends nothing.
+/// Ends the proxy by this signal. It returns if the signal's default action does not end a process.
 pub fn die_of(signal: c_int) {
     // The proxy's core would say nothing of the program.
     let _ = rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable);
-    // SAFETY: they take numbers.
+    // SAFETY: neither call takes a pointer, and with `SIG_DFL` the raised signal runs no code of ours.
     unsafe {
         libc::signal(signal, libc::SIG_DFL);
         libc::raise(signal);

@@ -1,4 +1,8 @@
-//! The files that the proxy holds for the ghost, and the threads that move each one's stream.
+//! The files that the proxy holds open for the ghost, each under the handle that the host has given it.
+//!
+//! A file that is used as a stream gets a thread for each direction, so that one which blocks holds up no other. The
+//! proxy reads only as much as the host has asked for, and reports each write, so that the host can limit what is on
+//! its way.
 
 use std::collections::BTreeMap;
 use std::fs::File;

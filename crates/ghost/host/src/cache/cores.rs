@@ -1,4 +1,7 @@
-//! Whole physical cores. Cache allocation divides only the last level, so a class needs a core to itself.
+//! Parses the daemon's `--cores`, and pins threads to whole physical cores.
+//!
+//! Cache allocation divides only the last level. A core's own caches stay shared with whatever else runs on it or on
+//! its sibling threads, so each class of ghosts needs a whole core to itself.
 
 use std::fs;
 
@@ -8,10 +11,10 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use crate::Result;
 use crate::error::{Doing, refuse};
 
-/// The processors of one core.
+/// The logical processors of one physical core.
 pub type Core = Vec<usize>;
 
-/// As Linux writes one: `0,4-7`.
+/// Parses a list of processors as Linux writes it: `0,4-7`.
 fn parse(list: &str) -> Option<Vec<usize>> {
     let mut processors = Vec::new();
     for item in list.trim().split(',') {
@@ -72,7 +75,7 @@ pub fn threads_of(process: i32) -> Vec<i32> {
         .collect()
 }
 
-/// A thread that has ended meanwhile is no error.
+/// Confines a thread to a core. A thread that has ended meanwhile is no error.
 pub fn pin(thread: i32, core: &Core) -> Result<()> {
     let mut set = CpuSet::new();
     core.iter().for_each(|it| set.set(*it));

@@ -1,5 +1,9 @@
-//! Gives each program a class of the last-level cache: a seat. The ways are divided anew as programs arrive,
-//! and taken in turns when classes run out. A program is stopped, and its lines flushed, before it leaves one.
+//! Shares out the last-level cache, so that no guest can see a ghost's use of it. This runs in the daemon.
+//!
+//! A resctrl class is a set of cache ways. A *party* is those processes of a launch that share one class, and its
+//! *seat* is its hold on that class. A worker asks for a party's seat before it lets the party run (`worker::seats`).
+//! The ways are divided anew as parties arrive, and taken in turns when classes run out. A party is stopped, and its
+//! lines are flushed, before it leaves a seat.
 
 mod cores;
 mod resctrl;
@@ -95,7 +99,7 @@ impl Seat {
     }
 }
 
-/// Its size, and its directory in sysfs.
+/// The last-level cache's size in bytes, and its directory in sysfs.
 fn last_level() -> Result<(usize, PathBuf)> {
     let place = PathBuf::from("/sys/devices/system/cpu/cpu0/cache/index3");
     let text = fs::read_to_string(place.join("size")).doing("find the last-level cache's size")?;
@@ -116,7 +120,8 @@ fn sweep(bytes: usize) {
     std::hint::black_box(memory);
 }
 
-/// What the guests had left in the claimed ways would still show them evictions. No instruction flushes a way.
+/// Overwrites the ways that the daemon has claimed, in each last-level cache. Lines that the guests had left there
+/// would still show them evictions, and no instruction flushes a way.
 fn scour(resctrl: &Resctrl) -> Result<()> {
     let (Ok((size, _)), mut swept) = (last_level(), Vec::new()) else {
         return Ok(());
@@ -306,7 +311,7 @@ impl Cache {
         }
     }
 
-    /// Before it has read anything.
+    /// Moves a new worker into the workers' class, before it has read anything.
     pub fn admit_worker(&self, process: i32) {
         let _ = lock(&self.state).attempt(|state| state.resctrl()?.join(None, process));
     }
@@ -370,7 +375,7 @@ impl Cache {
         })
     }
 
-    /// Of one party, or of all of a launch's.
+    /// Frees the seat of one party, or with None the seats of all of a launch's parties.
     pub(crate) fn vacate(&self, holder: &Arc<dyn Holder>, party: Option<u64>, will_return: bool) {
         let state = &mut *lock(&self.state);
         state.queue.retain(|(it, _)| !it.is(holder, party));

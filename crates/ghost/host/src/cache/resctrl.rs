@@ -1,4 +1,8 @@
-//! Louver's groups in the kernel's resctrl file system: one for the workers, and one for each class of programs.
+//! Louver's groups in the kernel's resctrl file system: one for the workers, and one for each class of ghosts.
+//!
+//! The daemon takes their cache ways from the default group, which has the guests and the rest of the host. It records
+//! that *loan* on disk first, so that a later daemon can undo it after a crash. Other software may write to resctrl
+//! too, so [`Resctrl::verify`] checks that the masks are still ours, and that no other group overlaps them.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -29,7 +33,7 @@ pub struct Resctrl {
     top: PathBuf,
     defaults: Masks,
     least: u32,
-    /// Of the programs together. The workers' come below them.
+    /// The number of ways for all programs together. The workers' ways come below them.
     ways: u32,
     pub most_classes: usize,
     /// The workers' first. A group that is not needed has 0, and stays: its monitoring id would be slow to come back.
@@ -69,7 +73,7 @@ fn masks_of(group: &Path) -> Result<Masks> {
         .ok_or_else(|| Error::Refused(format!("{group:?} has no L3 masks")))
 }
 
-/// The kernel says why in a file of its own.
+/// Adds the kernel's reason to an error, which resctrl gives in `info/last_cmd_status`.
 fn explain(top: &Path, what: String, outcome: std::io::Result<()>) -> Result<()> {
     let detail = || {
         read(&top.join("info/last_cmd_status"))
@@ -202,7 +206,7 @@ impl Resctrl {
         Ok(resctrl)
     }
 
-    /// None is the workers'.
+    /// The directory of a class's group, or for None that of the workers.
     fn group(&self, class: Option<usize>) -> PathBuf {
         self.top
             .join(class.map_or(format!("{PREFIX}workers"), |class| {
@@ -242,7 +246,7 @@ impl Resctrl {
         write(&self.top, &group.join("mode"), self.mode(mask))
     }
 
-    /// Only while no program is in a class.
+    /// Divides the programs' ways evenly among so many classes. No program may be in a class meanwhile.
     pub fn divide(&mut self, classes: usize) -> Result<()> {
         (0..self.masks.len() - 1).try_for_each(|class| self.set(Some(class), 0))?;
         let (least, ways) = (self.least, self.ways);
@@ -263,7 +267,7 @@ impl Resctrl {
             .collect())
     }
 
-    /// A thread that has ended meanwhile is no error.
+    /// Moves a thread into a class, or for None into the workers'. A thread that has ended meanwhile is no error.
     pub fn join(&self, class: Option<usize>, thread: i32) -> Result<()> {
         let joined = write(
             &self.top,

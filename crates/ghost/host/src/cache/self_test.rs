@@ -1,4 +1,7 @@
-//! Shows on a real processor whether one class can slow another down through the cache.
+//! `louver ghost self-test`: measures whether this processor's cache classes keep programs apart.
+//!
+//! One core times its reads of a buffer after another core has swept the cache. It does so with both in one class, and
+//! then with the sweeper in a class of its own, where the slowdown should all but vanish.
 
 use std::hint::black_box;
 use std::path::Path;

@@ -1,4 +1,9 @@
-//! Decides whether a proxy's command may run, and hands it to a worker.
+//! Decides whether a proxy's command may run as a ghost, and hands it to a worker.
+//!
+//! This runs in the daemon, as root, on a thread for each connection, and all of its input is the guest's. It checks
+//! the proxy's hello, and matches the command against the program's manifest. For a command on sealed files, the guest
+//! must also show its copy of the user's sealed file, which proves who the user is (`store::safe`). The proxy's socket
+//! then passes to the worker. Launches and refusals alike go to the audit log.
 
 use std::ffi::OsStr;
 use std::io::Read;
@@ -29,10 +34,11 @@ use crate::sealed::Header;
 use crate::store::safe::{Credentials, Proof, Safe};
 use crate::{Error, PAGES_IN_MIB, Result};
 
-/// For each read and write of a proxy that has not been admitted.
+/// The timeout for each read and write of a proxy that has not been admitted.
 const PATIENCE: Duration = Duration::from_secs(60);
 const MAX_LOGGED: usize = 8 << 10;
-/// So that a guest which stalls on purpose holds the others up only now and then.
+/// How long a VM may start no ghost in a divided cache after one was evicted from its class. So a guest that stalls on
+/// purpose holds the others up only now and then.
 const BAN: Duration = Duration::from_secs(120);
 
 fn set_patience(proxy: &Line, patience: Option<Duration>) -> Result<()> {
@@ -119,7 +125,8 @@ fn has_own_files(proxy: &Line, directory: &Path) -> Result<bool> {
     })
 }
 
-/// It asks again if another launch has replaced the guest's copy meanwhile.
+/// Has the guest show its copy of the sealed file, and refuses one that the host does not accept. It asks again if
+/// another launch has replaced the guest's copy meanwhile.
 fn demand_proof(
     proxy: &Line,
     safe: &Safe,

@@ -1,4 +1,6 @@
-//! What a launch is told of its protection.
+//! Words the line that the proxy prints as a ghost starts: what is hidden from the guest, what is not, and how much of
+//! the cache the ghost has to itself. A launch whose manifest requires a divided cache is refused here if there is
+//! none.
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -1,4 +1,7 @@
-//! A cgroup for each VM's workers. The quota counts a ghost's pages, and this bounds what the kernel holds for it too.
+//! With `--cgroups`, the daemon puts each VM's workers and ghosts in a cgroup of their own.
+//!
+//! The VM's quota counts only the pages of its ghosts and their files. The cgroup also bounds what the kernel holds for
+//! them, and their number of tasks.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -13,7 +16,7 @@ const CONTROLLERS: &str = "+memory +pids";
 
 pub struct Cgroups(PathBuf);
 
-/// This process's, in version 2.
+/// The directory of this process's cgroup, if it has one of version 2.
 pub fn own() -> Option<PathBuf> {
     let text = fs::read_to_string("/proc/self/cgroup").ok()?;
     text.lines()
@@ -26,7 +29,8 @@ fn set(group: &Path, file: &str, value: impl ToString) -> Result<()> {
 }
 
 impl Cgroups {
-    /// The daemon's cgroup must be its alone. It moves into a leaf, since only a cgroup without processes can have limits below it.
+    /// The daemon's cgroup must be its alone. It moves into a leaf, since only a cgroup without processes can have
+    /// limits below it.
     pub fn take_over() -> Result<Self> {
         let Some(top) = own().filter(|top| top.join("memory.max").exists()) else {
             refuse!(

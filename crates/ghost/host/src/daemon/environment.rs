@@ -1,6 +1,11 @@
-//! Decides what becomes of each of the guest's variables. One that chooses a zone or a locale is passed, with the
-//! host's own files for that. One that would change the program's result otherwise is passed if the manifest says so,
-//! and else refuses the launch. The program never reads the rest.
+//! Builds a ghost's environment from the guest's variables, which are not trusted. The daemon does so as it admits a
+//! launch.
+//!
+//! - A variable that chooses a time zone or a locale is passed, along with the host's own files for that choice.
+//! - One that the manifest lists for this command is passed.
+//! - Any other that would change the program's result refuses the launch, so that the program does not silently do
+//!   something else than the user asked.
+//! - The rest are dropped, but for a numeric `COLUMNS` or `LINES`.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ffi::OsStr;
@@ -20,7 +25,8 @@ use crate::orders::{Surroundings, bytes_of};
 /// Every machine has it, and it differs from any other UTF-8 locale only in language and order.
 const PLAIN_UTF8: &str = "C.UTF-8";
 const MAX_SUPPLIED: usize = 32 << 20;
-/// What every login has. They describe the user's session, and its services, which no ghost can reach. Each `*` is the rest of a name.
+/// What every login has. They describe the user's session, and its services, which no ghost can reach. Each `*` is the
+/// rest of a name.
 const SESSION: [&str; 25] = [
     "PATH",
     "HOME",
@@ -64,7 +70,7 @@ const OF_SCREEN: [&[u8]; 2] = [b"COLUMNS", b"LINES"];
 
 pub type Variables = BTreeMap<Bytes, Bytes>;
 
-/// The payload of a proxy's hello.
+/// Splits the payload of a proxy's hello into its variables.
 pub fn parse(payload: &[u8]) -> Variables {
     let entries = payload.split(|byte| *byte == 0).filter_map(|entry| {
         let (name, value) = entry.split_at(entry.iter().position(|byte| *byte == b'=')?);

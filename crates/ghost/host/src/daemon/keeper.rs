@@ -1,4 +1,9 @@
-//! Starts a worker, and ends it when it is no longer needed.
+//! A *keeper* is the daemon's handle on one worker process, with a thread that follows the worker's whole life.
+//!
+//! The thread waits for room in the VM's quota, starts the worker, and sends it the key to the sealed files only once
+//! the worker has verified its programs. Each launch holds a [`Visit`]. After the last visit the worker is ended: at
+//! once, or after the manifest's `linger_seconds` if it has sealed files open. Orders reach it through its *door*, a
+//! socket that is its standard input.
 
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -23,7 +28,7 @@ use crate::orders::{self, Order, Readiness, Setup, Start, TO_DAEMON, Unseal, Wis
 use crate::store::safe::Safe;
 use crate::{Error, Result};
 
-/// For a worker to start, or to save its files and end.
+/// How long a worker may take to start, or to save its files and end.
 const PATIENCE: Duration = Duration::from_secs(60);
 const TICK: Duration = Duration::from_millis(250);
 
@@ -76,7 +81,7 @@ impl Keeper {
             .map_err(Error::Refused)
     }
 
-    /// Before it has been told anything.
+    /// Puts a new worker into its cache class and its cgroup, before it has been told anything.
     fn place(&self, tenant: &Tenant, process: i32) -> Result<()> {
         let _ = self.process.set(process);
         if self.group.manifest.cache != Need::Off {
@@ -238,7 +243,7 @@ impl Keeper {
         outcome.recv().doing("start a worker")?.map(|()| visit)
     }
 
-    /// None if it is ending, or has ended by itself.
+    /// Adds a launch to this worker. None if the worker is ending, or has ended by itself.
     pub fn visit(self: Arc<Self>) -> Option<Visit> {
         let mut state = lock(&self.state);
         // A worker says nothing once it is ready.
@@ -257,7 +262,7 @@ impl Keeper {
         })
     }
 
-    /// Returns whether it is ending.
+    /// Has the worker end if it runs no launch. Returns whether it is ending.
     pub fn retire_if_idle(&self) -> bool {
         let mut state = lock(&self.state);
         state.is_retired |= state.active == 0;

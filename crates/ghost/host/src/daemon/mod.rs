@@ -1,5 +1,9 @@
-//! `louver ghost daemon`: listens to guests, and starts their workers. It is a process of its own, so that
-//! nothing that a tenant sends reaches the daemon that keeps VMs protected.
+//! `louver ghost daemon`: listens to guests' proxies, and starts the workers that run their ghosts.
+//!
+//! It runs as root. It is a process of its own, so that nothing that a tenant sends reaches the daemon that keeps VMs
+//! protected. This file accepts connections, and tells which VM is calling from the vsock address or the Unix socket,
+//! never from what the guest says. A connection then goes through `admission`, gets a worker from `keeper`, and is
+//! served by `reports`. `tenant` holds each VM's state.
 
 mod admission;
 mod announcement;
@@ -35,7 +39,7 @@ use crate::{Error, Result};
 use cgroups::Cgroups;
 use tenant::Tenant;
 
-/// At once, from one VM. Each takes a thread here, and several in a worker.
+/// The most connections at once from one VM. Each takes a thread here, and several in a worker.
 const MAX_CONNECTIONS: usize = 64;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -59,7 +63,7 @@ struct Daemon {
     tenants: Mutex<HashMap<String, Arc<Tenant>>>,
     /// Each connection holds a clone.
     tickets: Mutex<HashMap<Caller, Arc<Ticket>>>,
-    /// By vsock address. An entry is checked at each use.
+    /// Each VM's process id, by vsock address. An entry is checked at each use.
     processes: Mutex<HashMap<u32, i32>>,
     last_stranger: Mutex<Option<Instant>>,
 }
@@ -84,7 +88,7 @@ impl Daemon {
         Ok(process)
     }
 
-    /// With its process, if that is known.
+    /// The VM that is calling, with its process id if that is known.
     fn identify(&self, caller: &Caller) -> Result<(Arc<Tenant>, Option<i32>)> {
         let (names, pid) = match caller {
             Caller::Named(name) => (vec![name.clone()], None),
@@ -188,7 +192,7 @@ impl Daemon {
     }
 }
 
-/// Whoever can connect to it is that VM.
+/// Listens at a Unix socket that stands for one VM. Whoever can connect to it counts as that VM.
 fn listen_at(path: &Path) -> Result<Socket> {
     let is_stale = path
         .symlink_metadata()
@@ -217,7 +221,8 @@ fn listen_to_vsock() -> Result<Socket> {
     })
 }
 
-/// Each socket is for the VM beside it. With none, it listens to vsock.
+/// Runs the daemon. `sockets` pairs a VM's name with the path of its Unix socket. With none, the daemon listens to
+/// vsock.
 pub fn run(
     store: Store,
     sockets: &[(String, PathBuf)],

@@ -1,5 +1,8 @@
-//! A launch for whose worker the VM's quota has no room waits for another worker's end. That may never come if the
-//! others wait too, as the first program of a pipeline does for the second. Their processor time tells the two apart.
+//! Makes a launch wait until its VM's quota has room for a new worker.
+//!
+//! Room comes when another worker ends. That may never happen if the others are waiting too, as the first program of a
+//! pipeline does for the second. So the daemon watches their processor time. If they stay idle, the new worker may take
+//! room that is kept for their launches, and failing that its launch is refused.
 
 use std::fs;
 use std::time::{Duration, Instant};
@@ -19,7 +22,7 @@ const MOMENT: Timespec = Timespec {
     tv_nsec: 10_000_000,
 };
 const BETWEEN_LOOKS: Duration = Duration::from_secs(1);
-/// In each of those, workers that only wait use less.
+/// Workers that use less processor time than this between two looks count as idle.
 const LEAST_WORK: Duration = Duration::from_millis(20);
 /// When the others have been idle for so long, a worker may take room that is kept for their launches.
 const STALL: Duration = Duration::from_secs(3);
@@ -56,7 +59,8 @@ struct Activity {
 }
 
 impl Activity {
-    /// For how long these workers have done next to nothing. The end of a process lowers the sum, and so counts as work.
+    /// For how long these workers have done next to nothing. The end of a process lowers the sum, and so counts as
+    /// work.
     fn idleness(&mut self, workers: impl FnOnce() -> Vec<i32>) -> Duration {
         if self.last_look.elapsed() > BETWEEN_LOOKS {
             let work: u64 = workers().iter().map(|it| work_of(&it.to_string())).sum();

@@ -1,4 +1,8 @@
-//! A VM's quota of ghost memory, in pages, and who holds it.
+//! The daemon's count of a VM's ghost memory, in pages, against the VM's quota.
+//!
+//! Each worker has an [`Account`] for its files, and each launch one for its processes. When a request does not fit, an
+//! idle worker is ended, or else a random launch is told to swap pages out, and the requester asks again.
+//! `worker::reserve` is the side that asks.
 
 use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, Weak};
@@ -10,7 +14,7 @@ use super::keeper::Keeper;
 use crate::PAGES_IN_MIB;
 use crate::orders::{Grant, Wish};
 
-/// A VM's swap files against its quota. Two programs that take turns are both out for a moment.
+/// How many times its quota a VM's swap files may hold. Two programs that take turns are both out for a moment.
 const SWAP_FACTOR: u64 = 4;
 /// What a small program needs to start.
 const LEAST_FOR_LAUNCHES: u64 = 32 * PAGES_IN_MIB;
@@ -33,7 +37,7 @@ struct Shares {
 #[derive(Default)]
 pub struct Quota(Mutex<Shares>);
 
-/// It gives back all that it holds when it is dropped.
+/// One worker's or one launch's part of the quota. It gives back all that it holds when it is dropped.
 pub struct Account<'a> {
     quota: &'a Quota,
     pub id: u64,
@@ -101,7 +105,8 @@ impl Account<'_> {
         self.charge_from(lock(&self.quota.0), pages)
     }
 
-    /// If they do not fit, an idle worker is ended, or else a random launch is told to swap.
+    /// Charges `pages` to this account. If they do not fit, an idle worker is ended, or else a random launch is told to
+    /// swap.
     fn charge_from(&self, mut shares: MutexGuard<Shares>, pages: u64) -> Grant {
         let total = shares
             .by_id

@@ -1,4 +1,7 @@
-//! Serves a launch's line, until its last process has ended.
+//! The daemon's end of a launch's *line*: the socket on which the worker reports on that launch.
+//!
+//! It grants memory and cache classes, stores new versions of the sealed file, and writes the audit log, until the
+//! launch's last process has ended. It runs on the thread that admitted the launch. `orders` has the messages.
 
 use std::sync::Arc;
 

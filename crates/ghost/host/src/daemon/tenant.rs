@@ -1,4 +1,6 @@
-//! What the daemon holds for one VM.
+//! A *tenant* is what the daemon holds in memory for one VM: its quota, its enrolled groups of programs, and which
+//! worker has each user's sealed files open. A group is read from the store again whenever its enrolment's file has
+//! changed, so enrolling needs no restart.
 
 use std::collections::{HashMap, HashSet};
 use std::os::unix::fs::MetadataExt;

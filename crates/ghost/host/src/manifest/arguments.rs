@@ -1,4 +1,8 @@
-//! Finds the use that allows a command, and spells the command so that its program can read it in only one way.
+//! Matches a guest's command against a manifest's *uses*, the ways in which its programs may be run.
+//!
+//! The daemon does so before each launch. The arguments are hostile: the wrong one could have a program print a sealed
+//! key. So each must be allowed, and each path must lie on the expected side of the sealed directory. The program then
+//! gets the command spelt anew, so that it cannot parse it otherwise than this module has.
 
 use std::collections::VecDeque;
 use std::ffi::OsStr;
@@ -42,7 +46,8 @@ impl Reading<'_> {
         Some(self.home?.join(parts.as_path()))
     }
 
-    /// Returns the word to pass on. A shell leaves a `~` that is quoted or follows `=`, and only some programs expand it.
+    /// Returns the word to pass on. A shell leaves a `~` that is quoted or follows `=`, and only some programs expand
+    /// it.
     fn accept(&self, word: Bytes, expected: &Value) -> Outcome<Bytes> {
         let expanded = self.with_home(&word).map(|it| crate::orders::bytes_of(&it));
         match (expected, expanded) {

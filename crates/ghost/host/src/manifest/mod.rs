@@ -1,4 +1,9 @@
-//! A ghost manifest: a group of programs, and each way in which a guest may use them.
+//! A ghost manifest: a TOML file that names a *group* of programs, and each way in which a guest may use them.
+//!
+//! Each such [`Use`] lists the arguments that it takes, whether it sees the sealed (secret) files, and its *channels*:
+//! the streams, files and network through which data may pass to or from the guest. The host's operator enrols a
+//! manifest, and the daemon and the worker enforce it. This file parses and checks one, and `arguments` matches
+//! commands against it. docs/ghost/manifests.md describes each key.
 
 mod arguments;
 mod redaction;
@@ -237,7 +242,8 @@ impl Use {
     }
 }
 
-/// It can be a file's name, and cannot be taken for an option.
+/// Whether `text` is fit to name a VM, a group or a program: it can be a file's name, and cannot be taken for an
+/// option.
 pub fn is_name(text: &str) -> bool {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-+".contains(c);
     text.len() <= 64
@@ -245,7 +251,7 @@ pub fn is_name(text: &str) -> bool {
         && text.chars().all(is_plain)
 }
 
-/// It stays inside the directory that it is joined to.
+/// Whether `path` stays inside any directory that it is joined to.
 pub fn is_inner(path: &Path) -> bool {
     path.file_name().is_some()
         && path
@@ -279,7 +285,8 @@ pub fn load(source: &Path) -> Result<String> {
     String::from_utf8(bytes).doing("read a manifest")
 }
 
-/// The text that an enrolment's stands for today.
+/// The manifest that an enrolment's text stands for: today's shipped one if the text is in `FIRST_SHIPPED`, and else
+/// the text itself.
 pub fn migrate(text: String) -> String {
     let digest = blake3::hash(text.as_bytes()).to_string();
     FIRST_SHIPPED

@@ -1,5 +1,7 @@
-//! What the audit log and the journal may show of a command. A passphrase is an option's value like any other, so
-//! only values that are known to be no secret are shown.
+//! Hides the secrets in a guest's command before the daemon writes it to the audit log and the journal.
+//!
+//! A passphrase is an option's value like any other, so a value is shown only if the manifest makes plain that it is no
+//! secret. Refused commands are logged too, so this must cope with options that the manifest does not know.
 
 use louver_protocol::wire::Bytes;
 

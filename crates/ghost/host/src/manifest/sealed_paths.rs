@@ -1,5 +1,8 @@
-//! The patterns of `frozen`, `kept` and `transient`. Each means what it would to a shell inside the sealed directory,
-//! however it is spelt.
+//! A manifest's patterns for files inside the sealed directory: `frozen` (only an import can change them), `kept` (a
+//! ghost can neither empty nor remove them) and `transient` (never saved).
+//!
+//! A pattern that matched nothing because of its spelling would leave a file unguarded. So each is normalised, to mean
+//! what it would to a shell inside that directory.
 
 use std::path::Path;
 

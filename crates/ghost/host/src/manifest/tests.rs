@@ -1,3 +1,6 @@
+//! Tests of ghost manifests, mostly the shipped ones: which commands they allow, how those are spelt for the program,
+//! and what a refusal and the log say.
+
 use proptest::prelude::*;
 
 use super::*;

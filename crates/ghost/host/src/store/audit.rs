@@ -1,4 +1,6 @@
-//! A VM's audit log. It holds only whole lines: what a kill or a full disk has left of one is cut off.
+//! A VM's audit log, in which the daemon and the operator's commands record each launch, refusal, enrolment, import and
+//! export. Writers take turns under a file lock. The log holds only whole lines: what a kill or a full disk has left of
+//! one is cut off.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -51,7 +53,7 @@ impl Shelf {
             .inspect_err(|_| _ = cut_torn_line(&log))
     }
 
-    /// The journal has it too, since a guest can push old lines out of the file.
+    /// Records an event. The journal gets it too, since a guest can push old lines out of the file.
     pub fn audit(&self, event: &str, fields: &[Field]) -> Result<()> {
         let time = now();
         let fields = [&[("time", &time as _), ("vm", &self.vm as _)], fields].concat();

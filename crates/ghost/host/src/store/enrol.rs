@@ -1,4 +1,8 @@
-//! Copies a manifest's programs, and all that they need, into the store.
+//! `louver ghost enroll` and `withdraw`. To *enrol* a manifest is to let one VM run its programs as ghosts.
+//!
+//! The programs, their loaders and libraries, and the manifest's other files are copied into the store, each named by
+//! its BLAKE3 digest. A record of the paths and digests is authenticated with the host's secret. A worker builds its
+//! root from that record alone, so a later change to the originals does not reach a ghost.
 
 use std::collections::HashSet;
 use std::fs::{self, Permissions};
@@ -96,7 +100,7 @@ impl Gathering<'_> {
         Ok(Entry::File { blake3, size })
     }
 
-    /// Its interpreter, and each library's possible paths.
+    /// What a file needs in order to run: its interpreter, and for each library the paths at which it may be.
     fn needs(path: &Path, bytes: &[u8]) -> std::result::Result<Vec<Vec<PathBuf>>, Flaw> {
         if let Some(line) = bytes.strip_prefix(b"#!") {
             let line = String::from_utf8_lossy(&line[..line.len().min(256)]);
@@ -236,7 +240,8 @@ fn unpack(packages: &[PathBuf], into: &Path) -> Result<()> {
 }
 
 impl Store {
-    /// A damaged enrolment may still name some, so then all stay.
+    /// Removes the stored files that no enrolment names. If an enrolment is damaged it may still name some, so then all
+    /// stay.
     fn drop_unused_objects(&self) -> Result<()> {
         let mut used = HashSet::new();
         for shelf in self.shelves() {

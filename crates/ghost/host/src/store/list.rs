@@ -1,4 +1,5 @@
-//! What `louver ghost list` reports.
+//! What `louver ghost list` reports: each VM in the store, with its quota, its enrolled groups of programs, and the
+//! version and size of each user's sealed file. Nothing is decrypted for it.
 
 use serde::Serialize;
 
@@ -35,7 +36,7 @@ pub struct Sealed {
 }
 
 impl Enrolment {
-    /// Of its files, in whole pages.
+    /// The size of its files in bytes, with each rounded up to whole pages.
     pub fn bytes(&self) -> u64 {
         let size = |entry: &Entry| match entry {
             Entry::File { size, .. } => size.next_multiple_of(crate::PAGE),

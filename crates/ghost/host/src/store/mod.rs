@@ -1,4 +1,9 @@
-//! What the host keeps: its secret, each VM's enrolments and audit log, and its own copy of each sealed file.
+//! The *store*: the directory in which the host keeps all that ghosts need, by default `/var/lib/louver-ghost`.
+//!
+//! It holds the host's secret, from which the keys of sealed files are derived, and the enrolled files. Each VM has a
+//! *shelf* in it, with its enrolments and its audit log. On a shelf, each user of a group of programs has a *safe*,
+//! with the host's copy of that user's sealed file. The daemon and the operator's commands use the store at the same
+//! time, under file locks. A worker is given only the directory of enrolled files.
 
 mod audit;
 mod enrol;
@@ -32,7 +37,7 @@ pub struct Store {
     secret: Key,
 }
 
-/// One VM's part of it.
+/// One VM's part of the store.
 #[derive(Clone)]
 pub struct Shelf {
     pub store: Store,
@@ -96,7 +101,7 @@ impl Store {
         Ok(file)
     }
 
-    /// Two daemons would each grant the whole quota.
+    /// Takes the lock that keeps a second daemon off this store. Two would each grant the whole quota.
     pub fn be_the_only_daemon(&self) -> Result<File> {
         let file = open_lock(&self.top.join("daemon.lock"))?;
         if !flock(&file, rustix::fs::FlockOperation::NonBlockingLockExclusive) {
@@ -105,7 +110,7 @@ impl Store {
         Ok(file)
     }
 
-    /// What the daemon has taken from resctrl's default group.
+    /// The file that records which cache ways the daemon has taken from resctrl's default group.
     pub fn loan(&self) -> PathBuf {
         self.top.join("cache.json")
     }
@@ -114,7 +119,7 @@ impl Store {
         self.top.join("objects")
     }
 
-    /// It has no name, so a crash leaves nothing.
+    /// A new file for a launch's swapped pages. It has no name, so a crash leaves nothing.
     pub fn swap_file(&self) -> Result<File> {
         let mut options = File::options();
         (options
@@ -146,7 +151,8 @@ impl Store {
 }
 
 impl Shelf {
-    /// It leaves out the programs' digests, so that an upgrade keeps its data.
+    /// The key of a group's sealed files. It does not depend on the programs' digests, so that an upgrade keeps its
+    /// data.
     pub(crate) fn key(&self, group: &str) -> Key {
         let material = [
             &self.store.secret,

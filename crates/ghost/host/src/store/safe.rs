@@ -1,8 +1,8 @@
-//! The host's copy of one user's sealed file, and which copies the guest may hold.
+//! A *safe*: the host's copy of one user's sealed (encrypted) file, with a record of which copies the guest may hold.
 //!
-//! The host's is always the one that is opened, so nothing that a guest does to its own loses data. The
-//! guest's shows that a caller is that user, which vsock cannot. A user who has no copy yet shows a *claim* instead:
-//! a code that the operator has got from an import, and that serves once.
+//! The host's copy is always the one that is opened, so nothing that a guest does to its own loses data. The guest's
+//! copy is a credential: by showing its digest, a caller proves that it is that user, which vsock cannot tell. A user
+//! who has no copy yet shows a *claim* instead: a code that the operator has got from an import, and that serves once.
 
 use std::fs::File;
 use std::io::Read;
@@ -29,7 +29,7 @@ pub struct Safe {
     top: PathBuf,
 }
 
-/// Of the guest's copy, if it has one.
+/// The digest and the first bytes of the guest's copy, if it has one.
 pub type Proof = Option<(blake3::Hash, Vec<u8>)>;
 
 #[derive(PartialEq, Eq, Serialize, Deserialize)]
@@ -37,9 +37,9 @@ pub struct Record {
     format: u32,
     /// The digest of the last copy that the guest is known to have had, and of each since.
     pub accepted: Vec<String>,
-    /// Until the guest has been given one.
+    /// The guest may show no copy at all. That holds until it has been given one.
     pub accepts_none: bool,
-    /// Until the next delivery, if the operator has said so.
+    /// The guest may show any copy. That holds from the operator's `import --resend` until the next delivery.
     pub accepts_any: bool,
     /// The version of a backup that the guest has not been given yet.
     #[serde(default)]
@@ -47,7 +47,8 @@ pub struct Record {
     /// The digest of the code that is waiting to be used.
     #[serde(default)]
     pub claim: Option<String>,
-    /// A claim has shown that the copies in `accepted` went to that very user. Otherwise they went to whoever asked first.
+    /// A claim has shown that the copies in `accepted` went to that very user. Otherwise they went to whoever asked
+    /// first.
     #[serde(default)]
     pub is_vouched: bool,
     /// Those of `accepted` that a backup has brought, and for which its host has vouched.
@@ -107,7 +108,8 @@ impl Record {
             || (self.is_claimed_by(credentials) && !self.would_lose(proof))
     }
 
-    /// Whether the guest's copy is later than a backup that has been restored, and the operator has not chosen between them.
+    /// Whether the guest's copy is later than a backup that has been restored, and the operator has not chosen between
+    /// them.
     pub fn would_lose(&self, proof: &Proof) -> bool {
         let theirs = proof
             .as_ref()
@@ -140,7 +142,8 @@ impl Shelf {
 }
 
 impl Safe {
-    /// Held by a worker's keeper, or by an import. The first lets go if it is idle and another waits.
+    /// Locks the safe, for a worker's keeper or for an import. A keeper lets go if its worker is idle and another
+    /// waits.
     pub fn lock(&self) -> Result<File> {
         if !self.top.exists() && self.shelf.safes(&self.group).len() >= MAX_USERS {
             refuse!("a group keeps sealed files for at most {MAX_USERS} users");
@@ -235,7 +238,8 @@ impl Safe {
         Ok(())
     }
 
-    /// The record comes first, so that a crash between the two leaves only a digest too many.
+    /// Stores a new version of the sealed file. The record is written first, so that a crash between the two leaves
+    /// only a digest too many.
     pub fn store(&self, sealed: &[u8]) -> Result<()> {
         self.check_quota(sealed)?;
         self.change_record(|record| record.accepted.push(blake3::hash(sealed).to_string()))?;
@@ -261,7 +265,7 @@ impl Safe {
         self.top.join(format!("replaced-{version}.backup"))
     }
 
-    /// From now on, nothing older will do.
+    /// Records that the guest has the copy with this digest. From now on, no older one is accepted.
     pub fn confirm(&self, digest: blake3::Hash) -> Result<()> {
         self.change_record(|record| {
             if let Some(index) = record

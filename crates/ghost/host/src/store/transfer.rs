@@ -1,4 +1,8 @@
-//! The operator's ways into a sealed directory, and out of it.
+//! `louver ghost import` and `export`: the operator's ways to put files into a user's sealed directory, to take them
+//! out, and to back it up and restore it.
+//!
+//! These run in the operator's command, on the host's copy. A backup holds the key too, so it is as secret as the plain
+//! files. An import that would replace or remove a file backs the present version up first.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsStr;
@@ -66,7 +70,7 @@ fn read(path: &Path) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// With the name of its group, which follows it in all but the earliest backups.
+/// Reads a backup, with the name of its group, which follows it in all but the earliest backups.
 fn read_backup(path: &Path) -> Result<(Backup, Option<String>)> {
     let whole = read(path)?;
     let parts = whole.strip_prefix(BACKUP_MAGIC).and_then(|bytes| {
@@ -125,7 +129,8 @@ impl Safe {
             .doing(format_args!("write {path:?}"))
     }
 
-    /// A key that `items` lack may be the only copy of it. So the present version is backed up first, even if it is damaged.
+    /// A key that `items` lack may be the only copy of it. So the present version is backed up first, even if it is
+    /// damaged.
     fn keep_what_is_lost(&self, items: &[Item]) -> Result<Option<PathBuf>> {
         let Some(sealed) = self.load()? else {
             return Ok(None);
@@ -150,7 +155,7 @@ impl Safe {
         Ok(Some(path))
     }
 
-    /// As a version after both its own and the host's.
+    /// Seals and stores `items`, as a version later than both `after` and the host's.
     fn store_items(&self, items: &[Item], after: u64, room_mib: u64) -> Result<Imported> {
         let pages = |item: &Item| {
             item.bytes

@@ -1,4 +1,9 @@
-//! Decides each system call that the filter has stopped.
+//! Decides each system call of a ghost's that the seccomp filter has stopped.
+//!
+//! [`Call`] is one such call, with its thread stopped in the worker. This file dispatches it by number to a handler in
+//! `paths`, `opening`, `descriptors`, `sockets`, `commit` or a neighbour of theirs. The handler's [`Verdict`] lets the
+//! kernel run the call, answers it in the kernel's place, or has it start again. A call with no handler fails with
+//! ENOSYS.
 
 use std::io::Result;
 use std::rc::Rc;
@@ -24,7 +29,8 @@ pub const HERE: u64 = AT_FDCWD as u64;
 const NO_FOLLOW: u64 = AT_SYMLINK_NOFOLLOW as u64;
 
 pub enum Verdict {
-    /// On the ghost's own root and descriptors. Nothing there is the host's, so it is harmless if another thread changes an argument.
+    /// The kernel runs the call, on the ghost's own root and descriptors. Nothing there is the host's, so it is
+    /// harmless if another thread changes an argument.
     Run,
     Answer(u64),
     /// It starts anew.
@@ -66,7 +72,7 @@ impl Call<'_, '_> {
         Ok(self.launch.stand_ins.get(inode(&about)))
     }
 
-    /// Runs it now, as it is.
+    /// Runs the ghost's call now, unchanged, and returns its result.
     pub fn complete(&mut self) -> Result<u64> {
         self.stop.call(
             self.stop.registers.orig_rax as c_long,

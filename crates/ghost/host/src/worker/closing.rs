@@ -1,5 +1,8 @@
-//! The calls and events that close a ghost's descriptors. The guest's file closes with the last of them, a process's
-//! POSIX locks go with the first, and a sealed file that was being written is then whole.
+//! The worker's handling of the calls and events that close a ghost's descriptors: `close`, `dup2`, `close_range`, an
+//! `exec` and an exit.
+//!
+//! Three things hang on a close. A file of the guest's is closed there with the last of its descriptors. A process's
+//! POSIX locks on a file go with the first. And a sealed file that was being written then counts as whole (`drafts`).
 
 use std::io::Result;
 

@@ -1,4 +1,9 @@
-//! Commits a ghost's memory when it is mapped, so that no later access faults, and charges it to the quota.
+//! Commits a ghost's memory as soon as it is mapped, and charges it to the VM's quota.
+//!
+//! With demand paging, the time and the quota that a program takes would show which pages it touches. So at `exec`,
+//! `fork`, `mmap`, `mremap`, `brk` and `mprotect`, the worker first reserves the pages (`reserve`), and then has the
+//! ghost's own thread populate them, so that no later access faults. Executable memory that no enrolled file backs, and
+//! shared mappings that can be written, are refused.
 
 use std::cell::Cell;
 use std::collections::HashSet;
@@ -70,7 +75,7 @@ impl Space {
 }
 
 impl Jail {
-    /// Those parts of its areas that have pages. What lies past a file's end has none.
+    /// Those parts of a tracee's readable mappings that have pages. What lies past a file's end has none.
     pub fn resident(&self, tracee: Tracee) -> Result<Vec<Area>> {
         const IS_PRESENT: u64 = 1 << 63;
         const AT_ONCE: u64 = 8192;
@@ -99,7 +104,7 @@ impl Jail {
         Ok(runs)
     }
 
-    /// The readable ones, with like neighbours joined, and where the stack ends.
+    /// A tracee's readable mappings, with like neighbours joined, and where its stack ends.
     pub fn areas(&self, tracee: Tracee) -> Result<(Vec<Area>, u64)> {
         let (mut areas, mut stack_end) = (Vec::<Area>::new(), 0);
         for Mapping { range, flags, name } in maps::parse(&self.read(tracee, "maps")?)? {
@@ -131,7 +136,8 @@ impl Launch<'_> {
             .sum()
     }
 
-    /// It fails for what lies past a file's end, which no access reaches either.
+    /// Has the ghost's thread fault an area in. That fails for what lies past a file's end, which no access reaches
+    /// either.
     fn populate(&self, stop: &mut Stop, Area { range, is_writable }: Area) {
         let advice = if is_writable {
             MADV_POPULATE_WRITE
@@ -205,7 +211,8 @@ impl Call<'_, '_> {
         );
     }
 
-    /// At an image's first call, before which only its loader has run.
+    /// Commits all of a new program image's memory. This runs at its first stopped call, before which only its loader
+    /// has run.
     pub fn commit_image(&mut self) -> Result<Verdict> {
         let (worker, tracee) = (self.launch.worker, self.tracee());
         let stack = worker.manifest.stack_kib.0 << 10;
@@ -294,7 +301,7 @@ impl Call<'_, '_> {
         self.settle(unmapped)
     }
 
-    /// For a call that makes pages writable, or discards them.
+    /// Handles a call that makes pages writable or discards them, and commits those pages again.
     pub fn refill(&mut self, start: u64, length: u64) -> Result<Verdict> {
         let grows = self.stop.registers.orig_rax == SYS_mprotect as u64;
         self.afford(if grows { length } else { 0 }, |call| {

@@ -1,4 +1,5 @@
-//! A launch's line to the daemon.
+//! The worker's end of a launch's *line*: the socket on which it asks the daemon for memory and cache classes, and
+//! sends it sealed files and notes for the audit log. `daemon::reports` is the other end.
 
 use std::os::fd::OwnedFd;
 use std::sync::Mutex;

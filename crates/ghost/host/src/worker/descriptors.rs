@@ -1,4 +1,9 @@
-//! The calls on a descriptor that its stand-in cannot serve alone.
+//! The worker's handlers for the calls on a descriptor that its stand-in cannot serve alone.
+//!
+//! A *stand-in* is the socket, pipe or private file that a ghost holds in place of a file of the guest's. For `fstat`,
+//! `fsync`, `getdents64` and a terminal's ioctls, the host's kernel would answer for the stand-in, so the worker asks
+//! the guest. `poll`, `select` and `dup` tell the worker that a stream's input is wanted. A directory of the guest's is
+//! stood in for by its *twin*, an empty directory at the same path in the worker's root.
 
 use std::io::Result;
 
@@ -123,7 +128,8 @@ impl Call<'_, '_> {
         synced.map(|_| DONE)
     }
 
-    /// Whether a descriptor is the empty twin of a directory of the guest's, which its use may not be able to look into.
+    /// Whether a descriptor is the empty twin of a directory of the guest's, which its use may not be able to look
+    /// into.
     pub fn is_twin(&mut self, descriptor: u64) -> Result<bool> {
         let path = self
             .launch

@@ -1,5 +1,8 @@
-//! Sealed files that are being written. Until its writer closes it, syncs it or exits, such a *draft* is saved as it
-//! was before, and if the writer is killed it goes back to that. So no saved version holds half of a write.
+//! Keeps half-written files out of a saved sealed directory.
+//!
+//! Launches can share a worker, so one may save the directory while another is writing a file in it. Such a file is a
+//! *draft*. Until its writer closes it, syncs it or exits, a draft is saved as it was before it was opened, and if the
+//! writer is killed it goes back to that.
 
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -57,7 +60,7 @@ impl Draft {
     /// The kernel grants a read lease only on a file that nobody has open for writing.
     #[allow(unsafe_code)]
     fn has_writer(&self) -> bool {
-        // SAFETY: F_SETLEASE takes only a number.
+        // SAFETY: `fcntl` with F_SETLEASE takes an integer and no pointer, and `self.file` keeps the descriptor open.
         let lease = |kind: libc::c_int| unsafe { libc::fcntl(self.file.as_raw_fd(), libc::F_SETLEASE, kind) } == 0;
         !(lease(libc::F_RDLCK) && lease(libc::F_UNLCK))
     }
@@ -77,7 +80,7 @@ impl Draft {
 }
 
 impl Drafts {
-    /// Around `open`, which is the ghost's call that opens this path for writing.
+    /// Runs `open`, the ghost's call that opens this path for writing, and makes the file a draft.
     pub fn begin(
         &mut self,
         path: &Path,
@@ -120,7 +123,7 @@ impl Drafts {
         self.0.contains_key(&inode)
     }
 
-    /// What stands for each in a save, by its inode's number.
+    /// What stands for each draft in a save, by its inode's number.
     pub fn earlier(&self) -> HashMap<u64, &Earlier> {
         self.0
             .iter()

@@ -1,4 +1,7 @@
-//! The end of a launch: the sealed files are saved, the output is written, and only then is the status told.
+//! Ends a launch, once its first process has ended: the worker saves the sealed files, waits until the guest has
+//! written the output, and only then tells the proxy the exit status. So a status of 0 means that nothing was lost.
+//!
+//! This runs on a thread of its own, while the launch's thread goes on tracing what outlives the first process.
 
 use std::io;
 use std::os::unix::net::UnixStream;
@@ -19,7 +22,7 @@ pub struct Farewell<'a> {
     pub guest: Arc<Guest>,
 
     pub input: Option<UnixStream>,
-    /// As wait gives it.
+    /// The first process's status, as `wait` gives it.
     pub status: i32,
 }
 

@@ -1,4 +1,8 @@
-//! The reads, writes and seeks of a use that follows the guest's files. `guest_file` says how those are kept.
+//! The worker's handlers for a ghost's reads, writes, seeks and truncations.
+//!
+//! The filter stops all of these only if the manifest's use *follows* the guest's files: it has a channel for files and
+//! is not `sequential`, so the ghost must see and make changes in step with the guest's other processes. `guest_file`
+//! says how such a file is kept. A read of a stream only tells the worker that input is wanted.
 
 use std::io::Result;
 use std::os::unix::fs::FileExt;
@@ -59,7 +63,8 @@ impl Call<'_, '_> {
         self.explain(refreshed)
     }
 
-    /// In batches of at most a payload's size, each of which is one read or write in the guest. So a small append stays whole.
+    /// In batches of at most a payload's size, each of which is one read or write in the guest. So a small append stays
+    /// whole.
     fn batches(&self, transfer: Transfer) -> Result<Vec<Vec<(u64, usize)>>> {
         let pieces = match transfer {
             Transfer::Plain(address, size) => vec![[address, size]],
@@ -85,7 +90,8 @@ impl Call<'_, '_> {
         Ok(batches)
     }
 
-    /// `step` moves one batch, and returns how much of it. As in Linux, an error after some progress only cuts the call short.
+    /// `step` moves one batch, and returns how much of it. As in Linux, an error after some progress only cuts the call
+    /// short.
     fn transfer(
         &mut self,
         transfer: Transfer,

@@ -1,4 +1,9 @@
-//! The seccomp allow-lists. A call that is on none stops the ghost, and the worker refuses it by name.
+//! The seccomp filters of a worker and of its ghosts.
+//!
+//! A ghost's filter lets the host's kernel serve the calls that reach only the ghost's own memory, threads and
+//! descriptors. It stops those that may concern the guest or commit memory, and the worker decides them (`calls`). A
+//! call that is on no list stops too, and the worker refuses it by name. Each launch's filter is built from its use in
+//! the manifest, so that it stops no more calls than that use needs.
 
 use libc::*;
 use louver_sys::bpf::*;
@@ -130,7 +135,8 @@ fn finish(rules: &[(&[c_long], Code)]) -> Code {
         .collect()
 }
 
-/// A ghost inherits it, so it allows all that they may do. Nobody traces a worker, so a trap is ENOSYS.
+/// The worker's own filter. A ghost inherits it, so it allows all that ghosts may do. Nobody traces a worker, so a trap
+/// is ENOSYS.
 pub fn for_worker() -> Code {
     finish(&[
         (&[SYS_clone], by_bits(0, !CLONE_FLAGS, fail(EPERM), allow())),

@@ -1,8 +1,9 @@
-//! A regular file of the guest's that a ghost has open. Other processes of the guest may use it at the same time.
+//! The worker's state for a regular file of the guest's that a ghost has open. Other processes of the guest may use the
+//! file at the same time.
 //!
-//! The ghost's descriptor is that of a private file. If it was opened only for reading, that is a whole copy, which is
-//! fetched anew when the guest's has changed. So the guest does not learn which parts are read. Otherwise each read
-//! and write goes to the guest at once, and the private file is filled only to be mapped.
+//! The ghost's descriptor is that of a private file in the worker's root. If the file was opened only for reading, that
+//! is a whole copy, which is fetched anew when the guest's has changed. So the guest does not learn which parts are
+//! read. Otherwise each read and write goes to the guest at once, and the private file is filled only to be mapped.
 
 use std::fs::File;
 use std::io::Result;
@@ -20,9 +21,10 @@ pub struct GuestFile {
     pub status: Status,
     /// Its access mode, and O_APPEND.
     pub flags: c_int,
-    /// Of a file that may be written. The kernel keeps that of a copy.
+    /// The ghost's offset, in a file that may be written. For a read-only copy, the host's kernel keeps the offset.
     pub offset: u64,
-    /// Its use may not read the guest's files. So it has started empty, and reads give back only the ghost's own writes.
+    /// Its use may not read the guest's files. So it has started empty, and reads give back only the ghost's own
+    /// writes.
     pub is_blind: bool,
     pub private: File,
     /// The private file is not what the guest last said that it has, since no fetch has been made or has succeeded.
@@ -110,7 +112,7 @@ impl GuestFile {
         })
     }
 
-    /// At most a payload's size.
+    /// Reads up to `count` bytes, which must be at most a payload's size.
     pub fn read_at(&self, guest: &Guest, offset: u64, count: usize) -> Result<Vec<u8>> {
         if !self.is_blind {
             return guest.ask(Request::Read {
@@ -125,7 +127,7 @@ impl GuestFile {
         Ok(bytes)
     }
 
-    /// At most a payload's size. Returns how much was written, and where that ends.
+    /// Writes `bytes`, of at most a payload's size. Returns how much was written, and where that ends.
     pub fn write_at(&self, guest: &Guest, offset: u64, bytes: &[u8]) -> Result<(usize, u64)> {
         let is_append = self.flags & O_APPEND != 0;
         let (count, end) = put(

@@ -1,4 +1,9 @@
-//! Moves the worker into empty namespaces, with a root of private copies and no privilege.
+//! Confines a new worker, and with it all of its ghosts, before it is given a key.
+//!
+//! The worker gives up root, enters empty namespaces, and builds a root in tmpfs from copies of the enrolled files,
+//! each checked against its digest. It then drops all capabilities but one, and installs its seccomp filter. [`Jail`]
+//! keeps two directories that no ghost can name: a `/proc` through which the worker examines ghosts, and a writable way
+//! to the enrolled files.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
@@ -57,16 +62,19 @@ fn drop_root() -> io::Result<()> {
 /// NUMA balancing would unmap committed pages to see them fault. It leaves a process that has a policy alone.
 #[allow(unsafe_code)]
 fn keep_pages_in_place() {
-    // SAFETY: with no nodes, it reads no memory. It fails only where there is no NUMA.
+    // SAFETY: `set_mempolicy` takes one pointer, to a mask of nodes, and reads nothing when that is null and its size
+    // 0. The result is ignored, since the call fails only where there is no NUMA.
     unsafe { libc::syscall(libc::SYS_set_mempolicy, libc::MPOL_LOCAL, 0usize, 0usize) };
 }
 
-/// It returns in a child, which is the first process there. The process must have one thread.
+/// Enters new namespaces, and returns in a child that is their first process. The parent only waits for that child, and
+/// exits. The process must have one thread.
 #[allow(unsafe_code)]
 fn enter_namespaces(user: &User) -> io::Result<()> {
     use UnshareFlags as F;
     let (uid, gid) = (process::geteuid(), process::getegid());
-    // SAFETY: only unsharing the table of descriptors could confuse other code.
+    // SAFETY: `unshare` is unsafe because with `FILES` threads would no longer agree on what a descriptor means. That
+    // flag is not among these.
     unsafe {
         thread::unshare_unsafe(
             F::NEWUSER | F::NEWNS | F::NEWPID | F::NEWNET | F::NEWIPC | F::NEWUTS | F::NEWCGROUP,
@@ -224,7 +232,7 @@ fn drop_capabilities() -> io::Result<()> {
     )?;
     thread::set_no_new_privs(true)?;
     // An orphan is reaped by the kernel: a thread that waited for it would take another launch's events.
-    // SAFETY: it installs no handler.
+    // SAFETY: `SIG_IGN` installs no handler, so no code of ours comes to run in a signal's context.
     unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
     bpf::install(&filter::for_worker())
 }
@@ -255,7 +263,8 @@ impl Jail {
         directory.metadata().map(drop)
     }
 
-    /// Adds a file of the host's to the enrolled ones, unless they have one there. Other launches may be doing the same.
+    /// Adds a file of the host's to the enrolled ones, unless they have one there. Other launches may be doing the
+    /// same.
     pub fn supply(&self, path: &Path, bytes: &[u8]) -> io::Result<()> {
         if path.exists() {
             return Ok(());
@@ -295,14 +304,14 @@ impl Jail {
         Ok(String::from_utf8_lossy(&bytes).into())
     }
 
-    /// A number in its `status`.
+    /// The number that follows `label` in the tracee's /proc `status` file.
     pub fn status(&self, tracee: Tracee, label: &str, radix: u32) -> io::Result<u64> {
         let status = self.read(tracee, "status")?;
         let text = status.lines().find_map(|line| line.strip_prefix(label));
         u64::from_str_radix(text.unwrap_or_default().trim(), radix).map_err(io::Error::other)
     }
 
-    /// Of a descriptor, or of AT_FDCWD.
+    /// The path under /proc of a tracee's descriptor, or for AT_FDCWD of its working directory.
     fn link(tracee: Tracee, descriptor: i32) -> String {
         match descriptor {
             libc::AT_FDCWD => format!("{}/cwd", tracee.0),

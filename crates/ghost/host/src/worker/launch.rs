@@ -1,4 +1,9 @@
-//! One launch: follows each of its threads to the end.
+//! A *launch* is one run of a guest's command, with all the processes that it starts. This is its ptrace loop.
+//!
+//! Each launch has one thread of the worker's, which traces every thread of the ghost until the last has ended. It
+//! follows forks and execs, passes stopped system calls to `calls`, and holds a signal from the guest back until the
+//! ghost's next system call. Between events it gives up cache classes (`seats`) or memory (`swap`), if the daemon has
+//! asked.
 
 use std::collections::{HashMap, HashSet};
 use std::os::fd::OwnedFd;
@@ -80,7 +85,8 @@ impl Thread {
 }
 
 impl Launch<'_> {
-    /// The details may be secret, so a guest that gets none of the program's errors gets none of these.
+    /// Logs a refused call, and returns the error for the ghost. The details may be secret, so a guest that gets none
+    /// of the program's standard error gets none of these.
     pub fn deny(&mut self, details: String, errno: i32) -> io::Error {
         if self.denials.len() < MAX_DENIALS && self.denials.insert(details.clone()) {
             self.daemon.note(Note::Denied, &details);

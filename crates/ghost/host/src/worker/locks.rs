@@ -1,5 +1,7 @@
-//! Locks on the guest's files are taken in the guest, where its other processes see them. The proxy never waits for
-//! one, so a call that would block asks again and again.
+//! The worker's handlers for `flock` and for the locks of `fcntl`.
+//!
+//! A lock on one of the guest's files is taken in the guest, by the proxy, so that the guest's other processes see it.
+//! The proxy never waits for a lock, so the worker restarts a blocking call until the lock is free.
 
 use std::io::Result;
 
@@ -11,7 +13,7 @@ use louver_sys::memory::Memory;
 use super::calls::{Call, DONE, Verdict};
 use super::stand_ins::{StandIn, inode};
 
-/// Those of `fcntl`.
+/// The commands of `fcntl` that concern locks.
 pub const COMMANDS: [c_int; 6] = [
     F_GETLK,
     F_SETLK,

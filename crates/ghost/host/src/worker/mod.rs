@@ -1,5 +1,17 @@
-//! A worker: the unprivileged first process of a group's namespaces. It traces the ghosts, one thread
-//! for each launch, and turns their input and output into requests to the proxy.
+//! A *worker*: the process that runs the ghosts of one enrolled group of programs, for one user of one VM.
+//!
+//! The daemon starts it as `louver ghost worker`, and it makes itself the unprivileged first process of new namespaces.
+//! It traces the ghosts, with one thread for each launch (one run of a command), and turns their input and output into
+//! requests to the proxy in the guest. It trusts the daemon, and not the proxy. This file takes the daemon's orders.
+//! Read the rest in this order:
+//!
+//! - `jail` and `filter` confine the worker and its ghosts.
+//! - `start`, `spawn`, `launch` and `farewell` are a launch from beginning to end.
+//! - `calls` dispatches system calls to `paths`, `opening`, `descriptors`, `file_calls`, `closing`, `locks` and
+//!   `sockets`.
+//! - `guest`, `stand_ins` and `guest_file` keep the guest's files, and `vault` and `drafts` the sealed ones.
+//! - `commit`, `reserve` and `swap` manage memory, and `seats` the cache, with the help of `daemon`, `pressure` and
+//!   `pause`.
 
 mod calls;
 mod closing;

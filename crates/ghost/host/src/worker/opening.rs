@@ -1,4 +1,8 @@
-//! Opens a file of the guest's, and gives the ghost a stand-in for it.
+//! The worker's handler for `open` and its relatives.
+//!
+//! A file of the guest's is opened by the proxy, and the ghost gets a *stand-in* for it: a private file for a regular
+//! one, an empty directory for a directory, and a Unix socket for whatever is used as a stream. The worker has the
+//! ghost's own thread create that descriptor. The host's kernel opens the ghost's own files and the sealed ones.
 
 use std::fs::{self, File};
 use std::io::Result;

@@ -1,4 +1,9 @@
-//! The calls that name a file. Each argument is copied once, and only what it means is sent.
+//! The worker's handlers for the system calls that name a file, such as `stat`, `rename` and `chmod`.
+//!
+//! [`Call::locate`] tells whether a path is the ghost's own, sealed or the guest's, and enforces the manifest's rules
+//! for it. A call on a path of the guest's becomes a request to the proxy. Each argument is copied out of the ghost
+//! once, so that no other thread can change it after the check. Only its meaning is sent, never padding or unused
+//! registers, which may hold secrets.
 
 use std::ffi::{CStr, OsStr};
 use std::io::Result;
@@ -48,7 +53,8 @@ impl<'b> Call<'_, 'b> {
             .into())
     }
 
-    /// None if it is in the ghost's own root.
+    /// Checks that the ghost may use a path with this intent. Returns the path for the guest, or None if the call is to
+    /// run in the ghost's own root.
     pub fn locate(&mut self, whole: &Path, intent: Intent) -> Result<Option<GuestPath>> {
         let (rules, launch) = (self.launch.rules, &mut *self.launch);
         let resolved = launch.layout.resolve(whole);
@@ -155,8 +161,8 @@ impl<'b> Call<'_, 'b> {
         self.launch.guest.ask(request).map(|_| DONE)
     }
 
-    /// Removes, renames or links files of the ghost's own. A program that so destroys what a sealed file holds counts on
-    /// what it has written before, as when it removes its input.
+    /// Removes, renames or links files of the ghost's own. A program that so destroys what a sealed file holds counts
+    /// on what it has written before, as when it removes its input.
     fn change_own_names(&mut self, replaced: &Path) -> Result<Verdict> {
         let place = self.saved_place(replaced);
         let mut still = self.launch.worker.vault.as_ref().map(Vault::hold_still);
@@ -454,7 +460,7 @@ impl<'b> Call<'_, 'b> {
         self.stop.call(SYS_chdir, &[twin]).map(Verdict::Answer)
     }
 
-    /// Returns where its path is in the ghost's memory.
+    /// Makes the empty twin of a directory of the guest's, and returns where its path is in the ghost's memory.
     pub fn twin(&mut self, directory: &Path) -> Result<u64> {
         self.launch.worker.jail.make_twin(directory)?;
         self.scratch(&[bytes_of(directory), vec![0]].concat())

@@ -1,4 +1,7 @@
-//! Stops all of a launch's threads, and makes calls with them meanwhile.
+//! Stops all of a launch's threads, and makes system calls with them meanwhile.
+//!
+//! Swapping a ghost out and flushing its cache lines both need code to run inside each of its processes, while none of
+//! the ghost's own does. The stopped thread that the worker borrows for that is the process's *lender*.
 
 use std::collections::HashSet;
 use std::io::Result;
@@ -34,7 +37,7 @@ impl Launch<'_> {
             .collect())
     }
 
-    /// It is still paused afterwards. `work` must make a call.
+    /// Has `work` make calls with a paused thread, which is still paused afterwards. `work` must make at least one.
     pub fn borrow(
         &self,
         events: &mut Events,

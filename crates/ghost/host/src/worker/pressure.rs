@@ -1,4 +1,8 @@
-//! How the worker's main thread passes the daemon's wishes to a launch, which may be waiting for its ghosts.
+//! Passes the daemon's wishes, to swap pages out or to leave a cache class, from the worker's main thread to a
+//! launch's.
+//!
+//! The launch's thread may be blocked in `waitpid`, where only a tracee can wake it. So the main thread leaves the wish
+//! here, and sends SIGSTOP to one of the ghost's threads, the *bell*. The launch discards that signal.
 
 use std::collections::HashSet;
 use std::sync::atomic::Ordering::SeqCst;
@@ -16,9 +20,9 @@ const TIME_FOR_LAST_WORDS: Duration = Duration::from_secs(1);
 
 pub struct Pressure {
     pub guest: Arc<Guest>,
-    /// To swap out.
+    /// How many pages the launch is to swap out.
     pub pages: AtomicU64,
-    /// To take out of their classes.
+    /// The parties (groups of its processes) that are to leave their cache classes.
     pub parties: Mutex<HashSet<u64>>,
     /// A thread whose stop wakes the launch.
     pub bell: AtomicI32,

@@ -1,5 +1,8 @@
-//! A launch's share of its VM's quota. A guest can measure what is left of that, so the share changes only
-//! by batches whose sizes are random, whatever the program has asked for.
+//! A launch's share of its VM's quota of memory, which the worker gets from the daemon and gives back.
+//!
+//! A guest can measure what is left of the quota by running another ghost, and so could follow this one's allocations.
+//! To hide them, a need is rounded up to a coarse step, and the share changes only by batches of random size. A
+//! manifest with `demand_paging` does without that, and is charged exactly.
 
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
@@ -24,7 +27,8 @@ pub fn batch() -> u64 {
     rand::random_range(BATCH)
 }
 
-/// Random batches alone would give a size away on average. Sizes within one step cannot be told apart at all.
+/// Rounds a need up to its step. Random batches alone would give a size away on average, but sizes within one step
+/// cannot be told apart at all.
 fn round_up(pages: u64) -> u64 {
     pages.next_multiple_of((pages.next_power_of_two() / 8).max(*BATCH.start()))
 }

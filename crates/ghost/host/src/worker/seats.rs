@@ -1,4 +1,9 @@
-//! Lets a process run only while it has a class of the cache, and flushes its lines when it must give that up.
+//! The worker's side of dividing the last-level cache. The daemon's side is `crate::cache`.
+//!
+//! A *party* is those processes of a launch that share a cache class, and a *seat* is the daemon's grant of a class to
+//! a party. A thread whose party has no seat is *parked*: it stays stopped while the worker asks for one. When the
+//! daemon wants a seat back, the worker pauses the launch and flushes the party's lines, so that the class's next
+//! holder learns nothing from them.
 
 use std::collections::HashSet;
 use std::io::Result;
@@ -92,7 +97,7 @@ fn flush(stop: &mut Stop, gadget: u64, areas: &[Area]) -> Result<()> {
 }
 
 impl Launch<'_> {
-    /// Of a process that has come from one in this party.
+    /// The party for a new process whose parent is in the party `parents`.
     pub fn next_party(&mut self, parents: u64) -> u64 {
         if self.worker.manifest.children == Children::Share {
             return parents;
@@ -101,7 +106,7 @@ impl Launch<'_> {
         self.seats.last_party
     }
 
-    /// Returns whether it has to wait.
+    /// Holds an event back if its thread's party has no seat, and returns whether it has done so.
     pub fn park(&mut self, tracee: Tracee, event: Event) -> bool {
         let party = self.threads.get(&tracee).map(|it| it.space.party);
         let must_wait =
@@ -112,7 +117,7 @@ impl Launch<'_> {
         must_wait
     }
 
-    /// Of a paused lender's process.
+    /// Flushes the cache lines of a paused process, by way of its thread `tracee`.
     pub fn flush(&self, events: &mut Events, tracee: Tracee) -> Result<()> {
         if !self.seats.is_used {
             return Ok(());
@@ -188,7 +193,8 @@ impl Launch<'_> {
         self.seats.unpark(events);
     }
 
-    /// Between any two events.
+    /// Gives up the seats that are unused or wanted back, and asks for those that parked threads need. The launch calls
+    /// this between any two events.
     pub fn tend_seats(&mut self, events: &mut Events) -> Result<()> {
         let alive = HashSet::<_>::from_iter(self.threads.values().map(|it| it.space.party));
         for party in self.seats.seated.extract_if(|party| !alive.contains(party)) {

@@ -1,4 +1,8 @@
-//! A ghost's TCP and UDP sockets are the guest's. It can connect them, and nothing else.
+//! The worker's handlers for a ghost's TCP and UDP sockets.
+//!
+//! A ghost has no network on the host. The proxy makes each connection from the guest, and the ghost holds a Unix
+//! socket whose data the worker relays. A ghost can connect such a socket and set a few options on it, but cannot
+//! listen.
 
 use std::io::Result;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
@@ -24,7 +28,7 @@ const OPTIONS: [(c_int, c_int); 6] = [
     (IPPROTO_IPV6, IPV6_RECVERR),
 ];
 
-/// Its padding, which may hold anything, is left behind.
+/// Parses a `sockaddr`. Its padding, which may hold anything of the ghost's, is left behind.
 fn decode(bytes: &[u8]) -> Option<SocketAddr> {
     let (family, rest) = bytes.split_first_chunk()?;
     let (port, rest) = rest.split_first_chunk()?;

@@ -1,4 +1,7 @@
-//! Starts a launch's first process, traced and filtered from before its first instruction.
+//! Forks and executes a launch's first process, traced and under its seccomp filter from before its first instruction.
+//!
+//! The child sets itself up, and waits on a socket until the worker has seized it with ptrace. The worker has other
+//! threads, so between `fork` and `exec` the child may neither allocate nor take a lock.
 #![allow(unsafe_code)]
 
 use std::ffi::{CString, c_char};
@@ -33,11 +36,12 @@ pub struct Image {
 }
 
 pub fn signal_group(group: i32, signal: i32) {
-    // SAFETY: it takes numbers.
+    // SAFETY: `kill` takes two numbers, and touches no memory.
     unsafe { libc::kill(-group, signal) };
 }
 
-/// Every process of the worker's namespace but the worker.
+/// Kills every process in the worker's PID namespace but the worker, by `kill(-1)`. The assertion keeps that from
+/// running anywhere else.
 pub fn kill_all() {
     IS_ENDING.store(true, Ordering::SeqCst);
     assert!(rustix::process::getpid().is_init());
@@ -64,7 +68,7 @@ fn pointers(strings: &[CString]) -> Vec<*const c_char> {
 }
 
 impl Image {
-    /// In the child of a process that has threads, so it neither allocates nor locks.
+    /// Sets the forked child up for its `exec`. The parent has threads, so this neither allocates nor locks.
     fn prepare(&self, directory: &CString, go: &OwnedFd) -> Result<()> {
         rustix::process::setsid()?;
         rustix::process::chdir(directory.as_c_str())?;
@@ -82,7 +86,9 @@ impl Image {
                 },
             )?;
         }
-        // SAFETY: these install no handler, and the set is plain data.
+        // SAFETY: `SIG_DFL` installs no handler. All zeroes is a valid `sigset_t`, the empty one, which `sigprocmask`
+        // only reads. `close_range` only marks descriptors close-on-exec, so `go` and the others stay open for their
+        // owners.
         unsafe {
             (1..libc::SIGRTMIN()).for_each(|signal| _ = libc::signal(signal, libc::SIG_DFL));
             libc::sigprocmask(libc::SIG_SETMASK, &mem::zeroed(), ptr::null_mut());
@@ -93,7 +99,7 @@ impl Image {
         bpf::install(&self.filter)
     }
 
-    /// The calling thread becomes its tracer.
+    /// Starts the process. The calling thread becomes its tracer.
     pub fn spawn(self) -> Result<Tracee> {
         let (command, environment) = (strings(&self.command)?, strings(&self.environment)?);
         let (file, directory) = (
@@ -103,7 +109,10 @@ impl Image {
         let (command, environment) = (pointers(&command), pointers(&environment));
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         let theirs = OwnedFd::from(theirs);
-        // SAFETY: the child only makes system calls, on lists that end in a null and strings that are still in scope.
+        // SAFETY: other threads may hold locks at the fork, so the child must neither allocate nor lock. It runs only
+        // `prepare`, `execve` and `_exit`, which do neither. `file` is a C string, and `command` and `environment` are
+        // arrays of C strings that end in a null. The vectors that own those strings are shadowed above, but live until
+        // this function returns.
         let child = unsafe {
             match libc::fork() {
                 -1 => return Err(io::Error::last_os_error()),

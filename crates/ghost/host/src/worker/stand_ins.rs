@@ -1,4 +1,9 @@
-//! What each of the guest's files is to a ghost: a socket, a pipe or a private file. They are known by their inodes.
+//! A launch's table of *stand-ins*: the sockets, pipes and private files that its ghosts hold in place of the guest's
+//! files.
+//!
+//! The table is keyed by the stand-in's inode, so the worker need not follow descriptor numbers through `dup` and
+//! `fork`. It also tracks which private files are mapped and which processes hold locks, and closes a file in the guest
+//! when no ghost has it any more.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::fs::File;
@@ -13,7 +18,8 @@ use rustix::fs::Stat;
 use super::guest::Guest;
 use super::guest_file::GuestFile;
 
-/// The closes of streams and snapshots go unseen, so beyond this the oldest are forgotten, and look like the host's files.
+/// The closes of streams and snapshots go unseen, so beyond this the oldest are forgotten, and look like the host's
+/// files.
 const MAX_KNOWN: usize = 16384;
 const MAX_LISTINGS: usize = 8;
 
@@ -49,7 +55,7 @@ pub struct StandIns {
     pub awaits_unmapping: bool,
     /// For each process that may have POSIX locks on a file of the guest's: the stand-in through which it last asked.
     owners: HashMap<(i32, (u64, u64)), Inode>,
-    /// Of the directories that were last read.
+    /// The guest's listings of the directories that were last read.
     pub listings: HashMap<PathBuf, Vec<u8>>,
 }
 
@@ -60,7 +66,7 @@ pub fn inode(about: &Stat) -> Inode {
 /// The kernel grants a write lease only to a file's last holder, which is then the worker.
 #[allow(unsafe_code)]
 fn is_closed(file: &GuestFile) -> bool {
-    // SAFETY: F_SETLEASE takes only a number.
+    // SAFETY: `fcntl` with F_SETLEASE takes an integer and no pointer, and `file.private` keeps the descriptor open.
     unsafe { libc::fcntl(file.private.as_raw_fd(), libc::F_SETLEASE, libc::F_WRLCK) == 0 }
 }
 

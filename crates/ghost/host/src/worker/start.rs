@@ -1,4 +1,8 @@
-//! Gives a launch's first process its streams, environment and directory.
+//! Prepares a launch's first process in the worker: its standard streams, working directory, environment and filter.
+//! `spawn` then starts it.
+//!
+//! A standard stream is connected to the guest only if the manifest allows that channel. Otherwise it is `/dev/null`,
+//! or for output a log in the sealed directory, if the manifest names one.
 
 use std::ffi::OsStr;
 use std::fs::File;

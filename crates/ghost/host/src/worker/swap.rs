@@ -1,5 +1,9 @@
-//! Makes room for another of the VM's launches. The victims are random, and all come back before any thread
-//! runs, so nothing here depends on what the program touches.
+//! Swaps a launch's memory out, when the daemon needs room in the VM's quota for another launch.
+//!
+//! Ordinary paging would show which pages a program uses. Here the worker pauses the whole launch, picks pages at
+//! random, and brings all of them back before any thread runs, so nothing depends on what the program touches. Each
+//! page is encrypted into a file on the host, bound to its address and to this turn, so that it cannot be altered,
+//! exchanged or replayed.
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -54,7 +58,8 @@ impl Seals {
         }
     }
 
-    /// The key is this launch's alone, so a version and a slot never repeat under it.
+    /// The nonce and the associated data for a page. The key is this launch's alone, so a version and a slot never
+    /// repeat under it.
     fn binding(&self, slot: usize, (tracee, address): Page) -> (Nonce, Vec<u8>) {
         let mut nonce = Nonce::default();
         nonce[..8].copy_from_slice(&self.version.to_le_bytes());
@@ -230,7 +235,7 @@ impl Launch<'_> {
         Ok(())
     }
 
-    /// Between any two events.
+    /// Swaps out if the daemon has asked for that. The launch calls this between any two events.
     pub fn relieve(&mut self, events: &mut Events) -> Result<()> {
         if self.pressure.pages.load(SeqCst) == 0 || !events.is_drained() {
             return Ok(());

@@ -1,4 +1,8 @@
-//! The sealed directory while it is open: plain files in the worker's own root.
+//! The *vault*: a user's sealed directory while a worker has it open, as plain files in the worker's private root.
+//!
+//! The worker decrypts the host's copy as it starts. To *save* is to encrypt the directory as a new version, which the
+//! daemon stores. To *deliver* is to write that stored copy into the guest too, where it is the user's proof of
+//! identity at the next launch (`store::safe`).
 
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard};
@@ -94,12 +98,13 @@ impl Vault {
         self.hold_still().version == 0
     }
 
-    /// While it is held, no save sees the directory.
+    /// Locks the vault. While the guard is held, no save reads the directory.
     pub fn hold_still(&self) -> MutexGuard<'_, Saved> {
         lock(&self.saved)
     }
 
-    /// Once it returns, a crash loses nothing.
+    /// Has the daemon store the directory as a new version, if it has changed. Once this returns, a crash loses
+    /// nothing.
     pub fn save(&self, worker: &Worker, daemon: &Daemon) -> Result<()> {
         let mut saved = self.hold_still();
         let selection = Selection {

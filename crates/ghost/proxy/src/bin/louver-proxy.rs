@@ -1,4 +1,5 @@
-//! `louver ghost run` alone, to be linked statically and copied into a guest.
+//! `louver-proxy`: the command `louver ghost run` alone, to be linked statically and copied into a guest that does not
+//! have Louver installed. It takes the same arguments, with or without the words `ghost run`.
 
 use std::env;
 use std::process::ExitCode;

@@ -1,4 +1,5 @@
-//! The worker's end of a stream's stand-in.
+//! The worker's end of the Unix socket or pipe that a ghost holds in place of one of the guest's streams. It gives the
+//! threads in `streams` one interface to both.
 
 use std::io::Result;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -27,7 +28,8 @@ impl From<UnixStream> for End {
 }
 
 impl End {
-    /// With the end that the ghost writes. A socket sends no SIGPIPE to a writer that already waits.
+    /// Makes a pipe, and also returns the end that the ghost writes. A socket would send no SIGPIPE to a writer that
+    /// already waits.
     pub fn pipe() -> Result<(Self, OwnedFd)> {
         let (file, theirs) = pipe_with(PipeFlags::CLOEXEC)?;
         let bell = Some(eventfd(0, EventfdFlags::CLOEXEC)?);
@@ -75,7 +77,7 @@ impl End {
     #[allow(unsafe_code)]
     pub fn has_unread(&self) -> bool {
         let mut count: libc::c_int = 0;
-        // SAFETY: it fills in that number.
+        // SAFETY: TIOCOUTQ writes at most one `int`, and `count` is one. On a pipe it fails, and writes nothing.
         unsafe { libc::ioctl(self.file.as_raw_fd(), libc::TIOCOUTQ, &mut count) };
         count > 0
     }

@@ -1,4 +1,8 @@
-//! The worker's end of a proxy: its requests, and what it hears.
+//! The worker's connection to one launch's proxy, through which it reaches the guest's files, sockets and terminal.
+//!
+//! Requests go out one at a time, and each waits for its reply. A listening thread has `conversation` check every
+//! message, since the guest is hostile, and then passes on replies, stream data and signals. If the proxy lies or goes
+//! away, the ghost is killed. `streams` moves the data of streams.
 
 mod end;
 mod streams;
@@ -34,7 +38,7 @@ struct State {
     reply: Option<(Reply, Vec<u8>)>,
     /// The ghost's process group, while its first process lives.
     group: Option<i32>,
-    /// Of any file but a standard stream, whose errors the proxy reports.
+    /// The first error in writing any file but a standard stream, whose errors the proxy reports.
     write_error: Option<Errno>,
     failure: Option<String>,
 }
@@ -69,7 +73,8 @@ impl Guest {
         Ok(guest)
     }
 
-    /// Returns why it has stopped. It never waits for the ghost, so the proxy can always write.
+    /// Receives the proxy's messages until that fails, and returns why. It never waits for the ghost, so the proxy can
+    /// always write.
     fn listen(&self) -> String {
         loop {
             if poll(
@@ -202,7 +207,7 @@ impl Guest {
             .for_each(|group| signal_group(group, libc::SIGKILL));
     }
 
-    /// The listener hears of any error.
+    /// Sends a message that has no answer. An error is ignored here, since the listening thread meets it too.
     pub fn tell(&self, message: FromHost) {
         let _ = self.line.send(&message);
     }
@@ -270,7 +275,7 @@ impl Guest {
         })
     }
 
-    /// Of a handle that the guest has not opened.
+    /// Drops the worker's state for a handle without telling the guest, as for one that the guest has not opened.
     pub fn forget(&self, handle: Handle) {
         let mut state = lock(&self.state);
         state.conversation.flows.remove(&handle);

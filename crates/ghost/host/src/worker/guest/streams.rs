@@ -1,4 +1,9 @@
-//! The ghost's streams, and the threads that pump them to and from the proxy.
+//! Moves data between a ghost's streams and the proxy.
+//!
+//! For each stream of the guest's, such as standard input or a TCP connection, the ghost holds a Unix socket or a pipe.
+//! A thread for each direction, a *pump*, copies between the worker's end of that and the proxy. The guest may send
+//! only as much as the worker has asked for, and the stream's [`Kind`] decides how far that reads ahead: input that the
+//! ghost never reads may belong to the guest's next program.
 
 use std::io::Result;
 use std::os::unix::net::UnixStream;
@@ -246,7 +251,7 @@ impl Guest {
         });
     }
 
-    /// The worker will not hear of the ghost's reads.
+    /// Lets a stream be read ahead from now on, since the worker will not hear of the ghost's reads.
     pub fn let_flow(&self, handle: Handle) {
         self.top_up(handle, |stream| {
             std::mem::replace(&mut stream.is_flowing, true)
