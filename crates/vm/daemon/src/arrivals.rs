@@ -1,4 +1,8 @@
-//! Notices new VMs: at once by KVM's uevents, and in the end by a scan of every process.
+//! Tells the daemon's main thread of new VMs.
+//!
+//! KVM sends a uevent when a VM is created, which gives the creator's thread id at once. A uevent can be lost, and
+//! there is none for a VM that is older than the daemon, so every process is also scanned at the start and each 30
+//! seconds.
 
 use std::collections::HashMap;
 use std::os::fd::OwnedFd;

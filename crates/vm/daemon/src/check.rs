@@ -1,4 +1,5 @@
-//! `louver daemon --check`: whether a policy is right, and what it would give each running VM.
+//! `louver daemon --check`: whether a policy file is valid, and which rule it would give each running VM. This runs in
+//! the operator's command, needs no daemon, and changes nothing.
 
 use std::path::Path;
 

@@ -1,4 +1,5 @@
-//! What can go wrong. Each message is one line, with the cause and the remedy.
+//! The errors of the daemon, of libvirt's hook and of their commands. Each message is one line for the operator, with
+//! the cause and the remedy.
 
 use std::io;
 use std::net::SocketAddr;

@@ -1,4 +1,7 @@
-//! What the daemon's threads share.
+//! The state that the daemon's threads share, under one mutex: the policy, and the latest record of each VM.
+//!
+//! The main thread writes the policy. Each VM's thread (its *keeper*) reads its rule from that, and publishes a copy of
+//! its ledger, which the threads that serve metrics read.
 
 use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -44,7 +47,7 @@ impl Fleet {
         }
     }
 
-    /// Never held over a call into a VM. Each change is one assignment, so a panic spoils none.
+    /// The lock is never held over a call into a VM. Each change is one assignment, so a panic spoils none.
     pub fn lock(&self) -> MutexGuard<'_, Known> {
         self.known.lock().unwrap_or_else(PoisonError::into_inner)
     }

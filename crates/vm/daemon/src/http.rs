@@ -1,4 +1,7 @@
-//! Serves one page, to a few clients at a time, each for a few seconds.
+//! A minimal HTTP server for the daemon's one page, `/metrics`.
+//!
+//! It runs inside the daemon, as root, and anyone who can reach the port may connect. So it has a fixed number of
+//! threads, bounds the size of a request, and gives each client only a few seconds.
 
 use std::io::{self, Read, Write};
 use std::net::{TcpListener, TcpStream};

@@ -1,4 +1,7 @@
-//! What the running daemon means to do about a VM, for commands that it may undo.
+//! Works out whether the daemon wants a VM protected, from the policy, the VM's libvirt metadata and the host's state.
+//!
+//! The daemon goes by this itself. `louver vm protect` and `unprotect` ask too, from their own process, to warn that a
+//! running daemon will undo what they have done.
 
 use louver_discover::VmProcess;
 use louver_vm::host;
@@ -30,7 +33,7 @@ pub struct Intent {
     pub protects: bool,
 }
 
-/// None while no daemon runs.
+/// What the daemon means to do about this VM, or None while no daemon runs.
 pub fn intent(process: &VmProcess) -> Option<Intent> {
     let rule = rule_for(&store::in_force()?, process);
     Some(Intent {

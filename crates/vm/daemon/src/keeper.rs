@@ -1,5 +1,9 @@
-//! A thread for each VM, so that one which stalls delays no other. It reads
-//! the module's counters, and leaves the guest's memory to a reader.
+//! A *keeper* is the daemon's thread for one VM. Each VM has its own, so that one which stalls delays no other.
+//!
+//! Each second it reads the kernel module's counters, asks `course` what to do, does that, and records the outcome in
+//! the VM's `ledger`. It is also the VM's *attendant*: the module *calls* it when a new guest kernel is about to run
+//! its first process, and the keeper answers once it has acted. A keeper runs as root, so it never parses the guest's
+//! memory, and leaves that to a sandboxed `reader`.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
@@ -22,7 +26,7 @@ use crate::reader::{Finding, Question, Reader, Restraint};
 use crate::{intent, locks};
 
 const TICK: Duration = Duration::from_secs(1);
-/// Between two answers to a VM's calls, which its kernel can repeat at will.
+/// The least time between two answers to a VM's calls, which its kernel can repeat at will.
 const RESPITE: Duration = Duration::from_millis(50);
 
 struct Keeper {
@@ -305,7 +309,7 @@ impl Drop for Keeper {
     }
 }
 
-/// Unless the VM has a keeper already.
+/// Starts a keeper for this VM, unless it has one already.
 pub fn start(fleet: &Arc<Fleet>, process: VmProcess) -> io::Result<()> {
     if fleet.lock().vms.contains_key(&process.pid) {
         return Ok(());

@@ -1,4 +1,9 @@
-//! What is known of one VM. Each change goes to the journal, and so does each unprotected interval.
+//! The daemon's record of one VM: its state, its exits, and the time for which it has been unprotected.
+//!
+//! Each change goes to the journal, and so does each *lapse*, an interval in which the guest was not isolated. The
+//! kernel module's events give a lapse's exact times. A lapse stays in doubt until the guest is known to need
+//! protection, since one that runs its own KPTI was never exposed. The VM's `keeper` writes the ledger, and `metrics`
+//! reads copies of it.
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -95,7 +100,8 @@ impl Ledger {
         lapse.filter(|_| self.is_in_lapse).unwrap_or_default()
     }
 
-    /// It never falls, though a lapse may turn out to have ended earlier, or the clock be set back.
+    /// Brings `unprotected_time` up to date. That never falls, though a lapse may turn out to have ended earlier, or
+    /// the clock be set back.
     pub fn tally(&mut self, now: SystemTime) {
         let present = Some(self.lapse_until(now)).filter(|_| !self.is_lapse_in_doubt);
         let total = self.past_lapses + present.unwrap_or_default();

@@ -1,5 +1,15 @@
-//! Keeps a host's VMs as a policy says. Isolation lives in the module, so all
-//! of this may die at any moment, and leave each guest as it was.
+//! `louver daemon`, which keeps each of a host's VMs protected as a policy file says, and libvirt's hook.
+//!
+//! Isolation itself lives in Louver's KVM module, so all of this may die at any moment, and leave each guest as it was.
+//! The daemon runs as root. It has a thread for each VM, its *keeper*, and leaves the parsing of guest memory to a
+//! sandboxed process for each VM, its *reader*. docs/vm/daemon.md is the manual. Read the modules in this order:
+//!
+//! - `policy` and `store`: what the operator asks for.
+//! - `service`, `arrivals` and `fleet`: the main thread.
+//! - `keeper`, `course` and `ledger`: one VM's thread, its decisions and its record.
+//! - `reader` and `sandbox`: the process that looks into a guest.
+//! - `metrics` and `http`: what the daemon serves to Prometheus.
+//! - `libvirt`, `wishes`, `stand_down`, `check`, `intent` and `locks`: how other processes work beside the daemon.
 
 mod arrivals;
 pub mod check;

@@ -1,4 +1,8 @@
-//! libvirt's hook. It must never call libvirt, which is waiting for it.
+//! `louver libvirt-hook`, which libvirt runs with a domain's XML before it starts QEMU, and after QEMU has ended.
+//!
+//! The hook leaves what the domain's metadata asks for where the daemon finds it (`wishes`). If the domain's protection
+//! is required, the hook has the kernel module *arm* new VMs, so that they are created with protection on, or else it
+//! fails the start. It must never call libvirt, which is waiting for it.
 
 use std::io::Read;
 

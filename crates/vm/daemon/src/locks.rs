@@ -1,4 +1,5 @@
-//! The locks that the daemon, libvirt's hook and the commands share. Each lasts until its file is dropped.
+//! The file locks under `/run/louver` by which the daemon, libvirt's hook and the operator's commands keep from undoing
+//! each other's work. They are separate processes, and any may die, so each lock lasts only until its file is dropped.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
@@ -33,7 +34,8 @@ fn lock(name: &str, operation: FlockOperation) -> Result<File> {
     Ok(file)
 }
 
-/// This one is a POSIX lock, since others can test for those without taking them.
+/// Takes the lock that shows that a daemon runs. It is a POSIX lock, since others can test for those without taking
+/// them.
 pub fn be_the_only_daemon() -> Result<File> {
     let file = open(DAEMON)?;
     match fcntl_lock(&file, FlockOperation::NonBlockingLockExclusive) {
@@ -56,7 +58,7 @@ pub fn lock_arming() -> Result<File> {
     lock("arming.lock", FlockOperation::LockExclusive)
 }
 
-/// For a keeper, from before it reads its VM's rule until it has acted on it.
+/// A keeper (the daemon's thread for a VM) holds this from before it reads its VM's rule until it has acted on it.
 pub fn take_turn() -> Result<File> {
     lock(TURNS, FlockOperation::LockShared)
 }

@@ -1,4 +1,7 @@
-//! Which of a policy's sections the running VMs get. One that none gets may be leaving a VM to `[default]`.
+//! Finds the `[[vm]]` sections of a policy that no running VM gets, and says why.
+//!
+//! A misspelt name fails silently: its VM falls to `[default]`, which may be weaker. So the daemon logs such sections,
+//! and `--check` lists them. A *slip*, a name that is all but sure to be a mistake, has an edited policy refused.
 
 use std::collections::HashSet;
 

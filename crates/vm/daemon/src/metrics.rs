@@ -1,4 +1,5 @@
-//! The fleet, in Prometheus' text format.
+//! Renders a snapshot of the host and of each VM in Prometheus' text format. `service` takes a new snapshot for each
+//! request, and `http` serves the page.
 
 use louver_vm::status::{CAUSES, State};
 use prometheus::core::Collector;

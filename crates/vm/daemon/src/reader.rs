@@ -1,5 +1,9 @@
-//! The process that reads one guest's memory for the daemon, and the daemon's end of it.
-//! It has a binding to that VM as standard input, and a socket as standard output.
+//! A *reader* is the process that examines one guest's memory for the daemon. This file has both it (`louver reader`)
+//! and the daemon's handle on it.
+//!
+//! Planning gates means parsing a hostile guest's page tables and code, which the daemon must not do as root. So the
+//! reader enters a `sandbox` first. Its standard input is `/dev/louver`, already bound to that one VM. Its standard
+//! output is a socket, on which it answers the daemon's questions, a line of JSON each.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Write};

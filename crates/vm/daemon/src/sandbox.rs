@@ -1,4 +1,7 @@
-//! Confines a process that parses a guest's memory.
+//! Confines a reader, the process that parses a guest's memory for the daemon, in case that guest subverts it.
+//!
+//! The reader becomes a user that owns nothing, with bounded memory. A seccomp filter then lets it open no file, and
+//! make only those ioctls that examine or protect the VM that it is bound to.
 
 use std::collections::BTreeMap;
 use std::io;

@@ -1,4 +1,8 @@
-//! The daemon's main thread: it holds the policy, and gives each VM a keeper.
+//! The daemon's main thread. It loads the policy, and again at SIGHUP, and starts a thread (`keeper`) for each VM that
+//! appears.
+//!
+//! It also keeps the kernel module's `arm` parameter set while any VM may require protection, so that such a VM is
+//! isolated from its creation, before the daemon has seen it.
 
 use std::collections::HashSet;
 use std::convert::Infallible;

@@ -1,7 +1,8 @@
-//! Returns a whole host to stock KVM's behaviour, whether or not the daemon runs.
+//! `louver vm stand-down`: turns protection off for every VM, and so returns the whole host to stock KVM's behaviour,
+//! whether or not the daemon runs.
 //!
-//! A mark keeps the daemon and libvirt's hook from undoing that, also over a reboot. It lasts
-//! until the daemon is next started or reloaded, so a host does not stay open by oversight.
+//! A marker file keeps the daemon and libvirt's hook from undoing that, also over a reboot. It lasts until the daemon
+//! is next started or reloaded, so a host does not stay open by oversight.
 
 use std::path::Path;
 

@@ -1,4 +1,8 @@
-//! The policy's files, which the daemon, libvirt's hook and the commands share.
+//! Loads and saves the policy, for the daemon, libvirt's hook and the commands. There are three copies:
+//!
+//! - The operator's file, which may be wrong or half edited at any time.
+//! - The last version that the daemon *accepted*, under `/var/lib/louver`, which stands in while the file is wrong.
+//! - The one *in force*, under `/run/louver`, which tells other processes what the running daemon goes by.
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -128,7 +132,8 @@ impl Loaded {
     }
 }
 
-/// None while no daemon runs. Not for the daemon itself.
+/// The policy that the running daemon goes by, or None while no daemon runs. The daemon itself must not call this:
+/// testing its lock would release it.
 pub fn in_force() -> Option<Policy> {
     let published = || read_policy(IN_FORCE.as_ref()).map(|loaded| loaded.policy);
     locks::is_daemon_running().then(|| published().unwrap_or_default())

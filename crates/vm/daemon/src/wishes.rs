@@ -1,4 +1,8 @@
-//! What libvirt domains' metadata asks for, as the hook leaves it for the daemon.
+//! A *wish* is the level of protection that a libvirt domain's own metadata asks for. It can only strengthen the
+//! policy.
+//!
+//! Only libvirt's hook sees a domain's XML. So it leaves each wish in a file that is named by the domain's UUID, where
+//! the daemon finds it.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -15,7 +19,7 @@ fn wish_file(uuid: &str) -> Option<PathBuf> {
     Some(Path::new(WISHES).join(policy::uuid(uuid)?))
 }
 
-/// One that cannot be read may have been the strongest.
+/// A wish that cannot be read counts as `required`, since it may have been.
 fn read_wish(file: &Path) -> Option<Level> {
     match fs::read_to_string(file) {
         Ok(text) => Level::named(text.trim()),

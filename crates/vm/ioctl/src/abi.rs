@@ -1,4 +1,5 @@
-//! The structures and numbers of `kernel/louver/uapi.h`, which explains them.
+//! The structures and numbers of `/dev/louver`'s ioctls, copied from `kernel/louver/uapi.h`, which explains each field.
+//! `tests/header.rs` has the C compiler check that the two agree. No structure holds a pointer.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 

@@ -1,4 +1,8 @@
-//! The ioctls of Louver's KVM extension. This crate holds all the `unsafe` code of `louver vm`.
+//! Safe wrappers for the ioctls of `/dev/louver`, the control device of Louver's KVM modules.
+//!
+//! A [`Device`] is opened, and then bound to one VM, which makes it a [`Control`]. Binding needs privilege, but the
+//! bound descriptor can be passed to a process that has none. Read this file first, and `abi` for the structures. The
+//! one `unsafe` block here is all the unsafe code of `louver vm`.
 
 pub mod abi;
 
@@ -49,8 +53,9 @@ impl Device {
     #[allow(unsafe_code)]
     fn ioctl(&self, number: u32, argument: &mut [u8]) -> io::Result<()> {
         assert_eq!((number >> 16) as usize & 0x3fff, argument.len());
-        // SAFETY: the module touches as many bytes as the number encodes, which
-        // is all that `argument` holds, and no request contains a pointer.
+        // SAFETY: the module copies in and out only as many bytes as `number` encodes, and the assertion above shows
+        // that `argument`, which is borrowed mutably, has exactly that many. No request holds a pointer, so the module
+        // reaches no other memory of ours.
         let result = unsafe { libc::ioctl(self.0.as_raw_fd(), number as _, argument.as_mut_ptr()) };
         if result < 0 {
             Err(io::Error::last_os_error())

@@ -1,4 +1,5 @@
-//! Has the C compiler check that `abi` agrees with the kernel's header.
+//! Checks that the Rust definitions in `abi` agree with `kernel/louver/uapi.h`. Each fact becomes a `_Static_assert`,
+//! which the C compiler checks against the header.
 
 use std::io::Write;
 use std::mem::offset_of;

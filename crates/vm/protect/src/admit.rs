@@ -1,4 +1,8 @@
-//! What `protect` and its dry run both find out first, without changing the VM.
+//! The first step of `protect` and of its dry run, which changes nothing in the VM.
+//!
+//! It refuses a guest that cannot be isolated, chooses the mitigations, and decides whether the guest is better left
+//! alone, as one that runs its own KPTI is. The [`Admitted`] guest can then be asked for a plan of gates. Both commands
+//! share this, so that the dry run foretells what `protect` does.
 
 use std::io;
 
@@ -37,7 +41,7 @@ pub struct Options {
 
 /// A guest that can be isolated, or that is to be left as it is.
 pub struct Admitted<'a> {
-    /// One that runs a kernel.
+    /// A vCPU that runs a kernel. None while the guest boots.
     pub vcpu: Option<abi::VcpuState>,
     pub selection: Selection,
     /// If the guest is to be left, its state and the reason.

@@ -1,5 +1,9 @@
-//! Lists the supervisor memory that user mode can translate, which is what
-//! Meltdown can read. It walks the guest's tables through the real EPT.
+//! `louver vm audit`: lists the supervisor memory that a guest's user mode can translate, which is what Meltdown can
+//! read.
+//!
+//! It does not take the kernel module's word that the guest is isolated. With the guest paused, it walks each vCPU's
+//! page tables through the EPT that user mode really has (the *user view*), and names the [`Content`] of each
+//! supervisor page that it finds.
 
 use std::collections::BTreeMap;
 

@@ -1,4 +1,5 @@
-//! Finds the VM that an operator means by a name, a UUID or a process id.
+//! Finds the VM that an operator means by a name, a UUID or a process id, among those that `louver_discover` lists. A
+//! VM's owner chooses its name, so a word that fits several VMs is refused rather than guessed at.
 
 use std::io;
 use std::path::Path;

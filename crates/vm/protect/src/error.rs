@@ -1,4 +1,5 @@
-//! What can go wrong. Each message is one line, with the cause and the remedy.
+//! The errors of `louver vm`, and the [`Obstacle`]s: states of a guest in which Louver cannot isolate it. Each message
+//! is one line for the operator, with the cause and the remedy.
 
 use std::io;
 

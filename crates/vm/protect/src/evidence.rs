@@ -1,4 +1,7 @@
-//! What makes an audit evidence: its date, the host and the guest that it was taken on, and the verdicts.
+//! The whole report of `louver vm audit`, in a form that can be handed to an auditor.
+//!
+//! To the memory that `audit` has found reachable, it adds the date, the versions of the host and the guest, and a
+//! verdict for each flaw of the processor (`flaws`).
 
 use std::fs;
 use std::time::SystemTime;

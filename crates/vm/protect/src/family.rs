@@ -1,4 +1,8 @@
-//! Finds the roots of a kernel's processes that no vCPU is on, by the last entry that they share.
+//! Finds the root page tables of a guest's processes, including those that no vCPU is running.
+//!
+//! All processes of one kernel, its *family*, have the same last entry in their roots, since that maps the kernel. So
+//! the kernel module can search the guest's RAM for pages that end in that entry, with no knowledge of the guest's own
+//! lists. `shared_code` and `survey` use this.
 
 use std::time::{Duration, Instant};
 
@@ -9,7 +13,7 @@ use zerocopy::FromBytes;
 use crate::memory::{Ram, address_space};
 use crate::{Error, Result, Vm};
 
-/// For the search of all memory, during which the guest runs.
+/// The time allowed for the search of all memory, during which the guest runs.
 const PATIENCE: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Copy)]
@@ -27,7 +31,7 @@ fn last_link(ram: &Ram, vcpu: &abi::VcpuState) -> Result<u64> {
 }
 
 impl Family {
-    /// That of the root which `vcpu` is on. None if that has no last entry.
+    /// The family of the root that `vcpu` is on. None if that root's last entry is not present.
     pub fn of(ram: &Ram, vcpu: &abi::VcpuState) -> Result<Option<Self>> {
         let (vcpu, last_link) = (*vcpu, last_link(ram, vcpu)?);
         Ok((last_link & PRESENT != 0).then_some(Self { vcpu, last_link }))

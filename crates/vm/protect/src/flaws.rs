@@ -1,4 +1,8 @@
-//! A verdict for each flaw of the processor that the host's kernel knows of.
+//! Gives the audit a verdict for each flaw of the processor, by CVE.
+//!
+//! The flaws are those that the host's kernel lists in `/sys/devices/system/cpu/vulnerabilities`. Each is judged by
+//! what the host says there, and by what is in force for this guest. One that Louver does nothing about, or has never
+//! heard of, is reported as not covered rather than left out.
 
 use std::collections::BTreeMap;
 use std::fs;

@@ -1,4 +1,7 @@
-//! Says what `protect` would do, and changes nothing.
+//! `louver vm protect --dry-run`: says what `protect` would do, and changes nothing.
+//!
+//! It takes the same first steps (`admit`), and has the kernel module try the plan of gates without placing it. So it
+//! can also list the entries and returns that would get no gate, and would cost a VM exit each time.
 
 use louver_discover::VmProcess;
 use louver_ioctl::abi;

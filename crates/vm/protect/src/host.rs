@@ -1,4 +1,7 @@
-//! What this machine can do.
+//! Whether this machine can protect VMs, and if not, what it lacks and how to get that.
+//!
+//! `louver check` prints the answer, and each command that opens a VM gets `/dev/louver` through the same checks. This
+//! module also reads and sets the kernel module's `arm` parameter, with which new VMs start protected.
 
 use std::fs;
 use std::io;

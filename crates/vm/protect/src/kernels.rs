@@ -1,4 +1,7 @@
-//! Says whether an installed kernel will boot with Louver's modules.
+//! `louver check --kernel`: says whether an installed host kernel will boot with Louver's KVM modules.
+//!
+//! An operator asks before rebooting, since with the stock modules every VM would be unprotected. The answer comes from
+//! the distribution, the release, and what `modinfo` says of that kernel's `kvm_intel`.
 
 use std::fs;
 use std::path::Path;

@@ -1,4 +1,7 @@
-//! Recognises a guest that isolates its kernel itself.
+//! Recognises a guest that runs its own page-table isolation (KPTI), by decoding the start of its system-call entry.
+//!
+//! `protect` leaves such a guest alone unless it is told otherwise. The audit also needs to know where Linux's KPTI
+//! keeps a process's two roots, and what it leaves mapped in user mode by design.
 
 use std::collections::HashSet;
 use std::io;

@@ -1,5 +1,18 @@
-//! Kernel isolation for running KVM guests. The module enforces it; this crate
-//! finds VMs, plans their gates, and reports.
+//! The user-space side of `louver vm`, which keeps a running KVM guest's kernel memory from its processes (Meltdown).
+//!
+//! Louver's KVM module enforces that, by giving the guest two EPTs: a *kernel view*, and a *user view* in which the
+//! kernel's memory has no translation. Each *crossing* between user mode and the kernel must change the view. In *trap
+//! mode* a VM exit does so, and a *gate* is a piece of code that does so by VMFUNC, with no exit. This crate finds VMs,
+//! plans their gates, and reports. The `louver` command and the daemon call it, and docs/vm/architecture.md has the
+//! design. Read the modules in this order:
+//!
+//! - `host`, `discover`, `vm` and `memory`: reaching a VM.
+//! - `protect`, with `admit`, `survey`, `kpti`, `mitigate` and `planner`: turning protection on. `forecast` is its dry
+//!   run.
+//! - `status` and `summary`: a VM's state.
+//! - `audit`, with `shared_code` and `family`: what user mode can really reach. `evidence` and `flaws` add the
+//!   verdicts.
+//! - `report`, `release` and `kernels`: facts about the guest and the host, for bug reports and checks.
 
 mod admit;
 pub mod audit;

@@ -1,4 +1,7 @@
-//! A VM's memory, as the guest's kernel has it and as its user mode finds it.
+//! A guest's physical memory, read through `/dev/louver` for the page-table walks of `louver_x86`.
+//!
+//! [`Ram`] is the memory as the guest's kernel has it. [`UserView`] is what one vCPU finds through the EPT that it has
+//! in user mode, where the kernel's page tables are replaced.
 
 use std::cell::RefCell;
 use std::collections::HashMap;

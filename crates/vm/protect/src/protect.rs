@@ -1,5 +1,9 @@
-//! Turns protection on and off. Each ioctl here leaves the VM either
-//! unprotected or isolated, so this process may die between any two.
+//! Turns a VM's protection on and off, for `louver vm` and for the daemon.
+//!
+//! [`protect()`] examines the guest (`admit`), and plans its gates. It then turns on trap mode, in which each change
+//! between user mode and the kernel is a VM exit, and from there the guest is isolated. Last it offers the plan, which
+//! only makes the guest faster. Each ioctl here leaves the VM either unprotected or isolated, so this process may die
+//! between any two.
 
 use std::io;
 

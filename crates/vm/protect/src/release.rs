@@ -1,4 +1,5 @@
-//! Finds the release of a Linux guest's kernel, in the banner that its image holds.
+//! Finds the release of a Linux guest's kernel for the audit's report, by searching the kernel's image for its "Linux
+//! version" banner. The guest could write anything there, so no decision rests on it.
 
 use louver_ioctl::abi;
 use louver_x86::paging::{AddressSpace, Mapping, PAE_LEVELS, PAGE_SIZE, span};

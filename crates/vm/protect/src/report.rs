@@ -1,4 +1,6 @@
-//! What a bug report needs. It holds addresses of the guest's, and none of its memory.
+//! `louver vm report`: gathers what a bug report needs. That is the versions, the VM's status, the kernel module's
+//! latest events, the addresses that exit most often, and which entries and returns have gates. It holds addresses of
+//! the guest's, and none of its memory.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;

@@ -1,7 +1,8 @@
-//! Finds frames that are both the kernel's code and a process's page.
+//! Finds, for the audit, guest frames that are both the kernel's code and a page of a process.
 //!
-//! Without MBEC, a process can run such a frame in the kernel view. The module takes a
-//! frame back when the processor writes to it, but it cannot see DMA fill one.
+//! Any process can switch to the kernel's EPT by VMFUNC. Without MBEC, that EPT cannot tell user fetches from the
+//! kernel's, so the process could go on running there from such a frame, with the kernel's memory mapped. The kernel
+//! module makes a frame non-executable again when the processor writes to it, but it cannot see DMA fill one.
 
 use std::collections::BTreeSet;
 

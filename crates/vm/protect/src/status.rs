@@ -1,4 +1,8 @@
-//! A VM's state, as the module keeps it.
+//! `louver vm status`: a VM's state, mode, gates and counts of exits.
+//!
+//! The kernel module's flags alone do not give the [`State`]. A guest with protection on may be in a condition that it
+//! does not cover, and one with protection off may run its own KPTI. So this also looks at the guest (`survey`), and
+//! pauses it only where a look at a running one could mislead.
 
 use std::time::{Duration, UNIX_EPOCH};
 

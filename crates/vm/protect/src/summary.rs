@@ -1,4 +1,5 @@
-//! A line for each VM on the host.
+//! `louver vm list`: the state and mode of each VM on the host, cut down from its `status`. A VM that does not answer
+//! is still listed.
 
 use louver_discover::VmProcess;
 use serde::Serialize;

@@ -1,4 +1,10 @@
-//! Looks for whatever would keep a guest from being isolated.
+//! Examines a guest's vCPUs and page tables for an [`Obstacle`]: anything that would keep it from being isolated, such
+//! as supervisor memory among user addresses. `admit` and `status` rest on this.
+//!
+//! Only a process's root page table shows what user mode can reach. But a vCPU may for a moment be in SMM, or on a
+//! *borrowed* root, which its kernel uses to call firmware or to patch its text. So [`survey`] pauses the guest and
+//! looks, again and again, until it finds a vCPU on a process's root. [`glance`] looks once, and does not pause the
+//! guest.
 
 use std::thread::sleep;
 use std::time::Duration;
@@ -125,7 +131,8 @@ pub fn await_process<T>(
     Ok(None)
 }
 
-/// For a guest that stays on a borrowed root, being paused or idle. Its processes' roots tell instead.
+/// The survey of a guest that stays on a borrowed root, being paused or idle. Its processes' roots are examined
+/// instead.
 fn survey_while_idle(vm: &Vm) -> Result<Survey<'_>> {
     let mut survey = vm.control.while_held(HOLD_MS, || glance(vm))??;
     let Some(vcpu) = survey.vcpus.first().filter(|vcpu| vcpu.levels != 0) else {

@@ -1,4 +1,6 @@
-//! A VM that has been found and opened.
+//! [`Vm`], the handle that the rest of this crate works on: a VM's process, with `/dev/louver` bound to that VM.
+//!
+//! Opening one needs root. The daemon's sandboxed reader instead *adopts* a binding that the daemon has made for it.
 
 use std::time::SystemTime;
 

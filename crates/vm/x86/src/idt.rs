@@ -1,4 +1,4 @@
-//! The interrupt descriptor table.
+//! Decodes an entry of a 64-bit guest's interrupt descriptor table, so that the planner of gates can find its handlers.
 
 pub const ENTRY_SIZE: usize = 16;
 pub const VECTORS: usize = 256;

@@ -1,4 +1,8 @@
-//! Paging with 64-bit entries: PAE, and four and five levels.
+//! Walks a guest's page tables in software, in each mode with 64-bit entries: PAE, and four and five levels.
+//!
+//! An [`AddressSpace`] translates an address, reads through it, or lists all that is mapped. It gets guest-physical
+//! pages from a [`Memory`], so the same walk serves for plain RAM and for the EPT that user mode has. Level 1 is the
+//! lowest. A hostile guest's tables may loop or be huge, so a listing takes a bound on their number.
 
 use std::collections::HashSet;
 use std::io;

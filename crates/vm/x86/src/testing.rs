@@ -1,4 +1,5 @@
-//! Guest memory made by hand, for the tests of this crate and of its users.
+//! Guest memory with four-level page tables, which a test fills mapping by mapping. It is public so that the tests of
+//! other crates can use it too.
 
 use std::collections::HashMap;
 use std::io;

@@ -1,4 +1,8 @@
-//! Decides what to do next about one VM, from the module's counters alone.
+//! Decides what the daemon does next about one VM: to protect it, to check it, to leave it unprotected, or to wait.
+//!
+//! The VM's thread (`keeper`) passes in the kernel module's counters about once a second, and carries out the [`Step`]
+//! that it gets. Planning gates pauses the guest, so a guest that goes on trapping gets new plans at growing intervals.
+//! This module does no I/O and reads no clock, so tests can drive it.
 
 #[cfg(test)]
 mod tests;
@@ -8,10 +12,11 @@ use std::time::{Duration, Instant};
 use crate::policy::Rule;
 
 const FIRST_DELAY: Duration = Duration::from_secs(1);
-/// Between plans for a guest that goes on trapping. Each pauses it a little.
+/// The longest time between plans for a guest that goes on trapping. Each plan pauses it a little.
 const LONGEST_DELAY: Duration = Duration::from_secs(60);
 const CHECK_INTERVAL: Duration = Duration::from_secs(10);
-/// At a guest that is left alone, for each kernel. Each pauses it, and by the last its KPTI is in place.
+/// How often to look for KPTI in each kernel of a guest that is left alone. Each look pauses the guest, and by the last
+/// its KPTI is in place.
 const LOOKS_FOR_KPTI: u32 = 6;
 /// With gates, a few crossings trap by design.
 const TRAPS_A_SECOND: f64 = 100.0;
@@ -41,7 +46,7 @@ pub enum Step {
     Wait,
 }
 
-/// Lasts for as long as the VM's rule and exemption do.
+/// What is remembered between the steps for one VM. It lasts for as long as the VM's rule and exemption do.
 pub struct Course {
     pub rule: Rule,
     /// Why Louver is to be kept off the VM, if it is. No counter ever has that effect,

@@ -1,3 +1,5 @@
+//! Tests of the daemon's decisions about one VM, on made-up counters and times.
+
 use super::*;
 use crate::policy::{Level, Policy};
 

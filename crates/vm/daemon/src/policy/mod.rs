@@ -1,4 +1,8 @@
-//! The policy file, and the rule that it gives each VM.
+//! Parses the operator's policy file, and finds the [`Rule`] that it gives each VM.
+//!
+//! A policy has a `[default]` section, and `[[vm]]` sections that select VMs by UUID, name or pattern. A rule says
+//! whether protection is off, preferred or required, and with which mitigations. `store` finds the file, and
+//! docs/vm/daemon.md describes it.
 
 mod selector;
 #[cfg(test)]

@@ -1,4 +1,7 @@
-//! Which VMs a `[[vm]]` section is for.
+//! The `name` or `uuid` of a policy's `[[vm]]` section, which says what VMs the section is for.
+//!
+//! A name may be a glob pattern. One that only looks like a VM's name would leave that VM to `[default]`, so invisible
+//! characters are refused, and likely mistakes are pointed out.
 
 use std::fmt;
 

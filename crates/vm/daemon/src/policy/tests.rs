@@ -1,3 +1,5 @@
+//! Tests of the policy file: what it accepts and refuses, and which rule each VM gets.
+
 use super::*;
 
 const UUID: &str = "0123abcd-0000-4000-8000-00000000beef";

@@ -1,5 +1,9 @@
-//! The mitigations beyond Meltdown that a crossing can carry: which ones a
-//! processor needs, and how far each goes.
+//! Chooses the mitigations beyond Meltdown that Louver runs at each crossing between a guest's user mode and its
+//! kernel: VERW, the sequence that clears the branch history, and a fence.
+//!
+//! By default a guest gets those that the processor needs and that it lacks itself (`own`). The need is judged from the
+//! host's view of the processor, never from the guest's CPUID. This module also reports how far each mitigation covers
+//! its flaws. The kernel module runs them.
 
 mod own;
 #[cfg(test)]

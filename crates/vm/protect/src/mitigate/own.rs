@@ -1,5 +1,5 @@
-//! Recognises the mitigations in a guest's own system-call path. One that is
-//! missed only runs twice.
+//! Recognises the mitigations that a guest's kernel already has, by decoding its path from SYSCALL to SYSRET, so that
+//! Louver need not add them. One that is missed here only runs twice.
 
 use std::io;
 
@@ -63,7 +63,7 @@ fn clears_buffers(path: &[Instruction]) -> bool {
     })
 }
 
-/// As `abi::MITIGATE_*` bits. A 32-bit kernel counts as having none.
+/// The mitigations that the guest has itself, as `abi::MITIGATE_*` bits. A 32-bit kernel counts as having none.
 pub fn guests_own(space: &AddressSpace, vcpu: &abi::VcpuState) -> io::Result<u32> {
     if vcpu.levels == PAE_LEVELS {
         return Ok(0);

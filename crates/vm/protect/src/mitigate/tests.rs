@@ -1,3 +1,5 @@
+//! Tests of which mitigations a guest gets, of the cover that is reported for them, and of recognising a guest's own.
+
 use louver_ioctl::abi::*;
 use louver_x86::testing::TestMemory;
 use zerocopy::FromZeros;

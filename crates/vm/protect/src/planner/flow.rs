@@ -1,4 +1,7 @@
-//! Follows the guest's code from its entry points.
+//! Disassembles a guest kernel's entry code, following its branches from each entry point to the instructions that
+//! return to user mode. `returns` then walks this graph backwards.
+//!
+//! The guest chooses the code, so the numbers of instructions, pages and returns are bounded.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io;

@@ -1,7 +1,12 @@
-//! Plans gates from a running guest's entry points and code alone.
+//! Plans a guest's *gates*: the pieces of code that change its EPT by VMFUNC at each entry to its kernel and each
+//! return, and so save a VM exit.
 //!
-//! Isolation never rests on a plan. The module checks it against the guest's
-//! memory, and whatever it misses takes the trap path.
+//! A plan is only addresses: a free place for the gates, the entry points, and the instructions that lead to each
+//! return. It is made from the running guest's registers and code alone, with no symbols. `flow` finds the returns, and
+//! `returns` chooses where to divert them.
+//!
+//! Isolation never rests on a plan. The kernel module checks it against the guest's memory and writes the gates itself,
+//! and a crossing that the plan misses takes a VM exit instead.
 
 mod flow;
 mod returns;
@@ -43,7 +48,7 @@ pub struct Planned {
 }
 
 impl Planned {
-    /// Those that go back to the kernel are among them: the code does not tell.
+    /// The returns that no gate covers. Those that go back to the kernel are among them: the code does not tell.
     pub fn uncovered_returns(&self) -> Vec<Instruction> {
         returns::uncovered(&self.code, &self.paths)
     }

@@ -1,8 +1,8 @@
-//! Chooses where to divert each return to user mode.
+//! Chooses where to divert each of a guest kernel's returns to user mode into a gate, which changes the EPT on the way.
 //!
-//! A jump takes five bytes and may replace only one whole instruction, but
-//! `sysretq` and `iretq` are shorter. So the jump goes on a longer instruction
-//! before them, and the gate repeats the path from there.
+//! A jump takes five bytes, and may replace only one whole instruction, so that every address that the guest has saved
+//! stays good. But `sysretq` and `iretq` are shorter. So the jump goes on a longer instruction before them, and the
+//! gate repeats the path from there. That path may hold only instructions that the kernel module can move.
 
 use std::collections::{BTreeSet, VecDeque};
 

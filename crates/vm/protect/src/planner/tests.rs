@@ -1,3 +1,5 @@
+//! Tests of the planner of gates, on small kernels that are put together from the bytes of single instructions.
+
 use louver_x86::testing::TestMemory;
 
 use super::*;

@@ -1,3 +1,5 @@
+//! Tests of the page-table walk, on tables that are built in `TestMemory`.
+
 use super::*;
 use crate::testing::{ROOT, TestMemory};
 
