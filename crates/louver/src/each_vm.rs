@@ -1,4 +1,5 @@
-//! Runs a command of `louver vm` on one VM, on several or on all.
+//! Runs a command of `louver vm` on one VM, on several or on all, and prints the reports. With several, the exit status
+//! is that of the worst outcome.
 
 use std::io::{self, Write};
 

@@ -1,4 +1,5 @@
-//! The commands of `louver ghost`.
+//! Runs the commands of `louver ghost`. `run` is for a guest, and goes to `louver_proxy`. The others are for the host,
+//! and go to `louver_ghost`: the operator's commands, the daemon, and the worker that the daemon starts.
 
 use std::path::Path;
 

@@ -1,4 +1,5 @@
-//! The commands of `louver lib`.
+//! Runs the commands of `louver lib`, by calling `louver_lib`. Two of them, `domain` and `monitor`, are hidden: they
+//! are the helper processes that the launcher starts.
 
 use crate::cli::libraries::LibCommand;
 use crate::render::Draft;

@@ -1,4 +1,10 @@
-//! The `louver` command.
+//! The `louver` command: one program for `louver vm`, `louver lib`, `louver ghost` and `louver daemon`.
+//!
+//! This crate only parses arguments, calls each product's crate, and prints the result. The daemons and the launcher
+//! also start this same program for their helper processes, by hidden subcommands.
+//!
+//! Read `cli` for the arguments, then `vm`, `libraries` and `ghost`, which run the commands. `verdict` ends each with
+//! an exit status, and `render` words its report.
 
 mod cli;
 mod each_vm;

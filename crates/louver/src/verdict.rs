@@ -1,4 +1,5 @@
-//! How a command ends: with its report or its error, and an exit status.
+//! How every command ends: it prints its report, as text or as JSON, or else its error, and returns a [`Verdict`],
+//! which is the process's exit status.
 
 use std::fmt::Display;
 use std::io::{self, Write};

@@ -1,4 +1,7 @@
-//! The commands of `louver vm`.
+//! Runs the commands of `louver vm`, by calling `louver_vm`, and chooses each one's exit status.
+//!
+//! The commands act on a VM directly, and not through the daemon. A running daemon goes on enforcing its policy, so
+//! they warn when it will undo what they have done.
 
 use louver_daemon::intent::intent;
 use louver_daemon::stand_down::{is_stood_down, stand_down};

@@ -1,4 +1,5 @@
-//! Writes the command's manual pages and shell completions under a `share` directory.
+//! Writes the manual pages and shell completions of `louver` under a `share` directory, when the packages are built. It
+//! includes the command's own `cli` module, so they always say what `--help` does.
 
 #[path = "../../src/cli/mod.rs"]
 mod cli;

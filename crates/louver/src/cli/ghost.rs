@@ -1,4 +1,4 @@
-//! The command line of `louver ghost`.
+//! The arguments of `louver ghost`, which `crate::ghost` acts on. The doc comments here are the text of `--help`.
 
 use std::ffi::OsString;
 use std::path::PathBuf;

@@ -1,4 +1,4 @@
-//! The command line of `louver lib`.
+//! The arguments of `louver lib`, which `crate::libraries` acts on. The doc comments here are the text of `--help`.
 
 use std::ffi::OsString;
 use std::path::PathBuf;

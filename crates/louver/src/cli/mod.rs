@@ -1,4 +1,7 @@
-//! The command line.
+//! The command line of `louver`, as clap's types, with a module for each product's subcommands.
+//!
+//! The doc comments on these types are the text of `--help`. `louver-manuals` compiles this module too, for the manual
+//! pages and completions, so it must use nothing else of this crate.
 
 pub mod ghost;
 pub mod libraries;

@@ -1,4 +1,4 @@
-//! The command line of `louver vm`.
+//! The arguments of `louver vm`, which `crate::vm` acts on. The doc comments here are the text of `--help`.
 
 use clap::{Args, Subcommand, ValueEnum};
 use louver_discover::MAX_NAME;

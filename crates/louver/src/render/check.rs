@@ -1,4 +1,5 @@
-//! What this machine can do.
+//! The text of `louver check`: what this machine can do for each product, or whether an installed kernel will boot with
+//! Louver's modules.
 
 use std::io::{Result, Write};
 

@@ -1,4 +1,4 @@
-//! What a policy gives each VM, and a host's return to stock behaviour.
+//! The text of `louver daemon --check`, which says what rule each VM gets, and of `louver vm stand-down`.
 
 use std::io::{Result, Write};
 

@@ -1,4 +1,4 @@
-//! The audit, and the bundle for a bug report.
+//! The text of `louver vm audit`, in its forms for the operator and for an auditor, and of `louver vm report`.
 
 use std::cmp::Reverse;
 use std::io::{Result, Write};

@@ -1,4 +1,5 @@
-//! Reports on ghost programs.
+//! The text of the host's `louver ghost` commands (`enroll`, `list`, `import` and `self-test`), and the lines on ghosts
+//! in `louver check`.
 
 use std::io::{Result, Write};
 

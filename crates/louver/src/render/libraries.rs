@@ -1,4 +1,5 @@
-//! Reports on protected libraries.
+//! The text of `louver lib scan`: a line for each place in executable code whose bytes could change protection keys or
+//! EPT views, and a total.
 
 use std::io::{Result, Write};
 

@@ -1,4 +1,7 @@
-//! Reports, as people read them.
+//! Turns each command's report into text for a terminal. With `--json` the same value is serialised instead, and
+//! nothing here runs.
+//!
+//! Names and paths may come from a VM's owner or from a scanned file, so they go through `printable`.
 
 mod check;
 mod daemon;
@@ -27,7 +30,7 @@ fn printable(text: Option<&str>) -> String {
     text.unwrap_or("-").chars().map(escape).collect()
 }
 
-/// Of a library's manifest, or a ghost's.
+/// A draft of a library's manifest, or of a ghost's.
 #[derive(Serialize)]
 pub struct Draft {
     pub manifest: String,

@@ -1,4 +1,5 @@
-//! Reports on VMs.
+//! The text of `louver vm list`, of a VM's status, which `protect` and `unprotect` print too, and of
+//! `protect --dry-run`.
 
 use std::io::{Result, Write};
 

@@ -1,4 +1,5 @@
-//! Fits the model to what the papers measured for KPTI. Louver's own runs play no part.
+//! Fits the cost model's free parameters, so that its estimates for a guest with KPTI match what the papers measured
+//! for KPTI. Louver's own runs play no part, so the fit cannot flatter them.
 
 use crate::compare::compare;
 use crate::model::{Costs, cost, mean};

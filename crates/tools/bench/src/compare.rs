@@ -1,4 +1,5 @@
-//! Sets each system against the plain guest of the same case.
+//! Works out each system's overhead. A *system* is what protects the guest, such as KPTI or one of Louver's modes, and
+//! it is set against the plain, unprotected guest in the same *case*: the same workload, processor and other settings.
 
 use std::collections::BTreeMap;
 

@@ -1,4 +1,5 @@
-//! The records of `bench/ghosts`, beside the figures of "Shielding Software From Privileged Side-Channel Attacks".
+//! The report on the benchmarks of `louver ghost`. It sets the records of `bench/ghosts` against those of the same
+//! programs unshielded, beside the figures of "Shielding Software From Privileged Side-Channel Attacks" ("the paper").
 
 use anyhow::Result;
 use serde::Serialize;
@@ -49,7 +50,7 @@ const LARGER_SOURCE: Line = (
     "gcc -O3, a larger one, in a new worker",
     Some(1.05),
 );
-/// Its Tables 3 and 4 and Figure 4, where the ratios are those of the optimised Virtual Ghost.
+/// The paper's Tables 3 and 4 and Figure 4, where the ratios are those of the optimised Virtual Ghost.
 const OPERATIONS: [Line; 18] = [
     ("null_syscall", "Null system call", Some(2.6)),
     ("open_close", "open and close, of a guest's file", Some(1.8)),
@@ -78,7 +79,7 @@ const OPERATIONS: [Line; 18] = [
     ("file_1k", "The same, of 1 KiB", None),
     ("file_10k", "The same, of 10 KiB", None),
 ];
-/// Its Table 9.
+/// The paper's Table 9.
 const WAYS: [(&str, &str, f64); 6] = [
     ("2", "ways_2", 1.64),
     ("4", "ways_4", 1.30),

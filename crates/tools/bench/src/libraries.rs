@@ -1,5 +1,5 @@
-//! The records of `bench/libraries`, beside the figures of "Hodor: Intra-Process Isolation for
-//! High-Throughput Data Plane Libraries".
+//! The report on the benchmarks of `louver lib`. It gives each back end's cost from the records of `bench/libraries`,
+//! beside the figures of "Hodor: Intra-Process Isolation for High-Throughput Data Plane Libraries" ("the paper").
 
 use anyhow::Result;
 use plotters::style::RGBColor;

@@ -1,5 +1,11 @@
-//! Turns the records of `bench/run` into `results.json`, `index.html` and a summary, and those of
-//! `bench/libraries` and `bench/ghosts` into the like.
+//! `louver-bench`: turns the records that the benchmarks print into JSON, a page of HTML and a summary.
+//!
+//! It measures nothing itself. Records from a real host have times. Those from the lab's emulator have only counts of
+//! instructions, exits and the like, from which a model estimates cycles. docs/vm/bench.md explains the method.
+//!
+//! For `bench/run`, the benchmarks of `louver vm`, read `records`, `model`, `compare`, `calibrate`, `targets` and
+//! `results`, and then `tables` and `page` for the output. `libraries` and `ghosts` each do the whole job for
+//! `bench/libraries` and `bench/ghosts`, on records that `run` parses.
 
 mod calibrate;
 mod compare;

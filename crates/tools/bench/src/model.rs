@@ -1,4 +1,8 @@
-//! Cycles from counts. `docs/vm/bench.md` has the formula and its sources.
+//! The cost model, which estimates cycles from what the emulator has counted, since an emulator's own time means
+//! nothing.
+//!
+//! Each instruction, VMFUNC, CR3 write, TLB miss and VM exit is given a price from a table of [`Costs`].
+//! `docs/vm/bench.md` has the formula and its sources.
 
 use std::collections::BTreeMap;
 

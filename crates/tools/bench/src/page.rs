@@ -1,4 +1,5 @@
-//! The results as one page of HTML, which needs nothing else.
+//! Renders the results of the `louver vm` benchmarks as one page of HTML, with its plots inline, so that it needs no
+//! other file. The reports on libraries and ghosts reuse its header and its tables.
 
 use std::collections::BTreeMap;
 

@@ -1,4 +1,5 @@
-//! The figures of "EPTI: Efficient Defence against Meltdown Attack for Unpatched VMs", section 6.
+//! The published figures that the benchmarks of `louver vm` are set beside, each with the workloads of ours that stand
+//! for it. They are from section 6 of "EPTI: Efficient Defence against Meltdown Attack for Unpatched VMs".
 
 use serde::Serialize;
 

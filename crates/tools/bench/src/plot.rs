@@ -1,4 +1,4 @@
-//! Horizontal bars, as SVG.
+//! Draws a chart of grouped horizontal bars, in percent, as SVG for the reports' pages.
 
 use anyhow::Result;
 use plotters::prelude::*;

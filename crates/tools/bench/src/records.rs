@@ -1,4 +1,7 @@
-//! What the scripts in `bench/host` print: one record a line.
+//! Parses the input of the report on `louver vm`: what the scripts in `bench/host` print, one JSON record a line.
+//!
+//! Most records are a [`Round`], one run of a workload. The others give the cost of single crossings between user mode
+//! and the kernel, of the exit path, and of protection in memory and pauses.
 
 use std::collections::BTreeMap;
 

@@ -1,4 +1,5 @@
-//! All that a run of the benchmarks has found. This is `results.json`.
+//! Gathers all that a run of the `louver vm` benchmarks has found into [`Results`], which is written as `results.json`,
+//! and from which the tables and the page are made. A [`Label`] says whether a figure is counted, modelled or timed.
 
 use anyhow::Result;
 use serde::Serialize;

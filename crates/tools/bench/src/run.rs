@@ -1,4 +1,5 @@
-//! Lines of the form `record WORKLOAD SYSTEM NAME=VALUE...`.
+//! Parses the output of `bench/libraries` and `bench/ghosts`: lines of the form `record WORKLOAD SYSTEM NAME=VALUE...`.
+//! Other lines are passed over.
 
 use std::collections::BTreeMap;
 

@@ -1,4 +1,5 @@
-//! The results as tables, for the terminal and for the page.
+//! Lays the results of the `louver vm` benchmarks out as tables, for the terminal and for the page. The reports on
+//! libraries and ghosts use its [`Table`] too.
 
 use std::collections::BTreeSet;
 use std::fmt;

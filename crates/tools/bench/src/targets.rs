@@ -1,4 +1,5 @@
-//! The project's targets for speed, each judged by its worst measurement.
+//! The project's targets for the speed and the footprint of `louver vm`. Each is judged by its worst measurement, and
+//! one that has none is reported as not measured, never as met.
 
 use serde::Serialize;
 

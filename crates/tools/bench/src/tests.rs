@@ -1,3 +1,5 @@
+//! Tests of the report on `louver vm`, on made-up records: the cost model, its fit, and the judging of targets.
+
 use serde_json::{Value, json};
 
 use crate::model::{TABLES, cost};

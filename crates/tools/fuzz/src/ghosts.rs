@@ -1,4 +1,7 @@
-//! Whatever a guest sends, the host ends the launch or is left with counts that add up.
+//! Fuzzes the code that reads a hostile guest's bytes for `louver ghost`: the proxy's hello and its command, the
+//! messages that follow, and sealed files. It also tries each input as a manifest.
+//!
+//! Whatever a guest sends, the host must either end the launch, or be left with counts of stream data that add up.
 
 use louver_ghost::conversation::{Conversation, Heard, check_hello};
 use louver_ghost::layout::{Layout, Tree};

@@ -1,4 +1,7 @@
-//! A guest made from arbitrary bytes. It has RAM at every address, so its text has no end.
+//! Makes a guest for the planner's fuzzer out of arbitrary bytes: a vCPU, page tables, an IDT and kernel text.
+//!
+//! It has RAM at every address, so its text has no end, and only the planner's own bounds can stop a search. It counts
+//! the reads, so that `planner` can check those bounds.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;

@@ -1,5 +1,7 @@
-//! Whatever is asked of the module, a plan is taken or refused whole, the guest stays
-//! isolated, and its RAM stays its own. This needs a running guest that can have gates.
+//! Fuzzes the kernel module through `/dev/louver`, with spoilt plans of gates and with malformed requests.
+//!
+//! Whatever is asked, the module must take a plan whole or refuse it whole, the guest must stay isolated, and its RAM
+//! must stay unchanged. This needs a running guest that can have gates, so it runs in the lab.
 
 use std::io;
 use std::thread::sleep;

@@ -1,4 +1,5 @@
-//! A manifest or an ELF file is refused with a reason, or else is fit for use.
+//! Fuzzes the parsers of `louver lib`. Each input is tried as a library's manifest and as an ELF file, and must either
+//! be refused with a reason, or else be fit for the code that would use it.
 
 use louver_elf::Elf;
 use louver_lib::{scan, stub};

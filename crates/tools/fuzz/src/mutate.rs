@@ -1,4 +1,5 @@
-//! Spoils a good plan.
+//! Spoils a good plan of gates, for `ioctls` to offer to the kernel module. `malform` makes a change that the module
+//! must refuse, and `disturb` one that it may take or refuse.
 
 use fastrand::Rng;
 use louver_ioctl::abi;

@@ -1,5 +1,7 @@
-//! Whatever the guest's tables and text, the planner ends within its bounds, and any plan
-//! that it makes has the shape that the module asks for.
+//! Fuzzes the planner of `louver vm`'s gates, which parses a hostile guest's page tables and code.
+//!
+//! Whatever they hold, the planner must end within its bounds on reads and memory, and any plan that it makes must have
+//! the shape that the kernel module asks for.
 
 use std::collections::HashSet;
 

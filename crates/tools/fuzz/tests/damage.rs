@@ -1,3 +1,6 @@
+//! Runs the checks of `libraries` and `ghosts` on valid inputs with a few bytes damaged. The seeds are fixed, so this
+//! is an ordinary test, and needs no libFuzzer.
+
 use louver_fuzz::{ghosts, libraries};
 
 /// Returns how many were taken, of so many damaged copies.

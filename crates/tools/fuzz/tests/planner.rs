@@ -1,3 +1,5 @@
+//! Runs the planner's fuzzing check on guests made from fixed seeds, as an ordinary test that needs no libFuzzer.
+
 use louver_fuzz::planner::check;
 
 #[test]

@@ -1,4 +1,7 @@
-//! Runs on the lab's host: `fuzz-ioctls VM FIRST-SEED STEPS`. Each step has a seed of its own.
+//! Sends random requests to the kernel module for a running VM, and checks the properties in `louver_fuzz::ioctls`.
+//!
+//! It runs on the lab's emulated host, as `fuzz-ioctls VM FIRST-SEED STEPS`. Each step has a seed of its own, which a
+//! failure names, so that the step can be repeated.
 
 use std::error::Error;
 use std::panic::{AssertUnwindSafe, catch_unwind};

@@ -1,4 +1,4 @@
-//! The planner under libFuzzer. `tests/fuzz` builds and runs it.
+//! The planner of `louver vm`'s gates under libFuzzer, on made-up guests. `tests/fuzz` builds and runs it.
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
