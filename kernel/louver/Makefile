@@ -1,10 +1,16 @@
 # SPDX-License-Identifier: GPL-2.0-only
-# Included by KVM's own Makefile.
+# Included by KVM's own Makefile. The folders are layers, lowest first: each calls only those before it.
 
-kvm-y += louver/views.o
+kvm-y += louver/kvm/views.o
 
-kvm-intel-y += $(addprefix louver/, arming.o attend.o cell.o copy.o device.o displaced.o emit.o emulate.o \
-	entry.o execute.o exits.o fit.o frames.o gates.o granted.o history.o host.o inspect.o \
-	layout.o loan.o lowpages.o mitigations.o plan.o ports.o reference.o refresh.o remote.o room.o \
-	roots.o scan.o sentry.o skeleton.o standby.o standins.o step.o stores.o succession.o trackers.o \
-	unwind.o vcpu.o vm.o walk.o window.o)
+kvm-intel-y += $(addprefix louver/kvm/, emulate.o host.o ports.o)
+kvm-intel-y += $(addprefix louver/base/, attend.o history.o remote.o)
+kvm-intel-y += $(addprefix louver/guest/, fingerprint.o layout.o lowpages.o reference.o room.o scan.o walk.o)
+kvm-intel-y += $(addprefix louver/memory/, copy.o frames.o granted.o standins.o window.o)
+kvm-intel-y += $(addprefix louver/tracking/, execute.o roots.o trackers.o)
+kvm-intel-y += $(addprefix louver/gates/, displaced.o emit.o fit.o gates.o skeleton.o unwind.o)
+kvm-intel-y += $(addprefix louver/writes/, loan.o refresh.o step.o stores.o)
+kvm-intel-y += $(addprefix louver/life/, arming.o forget.o succession.o vm.o)
+kvm-intel-y += $(addprefix louver/run/, cell.o entry.o exits.o mitigations.o sentry.o vcpu.o)
+kvm-intel-y += $(addprefix louver/control/, device.o inspect.o plan.o protect.o reports.o)
+kvm-intel-y += louver/module.o

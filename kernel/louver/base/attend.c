@@ -10,7 +10,7 @@
  * The process waits a little for the answer. Without one it runs in trap mode,
  * so isolation never rests on the attendant.
  */
-#include "louver.h"
+#include "base.h"
 
 bool louver_has_called(struct louver_vm *vm)
 {
@@ -36,6 +36,7 @@ static void call(struct louver_vm *vm, unsigned long patience)
 /* A guest that has migrated in does not wait, since that would add to its downtime. */
 void louver_note_first_process(struct louver_vm *vm)
 {
+	lockdep_assert_held(&vm->lock);
 	if (vm->ran_process)
 		return;
 	vm->ran_process = true;
@@ -46,6 +47,7 @@ void louver_note_first_process(struct louver_vm *vm)
 
 void louver_hold_guest(struct louver_vm *vm)
 {
+	lockdep_assert_held(&vm->lock);
 	if (vm->held)
 		return;
 	WRITE_ONCE(vm->held, true);
@@ -55,34 +57,10 @@ void louver_hold_guest(struct louver_vm *vm)
 
 void louver_release_guest(struct louver_vm *vm)
 {
+	lockdep_assert_held(&vm->lock);
 	if (!vm->held)
 		return;
 	WRITE_ONCE(vm->held, false);
 	louver_note(vm, LOUVER_EVENT_RELEASED);
 	wake_up_all(&vm->wakeup);
-}
-
-int louver_attend(struct louver_vm *vm, const struct louver_attend *request)
-{
-	if (request->required > 1 || request->action > LOUVER_ATTEND_HOLD ||
-	    (request->action && !request->required))
-		return -EINVAL;
-
-	guard(mutex)(&vm->lock);
-	if (request->required != vm->required) {
-		WRITE_ONCE(vm->required, request->required);
-		louver_stop_vcpus(vm);
-	}
-	if (!vm->required)
-		louver_release_guest(vm);
-
-	if (request->kernel_changes == vm->kernel_changes) {
-		if (request->action == LOUVER_ATTEND_HOLD)
-			louver_hold_guest(vm);
-		else if (request->action == LOUVER_ATTEND_ENFORCE && !vm->protected)
-			louver_turn_on(vm, LOUVER_EVENT_PROTECTED);
-	}
-	WRITE_ONCE(vm->answered, request->answered);
-	wake_up_all(&vm->wakeup);
-	return 0;
 }

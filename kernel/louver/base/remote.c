@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /* Lets an ioctl run a job on a vCPU, and hold all vCPUs still. */
-#include "louver.h"
+#include "base.h"
 
 #define JOB_TIMEOUT (10 * HZ)
 

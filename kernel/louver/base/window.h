@@ -34,9 +34,6 @@
 
 #define LOUVER_POOL_PAGES	40
 
-struct louver_gates;
-struct louver_vcpu;
-
 /* A view's EPT from the root down to the window. Every other entry is a copy of KVM's. */
 struct louver_tree {
 	u64 *tables[PT64_ROOT_MAX_LEVEL + 1];	/* by level */
@@ -62,15 +59,5 @@ static inline bool louver_in_window(gpa_t gpa)
 {
 	return gpa - LOUVER_WINDOW < LOUVER_WINDOW_SIZE;
 }
-
-bool louver_is_zero_page(hpa_t hpa);
-void louver_window_alloc(struct louver_window *window);
-void louver_window_free(struct louver_window *window);
-void louver_window_reset(struct louver_window *window, const struct louver_gates *gates);
-void *louver_window_page(struct louver_window *window, gpa_t gpa);
-void louver_window_mirror(struct louver_vcpu *lv);
-void louver_window_note_fault(struct louver_vcpu *lv, gpa_t gpa);
-void louver_window_mirror_missed(struct louver_vcpu *lv);
-hpa_t louver_translate(u64 eptp, gpa_t gpa);
 
 #endif

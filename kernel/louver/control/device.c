@@ -7,7 +7,7 @@
 #include <linux/poll.h>
 #include <linux/sched/mm.h>
 
-#include "louver.h"
+#include "control.h"
 
 /* An open file that has been bound. Its reference to the VM's file keeps the VM. */
 struct binding {

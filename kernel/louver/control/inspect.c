@@ -2,8 +2,7 @@
 /* Reports on a VM. Pages are reported from the EPT that the processor uses, not from our frames. */
 #include <linux/highmem.h>
 
-#include "gates.h"
-#include "pmu.h"
+#include "control.h"
 
 #define MAX_FAULT_TRIES 100
 
@@ -52,7 +51,7 @@ static void describe_protection(struct louver_vcpu *lv, struct louver_vcpu_state
 /* In VMX operation the processor itself keeps SYSENTER's entry the kernel's own. */
 static u64 own_entry(struct kvm_vcpu *vcpu, const struct louver_own_kernel *kernel)
 {
-	if (kernel->levels == PT32E_ROOT_LEVEL || (to_vmx(vcpu)->nested.vmxon && kernel->sysenter_eip))
+	if (kernel->levels == PT32E_ROOT_LEVEL || (louver_is_in_vmx(vcpu) && kernel->sysenter_eip))
 		return kernel->sysenter_eip;
 	return kernel->lstar;
 }
@@ -69,12 +68,12 @@ static int describe_vcpu(struct kvm_vcpu *vcpu, void *data)
 		.vcpu = state->vcpu,
 		.condition = louver_condition(vcpu, &layout),
 		.levels = kernel.levels,
-		.uses_pebs = !!vcpu_to_pmu(vcpu)->pebs_enable,
+		.uses_pebs = louver_uses_pebs(vcpu),
 		.own_entry = own_entry(vcpu, &kernel),
 		.root.cr3 = kernel.cr3,
 		.lstar = kernel.lstar,
 		.sysenter = kernel.sysenter_eip,
-		.spec_ctrl = to_vmx(vcpu)->spec_ctrl,
+		.spec_ctrl = louver_spec_ctrl(vcpu),
 		.idt = layout.idt,
 		.gdt = layout.gdt,
 		.ldt = layout.ldt,
@@ -151,7 +150,7 @@ static int look_up_ram(struct louver_vcpu *lv, gpa_t gpa, void *contents)
 		kvm_pfn_t pfn;
 
 		smp_rmb(); /* pairs with kvm_mmu_invalidate_end() */
-		pfn = gfn_to_pfn_prot(kvm, gpa_to_gfn(gpa), false, NULL);
+		pfn = louver_get_pfn(kvm, gpa_to_gfn(gpa));
 		if (is_error_noslot_pfn(pfn))
 			return -EFAULT;
 
@@ -161,7 +160,7 @@ static int look_up_ram(struct louver_vcpu *lv, gpa_t gpa, void *contents)
 		scoped_guard(read_lock, &kvm->mmu_lock)
 			if (!r && !mmu_invalidate_retry(kvm, sequence))
 				kind = look_up(lv, gpa, pfn_to_hpa(pfn), contents);
-		kvm_release_pfn_clean(pfn);
+		louver_put_pfn(pfn);
 		if (r || kind != LOUVER_PAGE_ABSENT)
 			return r ?: kind;
 		cond_resched();

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /* The ioctls that try a plan, and place it. */
-#include "gates.h"
+#include "control.h"
 
 static int place_gates(struct kvm_vcpu *vcpu, void *plan)
 {

@@ -1,66 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /* The life of a protected VM. Each change of state stops the vCPUs, and is whole. */
-#include "gates.h"
-
-struct louver_vm *louver_vm_get(struct kvm *kvm)
-{
-	struct louver_vm *vm;
-
-	guard(mutex)(&kvm->lock);
-	vm = to_louver_vm(kvm);
-	if (vm)
-		return vm;
-
-	vm = kzalloc(sizeof(*vm), GFP_KERNEL_ACCOUNT);
-	if (!vm)
-		return NULL;
-	vm->kvm = kvm;
-	sema_init(&vm->control, 1);
-	vm->next_search = jiffies;
-	mutex_init(&vm->lock);
-	init_waitqueue_head(&vm->wakeup);
-	xa_init_flags(&vm->frames, XA_FLAGS_ACCOUNT);
-	xa_init_flags(&vm->granted, XA_FLAGS_ACCOUNT);
-	xa_init_flags(&vm->suspects, XA_FLAGS_ACCOUNT);
-	louver_root_init(&vm->reference);
-	INIT_LIST_HEAD(&vm->grants);
-	/* It lives as long as the VM, so readers need only this ordering. */
-	smp_store_release(&to_kvm_vmx(kvm)->louver, vm);
-	return vm;
-}
-
-/* On return no vCPU is in the guest, and none enters until vm->lock is dropped. */
-void louver_stop_vcpus(struct louver_vm *vm)
-{
-	lockdep_assert_held(&vm->lock);
-	kvm_make_all_cpus_request(vm->kvm, KVM_REQ_LOUVER);
-}
-
-void louver_rebuild_windows(struct louver_vm *vm)
-{
-	WRITE_ONCE(vm->generation, vm->generation + 1);
-	louver_stop_vcpus(vm);
-}
-
-/* Drops all knowledge of the guest's kernel. If still protected, the vCPUs learn it anew. */
-void louver_forget(struct louver_vm *vm)
-{
-	struct kvm_vcpu *vcpu;
-	unsigned long i;
-
-	louver_rebuild_windows(vm);
-	louver_drop_loan(vm);
-	louver_gates_suspend(vm);
-	louver_revoke_all(vm);
-	louver_forget_suspects(vm);
-	louver_tracker_stop(vm);
-	vm->disproved = false;
-	WRITE_ONCE(vm->next_search, jiffies);
-	kvm_for_each_vcpu(i, vcpu, vm->kvm)
-		if (to_louver_vcpu(vcpu))
-			louver_vcpu_release(to_louver_vcpu(vcpu));
-	WARN_ON_ONCE(!xa_empty(&vm->frames) || !xa_empty(&vm->granted));
-}
+#include "control.h"
 
 static bool is_refused(u32 condition)
 {
@@ -204,20 +144,27 @@ int louver_stand_by(struct louver_vm *vm, const struct louver_standby *request)
 	return 0;
 }
 
-/* Before the vCPUs and the MMU go. Guest memory may be gone already, and is not read. */
-void louver_vm_destroy(struct kvm *kvm)
+int louver_attend(struct louver_vm *vm, const struct louver_attend *request)
 {
-	struct louver_vm *vm = to_louver_vm(kvm);
+	if (request->required > 1 || request->action > LOUVER_ATTEND_HOLD ||
+	    (request->action && !request->required))
+		return -EINVAL;
 
-	if (!vm)
-		return;
-	scoped_guard(mutex, &vm->lock) {
-		louver_gates_remove(vm);
-		louver_forget(vm);
-		louver_stand_ins_free(vm);
+	guard(mutex)(&vm->lock);
+	if (request->required != vm->required) {
+		WRITE_ONCE(vm->required, request->required);
+		louver_stop_vcpus(vm);
 	}
-	to_kvm_vmx(kvm)->louver = NULL;
-	xa_destroy(&vm->frames);
-	xa_destroy(&vm->granted);
-	kfree(vm);
+	if (!vm->required)
+		louver_release_guest(vm);
+
+	if (request->kernel_changes == vm->kernel_changes) {
+		if (request->action == LOUVER_ATTEND_HOLD)
+			louver_hold_guest(vm);
+		else if (request->action == LOUVER_ATTEND_ENFORCE && !vm->protected)
+			louver_turn_on(vm, LOUVER_EVENT_PROTECTED);
+	}
+	WRITE_ONCE(vm->answered, request->answered);
+	wake_up_all(&vm->wakeup);
+	return 0;
 }

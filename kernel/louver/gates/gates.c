@@ -66,6 +66,7 @@ static struct louver_gates *new_gates(const struct louver_plan *plan, u32 mitiga
 
 struct louver_gates *louver_gates_of(struct louver_vm *vm)
 {
+	lockdep_assert_held(&vm->lock);
 	return vm->placement ? vm->placement->gates : NULL;
 }
 
@@ -304,6 +305,7 @@ static void set_dormant(struct louver_vm *vm, struct louver_gates *gates)
 
 void louver_gates_remove(struct louver_vm *vm)
 {
+	lockdep_assert_held(&vm->lock);
 	if (vm->placement)
 		louver_note(vm, LOUVER_EVENT_GATES_LIFTED);
 	set_dormant(vm, NULL);
@@ -313,6 +315,7 @@ void louver_gates_remove(struct louver_vm *vm)
 /* Falls back on trap mode until the plan fits again. */
 void louver_gates_suspend(struct louver_vm *vm)
 {
+	lockdep_assert_held(&vm->lock);
 	if (!vm->placement)
 		return;
 	louver_note(vm, LOUVER_EVENT_GATES_LIFTED);
@@ -373,6 +376,7 @@ int louver_gates_place(struct louver_vcpu *lv, const struct louver_plan *plan)
 {
 	int r;
 
+	lockdep_assert_held(&lv->vm->lock);
 	louver_stop_vcpus(lv->vm);
 	r = place(lv->vm, top_table(lv->vcpu, plan), plan, false);
 	if (!r)
@@ -385,6 +389,7 @@ void louver_gates_revive(struct louver_vcpu *lv)
 {
 	const struct louver_plan *plan = &lv->vm->dormant->plan;
 
+	lockdep_assert_held(&lv->vm->lock);
 	WRITE_ONCE(lv->vm->next_revival, jiffies + REVIVAL_INTERVAL);
 	if (plan->syscall == lv->layout.lstar)
 		louver_gates_place(lv, plan);
@@ -395,6 +400,7 @@ void louver_gates_refresh(struct louver_vm *vm, gfn_t gfn, bool same_kernel)
 {
 	struct louver_placement *p = vm->placement;
 
+	lockdep_assert_held(&vm->lock);
 	if (p && (gfn == LOUVER_ANY_GFN || depends_on(p, gfn)) &&
 	    place(vm, p->top, &p->gates->plan, same_kernel))
 		louver_gates_suspend(vm);
@@ -406,6 +412,7 @@ void louver_gates_probed(struct louver_vcpu *lv, int index, bool interrupts_on)
 	struct louver_exit_gate *exit = &lv->gates->exits[index];
 	struct louver_vm *vm = lv->vm;
 
+	lockdep_assert_held(&vm->lock);
 	if (lv->gates != louver_gates_of(vm))
 		return;
 	if (interrupts_on && exit->probe != LOUVER_INTERRUPTS_ON) {
@@ -429,6 +436,7 @@ void louver_set_text_reader(struct louver_vcpu *lv, unsigned long rip)
 {
 	struct louver_vm *vm = lv->vm;
 
+	lockdep_assert_held(&vm->lock);
 	vm->text_readers += !!rip - !!lv->reader_rip;
 	lv->reader_rip = rip;
 	if (vm->placement)

@@ -1,11 +1,11 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
-/* Gates: their code, their data, and what is needed to leave one half-way. */
+/* Layer 5, gates: their code, their data, and what is needed to leave one half-way. */
 #ifndef LOUVER_GATES_H
 #define LOUVER_GATES_H
 
 #include <linux/kref.h>
 
-#include "louver.h"
+#include "../tracking/tracking.h"
 
 /* Entries are numbered by vector, and these follow. */
 #define LOUVER_SYSCALL		LOUVER_VECTORS
@@ -184,7 +184,11 @@ bool louver_fits_event_gate(const struct louver_plan *plan, unsigned int vector,
 			    const gate_desc *real);
 void louver_report_fit(struct kvm_vcpu *vcpu, struct louver_trial *trial);
 
-/* gates.c; all but the first two need vm->lock */
+/* skeleton.c */
+void louver_skeleton_build(struct louver_vcpu *lv);
+void louver_unwatch_idt(struct louver_vcpu *lv);
+
+/* gates.c */
 void louver_gates_put(struct louver_gates *gates);
 int louver_gates_try(struct kvm_vcpu *vcpu, const struct louver_plan *plan);
 struct louver_gates *louver_gates_of(struct louver_vm *vm);

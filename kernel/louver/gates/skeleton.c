@@ -170,6 +170,7 @@ static void map_user_pages(struct builder *b, void *buffer)
 
 void louver_unwatch_idt(struct louver_vcpu *lv)
 {
+	lockdep_assert_held(&lv->vm->lock);
 	for (int i = 0; i < LOUVER_IDT_PAGES; i++) {
 		louver_unwatch(lv->vm, lv->idt_frames[i]);
 		lv->idt_frames[i] = LOUVER_NO_GFN;
@@ -241,7 +242,8 @@ void louver_skeleton_build(struct louver_vcpu *lv)
 	struct builder b = { lv, LOUVER_WINDOW + LOUVER_SKELETON };
 	gpa_t gpa;
 
-	louver_window_reset(&lv->window, lv->gates);
+	lockdep_assert_held(&lv->vm->lock);
+	louver_window_reset(&lv->window, lv->gates ? lv->gates->code : NULL);
 	/* The copy comes first, where louver_user_root() expects it. */
 	lv->root_copy = lv->roots[0]->copied ? new_page(&b, &gpa) : NULL;
 	lv->event_gates = 0;

@@ -4,7 +4,7 @@
  * of its system-call entries, which is the code that user space found KPTI in.
  * If a snapshot brings back the same bytes, the standby goes on.
  */
-#include "louver.h"
+#include "guest.h"
 
 static void read_entry_code(struct kvm_vcpu *vcpu, const struct louver_own_kernel *kernel,
 			    u64 address, struct louver_entry_code *code)

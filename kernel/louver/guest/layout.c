@@ -1,21 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /* Reads from a vCPU's registers where its kernel lies, and whether that can be isolated. */
-#include "louver.h"
-#include "smm.h"
-#include "vmx/nested.h"
+#include "guest.h"
 
 #define PAE_USUAL_BASE	(3UL * SZ_1G)
 #define MAX_SEGMENTS	64
-
-/* Where KVM keeps these two among its user-return MSRs. Every 64-bit processor has both. */
-int louver_lstar_slot __read_mostly;
-static int syscall_mask_slot __read_mostly;
-
-void louver_layout_init(void)
-{
-	louver_lstar_slot = kvm_find_user_return_msr(MSR_LSTAR);
-	syscall_mask_slot = kvm_find_user_return_msr(MSR_SYSCALL_MASK);
-}
 
 #define read_range(name) \
 	((struct louver_range){ vmcs_readl(name##_BASE), vmcs_read32(name##_LIMIT) + 1ULL })
@@ -23,7 +11,6 @@ void louver_layout_init(void)
 /* Each VM entry pays for this, so it goes past KVM's cache of segments, which writes through. */
 static __always_inline struct louver_layout layout_of(struct kvm_vcpu *vcpu)
 {
-	const struct vmx_uret_msr *msrs = to_vmx(vcpu)->guest_uret_msrs;
 	bool has_ldt = !(vmcs_read32(GUEST_LDTR_AR_BYTES) & VMX_AR_UNUSABLE_MASK);
 
 	return (struct louver_layout){
@@ -31,8 +18,8 @@ static __always_inline struct louver_layout layout_of(struct kvm_vcpu *vcpu)
 		.gdt = read_range(GUEST_GDTR),
 		.ldt = has_ldt ? read_range(GUEST_LDTR) : (struct louver_range){},
 		.tss = read_range(GUEST_TR),
-		.lstar = msrs[louver_lstar_slot].data,
-		.syscall_mask = msrs[syscall_mask_slot].data,
+		.lstar = louver_lstar(vcpu),
+		.syscall_mask = louver_syscall_mask(vcpu),
 		.sysenter_eip = vmcs_readl(GUEST_SYSENTER_EIP),
 		.levels = louver_levels(vcpu),
 	};
@@ -76,8 +63,8 @@ bool louver_runs_high_kernel(struct kvm_vcpu *vcpu)
  */
 struct louver_own_kernel louver_own_kernel(struct kvm_vcpu *vcpu)
 {
-	struct louver_own_kernel kernel = { .lstar = to_vmx(vcpu)->louver_own_lstar };
-	const struct vmcs12 *vmcs12;
+	struct louver_own_kernel kernel = { .lstar = louver_anchor(vcpu)->own_lstar };
+	struct louver_nested_host host;
 
 	if (!is_guest_mode(vcpu)) {
 		kernel.levels = louver_levels(vcpu);
@@ -85,18 +72,18 @@ struct louver_own_kernel louver_own_kernel(struct kvm_vcpu *vcpu)
 		kernel.sysenter_eip = vmcs_readl(GUEST_SYSENTER_EIP);
 		return kernel;
 	}
-	vmcs12 = get_vmcs12(vcpu);
-	if (vmcs12->vm_exit_controls & VM_EXIT_HOST_ADDR_SPACE_SIZE)
-		kernel.levels = vmcs12->host_cr4 & X86_CR4_LA57 ? PT64_ROOT_5LEVEL : PT64_ROOT_4LEVEL;
-	kernel.cr3 = vmcs12->host_cr3;
-	kernel.sysenter_eip = vmcs12->host_ia32_sysenter_eip;
+	host = louver_nested_host(vcpu);
+	if (host.is_long_mode)
+		kernel.levels = host.cr4 & X86_CR4_LA57 ? PT64_ROOT_5LEVEL : PT64_ROOT_4LEVEL;
+	kernel.cr3 = host.cr3;
+	kernel.sysenter_eip = host.sysenter_eip;
 	return kernel;
 }
 
 static u64 lowest_entry(struct kvm_vcpu *vcpu, const struct louver_layout *layout)
 {
 	u64 entry = layout->levels == PT32E_ROOT_LEVEL ? layout->sysenter_eip :
-							 to_vmx(vcpu)->louver_own_lstar;
+							 louver_anchor(vcpu)->own_lstar;
 
 	return min3(layout->idt.base, layout->gdt.base, min(layout->tss.base ?: U64_MAX, entry ?: U64_MAX));
 }
@@ -124,9 +111,9 @@ u64 louver_kernel_base(struct kvm_vcpu *vcpu, const struct louver_layout *layout
 /* Waiting to be started, or left halted for good. */
 static bool is_parked(struct kvm_vcpu *vcpu)
 {
-	if (vcpu->arch.mp_state == KVM_MP_STATE_HALTED)
+	if (louver_mp_state(vcpu) == KVM_MP_STATE_HALTED)
 		return !(vmx_get_rflags(vcpu) & X86_EFLAGS_IF);
-	return vcpu->arch.mp_state != KVM_MP_STATE_RUNNABLE;
+	return louver_mp_state(vcpu) != KVM_MP_STATE_RUNNABLE;
 }
 
 /* User mode needs a code segment, and a TSS to leave by. Without paging nothing is kept from it. */
@@ -155,9 +142,9 @@ static bool has_user_mode(struct kvm_vcpu *vcpu, const struct louver_layout *lay
 u32 louver_condition(struct kvm_vcpu *vcpu, const struct louver_layout *layout)
 {
 	if (is_guest_mode(vcpu) ||
-	    (!louver_forbids_nesting(vcpu) && to_vmx(vcpu)->nested.current_vmptr != INVALID_GPA))
+	    (!louver_forbids_nesting(vcpu) && louver_has_nested_vmcs(vcpu)))
 		return LOUVER_VCPU_NESTED;
-	if (to_vmx(vcpu)->louver_cell)
+	if (louver_anchor(vcpu)->cell)
 		return LOUVER_VCPU_CELL;
 	if (is_smm(vcpu))
 		return LOUVER_VCPU_IN_SMM;

@@ -4,7 +4,7 @@
  * refuses a guest that has them. A required guest must not run such a process while it
  * waits for that verdict, so the module makes the same bounded search.
  */
-#include "louver.h"
+#include "guest.h"
 
 /* A kernel with such pages shows them in its first tables. */
 #define MAX_TABLES 64
@@ -62,6 +62,7 @@ static bool is_on_root(struct louver_vcpu *lv)
 /* On the root that user mode is about to get. Call under vm->lock. */
 bool louver_has_low_supervisor_page(struct louver_vcpu *lv)
 {
+	lockdep_assert_held(&lv->vm->lock);
 	if (!is_on_root(lv))
 		return false;
 	/* Another vCPU may have reused a table during that search. */

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /* Recognises the root that Linux copies the kernel half of all others from. */
-#include "louver.h"
+#include "guest.h"
 
 #define LINUX_IMAGE	0xffffffff80000000UL
 #define MAX_DISTANCE	16

@@ -3,7 +3,7 @@
  * Checks that no memslot lies on the window. A PC has none there, but KVM lets a VMM put
  * one anywhere. Such a guest can have no views, and is held if it is required.
  */
-#include "louver.h"
+#include "guest.h"
 
 bool louver_has_room(struct kvm *kvm)
 {
@@ -15,16 +15,4 @@ bool louver_has_room(struct kvm *kvm)
 	is_taken = kvm_memslot_iter_is_valid(&iter, gpa_to_gfn(LOUVER_WINDOW + LOUVER_WINDOW_SIZE));
 	srcu_read_unlock(&kvm->srcu, index);
 	return !is_taken;
-}
-
-void louver_check_room(struct louver_vm *vm)
-{
-	bool has_room = louver_has_room(vm->kvm);
-
-	lockdep_assert_held(&vm->lock);
-	if (has_room == vm->has_room)
-		return;
-	WRITE_ONCE(vm->has_room, has_room);
-	if (vm->protected)
-		louver_forget(vm);
 }

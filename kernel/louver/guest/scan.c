@@ -2,7 +2,7 @@
 /* Searches a guest's memory for its processes' root tables. */
 #include <linux/highmem.h>
 
-#include "louver.h"
+#include "guest.h"
 
 /* For one call, which must end soon: it cannot be killed, and the VM's other calls wait. */
 #define MAX_FRAMES	32768

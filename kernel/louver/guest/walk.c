@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /* Reads the guest's page tables from RAM. Callers hold SRCU. */
-#include "louver.h"
+#include "guest.h"
 
 static gpa_t entry_gpa(gfn_t table, u64 address, int level)
 {

@@ -4,8 +4,7 @@
  * own tables, as if there were no views. The guest chooses the instruction, and may have
  * changed it since the exit, so it is decoded just once.
  */
-#include "louver.h"
-#include "kvm_emulate.h"
+#include "kvm.h"
 
 #define OPCODE_MOVS	0xa4
 #define OPCODE_STOS	0xaa
@@ -49,4 +48,31 @@ int louver_emulate(struct kvm_vcpu *vcpu)
 	else
 		kvm_queue_exception(vcpu, UD_VECTOR);
 	return LOUVER_RESUME;
+}
+
+/*
+ * KVM's emulator takes one exit for a store where a step takes three, so it gets the
+ * kernel's stores that it does faithfully. Returns whether it did this one, with the
+ * exit handler's result in @result.
+ */
+bool louver_try_emulating(struct kvm_vcpu *vcpu, int *result)
+{
+	u64 failures = vcpu->stat.insn_emulation_fail;
+
+	/* It would miss a watchpoint. */
+	if (vcpu->arch.switch_db_regs & KVM_DEBUGREG_BP_ENABLED)
+		return false;
+	if (x86_decode_emulated_instruction(vcpu, 0, NULL, 0) != EMULATION_OK)
+		return false;
+	/* Its repeats could overrun the ring. */
+	if (vcpu->arch.emulate_ctxt->rep_prefix && vcpu->kvm->dirty_ring_size)
+		return false;
+
+	*result = kvm_emulate_instruction(vcpu, EMULTYPE_NO_DECODE);
+	if (vcpu->stat.insn_emulation_fail == failures)
+		return true;
+	/* It decodes some instructions that it cannot run, such as CMPXCHG16B, and raises #UD. */
+	kvm_clear_exception_queue(vcpu);
+	*result = LOUVER_RESUME;
+	return false;
 }

@@ -9,7 +9,7 @@
 #include <linux/kvm_host.h>
 #include <asm/vmx.h>
 
-#include "uapi.h"
+#include "../uapi.h"
 
 struct kvm_page_fault;
 

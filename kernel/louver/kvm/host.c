@@ -1,19 +1,48 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* What this host can do, and Louver's start and end in kvm-intel.ko. */
-#define pr_fmt(fmt) KBUILD_MODNAME ": " fmt
+/* What this host's processor and KVM can do, and which flaws the processor has. */
+#include <linux/sched/smt.h>
 
-#include "louver.h"
+#include "kvm.h"
 
 #define PROTECTION_NEEDS (LOUVER_HOST_EPT | LOUVER_HOST_TDP_MMU | LOUVER_HOST_PLAIN_VMX | \
 			  LOUVER_HOST_UNRESTRICTED_GUEST | LOUVER_HOST_DESCRIPTOR_EXITS)
 #define GATES_NEED	 (LOUVER_HOST_VMFUNC | LOUVER_HOST_EXECUTE_ONLY)
 
-/* Lets `louver check --kernel` tell these modules from the stock ones. */
-MODULE_INFO(louver, __stringify(LOUVER_API_VERSION));
-
 bool louver_mbec __ro_after_init;
 /* The processor may have virtual NMIs while kvm_intel.vnmi=0 keeps them off. */
 static bool uses_virtual_nmis __ro_after_init;
+/* Where KVM keeps these two among its user-return MSRs. Every 64-bit processor has both. */
+int louver_lstar_slot __read_mostly;
+int louver_syscall_mask_slot __read_mostly;
+
+static u32 flag_if(bool condition, u32 flag)
+{
+	return condition ? flag : 0;
+}
+
+/* The host's own view of its processor counts, whatever it has chosen to do for itself. */
+static u32 host_flaws(void)
+{
+	u64 capabilities = kvm_host.arch_capabilities;
+	bool md_clear = boot_cpu_has(X86_FEATURE_MD_CLEAR);
+	bool taa = boot_cpu_has_bug(X86_BUG_TAA) && boot_cpu_has(X86_FEATURE_RTM);
+	/* Processors that are proof against MDS learnt to clear for TAA along with TSX_CTRL. */
+	bool taa_clear = !(capabilities & ARCH_CAP_MDS_NO) || (capabilities & ARCH_CAP_TSX_CTRL_MSR);
+	/* From Alder Lake on, the history is longer. Old microcode lacks the control that says so. */
+	bool long_history = boot_cpu_has(X86_FEATURE_BHI_CTRL) || boot_cpu_has(X86_FEATURE_SERIALIZE);
+	/* A host that is itself a VM cannot see its siblings. */
+	bool may_have_smt = sched_smt_active() || boot_cpu_has(X86_FEATURE_HYPERVISOR);
+
+	return flag_if(boot_cpu_has_bug(X86_BUG_MDS), LOUVER_HOST_MDS) |
+	       flag_if(taa, LOUVER_HOST_TAA) |
+	       flag_if(boot_cpu_has_bug(X86_BUG_RFDS), LOUVER_HOST_RFDS) |
+	       flag_if(boot_cpu_has_bug(X86_BUG_BHI), LOUVER_HOST_BHI) |
+	       flag_if(md_clear, LOUVER_HOST_STOPS_MDS) |
+	       flag_if(md_clear && taa_clear, LOUVER_HOST_STOPS_TAA) |
+	       flag_if(capabilities & ARCH_CAP_RFDS_CLEAR, LOUVER_HOST_STOPS_RFDS) |
+	       flag_if(!long_history, LOUVER_HOST_STOPS_BHI) |
+	       flag_if(may_have_smt, LOUVER_HOST_SMT);
+}
 
 u32 louver_host_features(void)
 {
@@ -32,7 +61,7 @@ u32 louver_host_features(void)
 	       (plain ? LOUVER_HOST_PLAIN_VMX : 0) |
 	       (vmfunc ? LOUVER_HOST_VMFUNC : 0) | (louver_mbec ? LOUVER_HOST_MBEC : 0) |
 	       (cpu_has_vmx_ept_execute_only() ? LOUVER_HOST_EXECUTE_ONLY : 0) |
-	       louver_host_flaws();
+	       host_flaws();
 }
 
 static bool host_has(u32 features)
@@ -55,19 +84,6 @@ bool louver_host_can_have_cells(void)
 	return host_has(PROTECTION_NEEDS | LOUVER_HOST_VMFUNC);
 }
 
-static const struct louver_ops ops = {
-	.wants_views = louver_wants_views,
-	.mapping = louver_mapping,
-	.sync = louver_sync,
-	.prepare = louver_prepare,
-	.written = louver_written,
-	.setting_rip = louver_setting_rip,
-	.created = louver_vm_created,
-	.destroy = louver_vm_destroy,
-	.cell_views = louver_cell_views,
-	.enable_cell = louver_cell_enable,
-};
-
 /* An entry that KVM ages keeps its right for user mode, and so is execute-only. */
 static bool can_use_mbec(void)
 {
@@ -75,23 +91,10 @@ static bool can_use_mbec(void)
 	       (__rdmsr(MSR_IA32_VMX_PROCBASED_CTLS2) >> 32 & SECONDARY_EXEC_MODE_BASED_EPT_EXEC);
 }
 
-/* KVM serves on without us if this fails. */
-void louver_init(bool enable_vnmi)
+void louver_host_init(bool enable_vnmi)
 {
-	int r;
-
 	uses_virtual_nmis = enable_vnmi;
 	louver_mbec = can_use_mbec();
-	louver_layout_init();
-	/* VMs may exist already; none has views before the device does. */
-	smp_store_release(&louver_ops, &ops);
-	r = louver_device_init();
-	if (r)
-		pr_err("Louver is unavailable: error %d\n", r);
-}
-
-void louver_exit(void)
-{
-	louver_device_exit();
-	louver_ops = NULL;
+	louver_lstar_slot = kvm_find_user_return_msr(MSR_LSTAR);
+	louver_syscall_mask_slot = kvm_find_user_return_msr(MSR_SYSCALL_MASK);
 }

@@ -3,8 +3,7 @@
  * Port I/O by a process. The processor checks its permission in the TSS, which the user
  * view lacks and no step may show. So KVM's emulator checks it, and does the access.
  */
-#include "louver.h"
-#include "kvm_emulate.h"
+#include "kvm.h"
 
 static bool is_string_access(const struct x86_emulate_ctxt *ctxt)
 {

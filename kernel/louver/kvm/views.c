@@ -171,6 +171,7 @@ EXPORT_SYMBOL_GPL(louver_fault_in);
  */
 void louver_unmap_frames(struct kvm *kvm, gfn_t gfn, unsigned int count)
 {
+	lockdep_assert_held_write(&kvm->mmu_lock);
 	if (louver_zap_in_views(kvm, gfn, gfn + count))
 		kvm_flush_remote_tlbs(kvm);
 }

@@ -25,17 +25,17 @@ void louver_cell_leave(struct kvm_vcpu *vcpu);
 void louver_cell_flush_tlb(struct louver_cell *cell);
 int louver_cell_handle_exit(struct kvm_vcpu *vcpu, fastpath_t fastpath);
 
-/* Then it has either vmx->louver or vmx->louver_cell. */
+/* Then it has either a struct louver_vcpu or a struct louver_cell. */
 static inline bool louver_is_hooked(struct kvm_vcpu *vcpu)
 {
-	return unlikely(to_vmx(vcpu)->louver_is_hooked);
+	return unlikely(to_vmx(vcpu)->louver.is_hooked);
 }
 
 static inline void louver_enter(struct kvm_vcpu *vcpu)
 {
 	if (!louver_is_hooked(vcpu))
 		return;
-	if (to_vmx(vcpu)->louver)
+	if (to_vmx(vcpu)->louver.lv)
 		__louver_enter(vcpu);
 	else
 		louver_cell_enter(vcpu);
@@ -45,7 +45,7 @@ static inline void louver_leave(struct kvm_vcpu *vcpu)
 {
 	if (!louver_is_hooked(vcpu))
 		return;
-	if (to_vmx(vcpu)->louver)
+	if (to_vmx(vcpu)->louver.lv)
 		__louver_leave(vcpu);
 	else
 		louver_cell_leave(vcpu);
@@ -55,17 +55,17 @@ static inline void louver_flush_tlb(struct kvm_vcpu *vcpu)
 {
 	if (!louver_is_hooked(vcpu))
 		return;
-	if (to_vmx(vcpu)->louver)
-		__louver_flush_tlb(to_vmx(vcpu)->louver);
+	if (to_vmx(vcpu)->louver.lv)
+		__louver_flush_tlb(to_vmx(vcpu)->louver.lv);
 	else
-		louver_cell_flush_tlb(to_vmx(vcpu)->louver_cell);
+		louver_cell_flush_tlb(to_vmx(vcpu)->louver.cell);
 }
 
 static inline int louver_handle_exit(struct kvm_vcpu *vcpu, fastpath_t fastpath)
 {
 	if (!louver_is_hooked(vcpu))
 		return LOUVER_NOT_OURS;
-	return to_vmx(vcpu)->louver ? __louver_handle_exit(vcpu, fastpath) :
+	return to_vmx(vcpu)->louver.lv ? __louver_handle_exit(vcpu, fastpath) :
 				      louver_cell_handle_exit(vcpu, fastpath);
 }
 
@@ -87,7 +87,7 @@ static inline void louver_set_msr(struct kvm_vcpu *vcpu, const struct msr_data *
 /* A nested VM would run outside the views, so a protected guest cannot start one. */
 static inline bool louver_forbids_nesting(struct kvm_vcpu *vcpu)
 {
-	return to_vmx(vcpu)->louver;
+	return to_vmx(vcpu)->louver.lv;
 }
 
 #endif

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /* Turns protection on with no ioctl, at the moments when no daemon could be in time. */
-#include "louver.h"
+#include "life.h"
 
 static bool arm;
 module_param(arm, bool, 0644);

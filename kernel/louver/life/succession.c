@@ -8,15 +8,14 @@
  * nested VMs. So what a running kernel or its VMM does as a matter of course is
  * no sign: starting a processor, running VMs, or writing registers back.
  */
-#include "louver.h"
-#include "smm.h"
+#include "life.h"
 
-/* Bits of vmx->louver_signs, which the vCPU takes before its next entry. */
+/* Bits of anchor->signs, which the vCPU takes before its next entry. */
 #define SIGN_OF_BOOT	BIT(0)	/* the guest did what a kernel does as it starts */
 #define SIGN_OF_LOAD	BIT(1)	/* user space replaced the vCPU's state, and perhaps memory */
 #define SIGN_OF_REWRITE	BIT(2)	/* the guest wrote the system-call entry that it had */
 
-/* vmx->louver_start: how far a vCPU has come since it last ran without paging. */
+/* anchor->start: how far a vCPU has come since it last ran without paging. */
 enum start {
 	STARTED,
 	/* It left a kernel, or is the one that boots the others. That was a sign. */
@@ -31,7 +30,7 @@ static void note_sign(struct kvm_vcpu *vcpu, u8 sign)
 {
 	if (!to_louver_vm(vcpu->kvm))
 		return;
-	to_vmx(vcpu)->louver_signs |= sign;
+	louver_anchor(vcpu)->signs |= sign;
 	kvm_make_request(KVM_REQ_LOUVER, vcpu);
 }
 
@@ -43,22 +42,22 @@ static void note_sign(struct kvm_vcpu *vcpu, u8 sign)
 void louver_note_msr(struct kvm_vcpu *vcpu, const struct msr_data *msr)
 {
 	u32 entry_msr = is_long_mode(vcpu) ? MSR_LSTAR : MSR_IA32_SYSENTER_EIP;
-	struct vcpu_vmx *vmx = to_vmx(vcpu);
+	struct louver_anchor *anchor = louver_anchor(vcpu);
 	bool changes_lstar = msr->index == MSR_LSTAR &&
-			     msr->data != vmx->guest_uret_msrs[louver_lstar_slot].data;
+			     msr->data != louver_lstar(vcpu);
 
-	if (changes_lstar && !msr->host_initiated && msr->data == vmx->louver_own_lstar)
+	if (changes_lstar && !msr->host_initiated && msr->data == anchor->own_lstar)
 		return;
-	if (msr->index == MSR_LSTAR && (!vmx->nested.vmxon || (msr->host_initiated && changes_lstar)))
-		vmx->louver_own_lstar = msr->data;
+	if (msr->index == MSR_LSTAR && (!louver_is_in_vmx(vcpu) || (msr->host_initiated && changes_lstar)))
+		anchor->own_lstar = msr->data;
 
 	if (msr->host_initiated) {
 		if (msr->index == MSR_IA32_TSC)
 			note_sign(vcpu, SIGN_OF_LOAD);
-	} else if (msr->index == entry_msr && !vmx->nested.vmxon) {
-		if (vmx->louver_start != JOINING && vmx->louver_start != JOINING_WITH_PAGING)
+	} else if (msr->index == entry_msr && !louver_is_in_vmx(vcpu)) {
+		if (anchor->start != JOINING && anchor->start != JOINING_WITH_PAGING)
 			note_sign(vcpu, msr->index == MSR_LSTAR && !changes_lstar ? SIGN_OF_REWRITE : SIGN_OF_BOOT);
-		vmx->louver_start = STARTED;
+		anchor->start = STARTED;
 	}
 }
 
@@ -76,8 +75,8 @@ void louver_setting_rip(struct kvm_vcpu *vcpu, unsigned long rip)
 /* Whether the vCPU has just begun to run without paging, as a 32-bit kernel does at its start. */
 static bool begins_without_paging(struct kvm_vcpu *vcpu)
 {
-	bool is_running = is_protmode(vcpu) && vcpu->arch.mp_state == KVM_MP_STATE_RUNNABLE;
-	u8 *start = &to_vmx(vcpu)->louver_start;
+	bool is_running = is_protmode(vcpu) && louver_mp_state(vcpu) == KVM_MP_STATE_RUNNABLE;
+	u8 *start = &louver_anchor(vcpu)->start;
 
 	if (is_paging(vcpu)) {
 		if (*start == JOINING)
@@ -132,18 +131,19 @@ static void take_loaded_state(struct louver_vm *vm, struct kvm_vcpu *vcpu)
 void louver_take_signs(struct kvm_vcpu *vcpu)
 {
 	struct louver_vm *vm = to_louver_vm(vcpu->kvm);
-	struct vcpu_vmx *vmx = to_vmx(vcpu);
+	struct louver_anchor *anchor = louver_anchor(vcpu);
 
+	lockdep_assert_held(&vm->lock);
 	if (is_smm(vcpu))
 		return;
-	if (!vmx->nested.vmxon && begins_without_paging(vcpu))
-		vmx->louver_signs |= SIGN_OF_BOOT;
-	if (vmx->louver_signs & SIGN_OF_LOAD)
+	if (!louver_is_in_vmx(vcpu) && begins_without_paging(vcpu))
+		anchor->signs |= SIGN_OF_BOOT;
+	if (anchor->signs & SIGN_OF_LOAD)
 		take_loaded_state(vm, vcpu);
 	/* Linux does that as it loads KVM. A new kernel at the same address has not patched its KPTI in yet. */
-	if ((vmx->louver_signs & SIGN_OF_REWRITE) && !stands_by_for_this_kernel(vm, vcpu))
-		vmx->louver_signs |= SIGN_OF_BOOT;
-	if (vmx->louver_signs & SIGN_OF_BOOT)
+	if ((anchor->signs & SIGN_OF_REWRITE) && !stands_by_for_this_kernel(vm, vcpu))
+		anchor->signs |= SIGN_OF_BOOT;
+	if (anchor->signs & SIGN_OF_BOOT)
 		louver_expect_kernel(vm, true);
-	vmx->louver_signs = 0;
+	anchor->signs = 0;
 }

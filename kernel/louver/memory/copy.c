@@ -4,7 +4,7 @@
  * This serves PAE, five levels, and roots that map themselves. User mode cannot
  * read CR3, and every way out of it exits, since such a vCPU has no gates.
  */
-#include "louver.h"
+#include "memory.h"
 
 static const u32 pdpte_fields[LOUVER_PDPTES] = {
 	GUEST_PDPTR0, GUEST_PDPTR1, GUEST_PDPTR2, GUEST_PDPTR3,
@@ -16,6 +16,7 @@ void louver_copy_user_half(struct louver_vcpu *lv)
 	gfn_t root = louver_current_root(lv->vcpu);
 	u64 *copy = lv->root_copy;
 
+	lockdep_assert_held(&lv->vm->lock);
 	if (lv->layout.levels == PT32E_ROOT_LEVEL)
 		return;
 	if (!louver_read_frame(lv->vm->kvm, root, copy, 0, PAGE_SIZE / 2))
@@ -55,6 +56,7 @@ void louver_load_copy(struct louver_vcpu *lv)
 {
 	struct louver_root_registers root = { .cr3 = vmcs_readl(GUEST_CR3) };
 
+	lockdep_assert_irqs_disabled();
 	for (int i = 0; i < LOUVER_PDPTES && lv->layout.levels == PT32E_ROOT_LEVEL; i++)
 		root.pdptes[i] = __vmcs_readl(pdpte_fields[i]);
 	lv->own_root = root;
@@ -64,5 +66,6 @@ void louver_load_copy(struct louver_vcpu *lv)
 
 void louver_unload_copy(struct louver_vcpu *lv)
 {
+	lockdep_assert_irqs_disabled();
 	write_root(lv, &lv->own_root);
 }

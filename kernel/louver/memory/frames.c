@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /* Turns the reasons for treating a frame specially into its mapping in each view. */
-#include "louver.h"
+#include "memory.h"
 
 /* On the frames that the kernel view treats specially. One that is only hidden is not among them. */
 #define SPLITS_KERNEL_VIEW XA_MARK_0
@@ -33,7 +33,7 @@ static struct louver_mapping user_mapping(const struct louver_treatment *treatme
 	};
 }
 
-struct louver_mapping louver_mapping(struct kvm *kvm, enum louver_view view, gfn_t gfn)
+struct louver_mapping louver_frame_mapping(struct kvm *kvm, enum louver_view view, gfn_t gfn)
 {
 	static const struct louver_treatment ordinary;
 	const gfn_t huge_mask = KVM_PAGES_PER_HPAGE(PG_LEVEL_2M) - 1;
@@ -115,6 +115,7 @@ void louver_watch(struct louver_vm *vm, gfn_t gfn)
 {
 	struct louver_frame *frame;
 
+	lockdep_assert_held(&vm->lock);
 	if (gfn == LOUVER_NO_GFN)
 		return;
 	frame = louver_frame_get(vm, gfn);
@@ -126,6 +127,7 @@ void louver_unwatch(struct louver_vm *vm, gfn_t gfn)
 {
 	struct louver_frame *frame;
 
+	lockdep_assert_held(&vm->lock);
 	if (gfn == LOUVER_NO_GFN)
 		return;
 	frame = louver_frame_get(vm, gfn);

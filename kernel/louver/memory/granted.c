@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /* The set of frames that execute.c has granted, kept by huge page. */
-#include "louver.h"
+#include "memory.h"
 
 #define FRAMES PTRS_PER_PTE
 
@@ -12,6 +12,7 @@ struct region {
 
 static struct region *region_of(struct louver_vm *vm, gfn_t gfn)
 {
+	lockdep_assert(lockdep_is_held(&vm->lock) || lockdep_is_held(&vm->kvm->mmu_lock));
 	return xa_load(&vm->granted, gfn / FRAMES);
 }
 
@@ -28,6 +29,7 @@ struct list_head *louver_grants_near(struct louver_vm *vm, gfn_t gfn)
 {
 	struct region *region = region_of(vm, gfn);
 
+	lockdep_assert_held(&vm->lock);
 	return region ? &region->grants : NULL;
 }
 
@@ -46,27 +48,13 @@ bool louver_is_partly_granted(struct louver_vm *vm, gfn_t gfn)
 	return region && region->count < FRAMES;
 }
 
-int louver_get_code(struct louver_vm *vm, struct louver_code *code)
-{
-	unsigned long index = gpa_to_gfn(code->gpa) / FRAMES;
-	struct region *region;
-
-	read_lock(&vm->kvm->mmu_lock);
-	region = xa_find(&vm->granted, &index, ULONG_MAX, XA_PRESENT);
-	if (region) {
-		code->gpa = gfn_to_gpa(index * FRAMES);
-		bitmap_to_arr64(code->frames, region->granted, FRAMES);
-	}
-	read_unlock(&vm->kvm->mmu_lock);
-	return region ? 0 : -ENXIO;
-}
-
 /* The frames lie within one huge page. */
 void louver_mark_granted(struct louver_vm *vm, gfn_t gfn, unsigned int count,
 			 struct list_head *link)
 {
 	struct region *region = region_of(vm, gfn);
 
+	lockdep_assert_held(&vm->lock);
 	if (!region) {
 		region = kmalloc(sizeof(*region), LOUVER_GFP);
 		INIT_LIST_HEAD(&region->grants);
@@ -87,6 +75,7 @@ void louver_unmark_granted(struct louver_vm *vm, gfn_t gfn, unsigned int count,
 {
 	struct region *region = region_of(vm, gfn);
 
+	lockdep_assert_held(&vm->lock);
 	if (link)
 		list_del(link);
 
@@ -97,4 +86,20 @@ void louver_unmark_granted(struct louver_vm *vm, gfn_t gfn, unsigned int count,
 		kfree(xa_erase(&vm->granted, gfn / FRAMES));
 	louver_unmap_frames(vm->kvm, gfn, count);
 	write_unlock(&vm->kvm->mmu_lock);
+}
+
+/* Copies out the granted frames of the first huge page, from code->gpa on, that has any. */
+int louver_get_code(struct louver_vm *vm, struct louver_code *code)
+{
+	unsigned long index = gpa_to_gfn(code->gpa) / FRAMES;
+	struct region *region;
+
+	read_lock(&vm->kvm->mmu_lock);
+	region = xa_find(&vm->granted, &index, ULONG_MAX, XA_PRESENT);
+	if (region) {
+		code->gpa = gfn_to_gpa(index * FRAMES);
+		bitmap_to_arr64(code->frames, region->granted, FRAMES);
+	}
+	read_unlock(&vm->kvm->mmu_lock);
+	return region ? 0 : -ENXIO;
 }

@@ -6,7 +6,7 @@
  * A stand-in is empty but for the GiBs in which some vCPU's skeleton has a page. Each of
  * those links a directory in the window, whose contents every vCPU chooses for itself.
  */
-#include "louver.h"
+#include "memory.h"
 
 #define MAX_DIRECTORIES	((LOUVER_WINDOW_SIZE - LOUVER_DIRECTORIES) / PAGE_SIZE)
 /* Two each for the IDT, GDT, LDT and TSS; one each for LSTAR, SYSENTER, the gates and the fixmap. */
@@ -14,6 +14,7 @@
 
 struct page *louver_stand_in(struct louver_vm *vm, int slot)
 {
+	lockdep_assert_held(&vm->lock);
 	if (!vm->stand_ins[slot])
 		vm->stand_ins[slot] = alloc_page(LOUVER_GFP);
 	return vm->stand_ins[slot];
@@ -22,6 +23,7 @@ struct page *louver_stand_in(struct louver_vm *vm, int slot)
 /* Makes sure that one more skeleton fits, if need be by having every vCPU build its own anew. */
 void louver_reserve_directories(struct louver_vm *vm)
 {
+	lockdep_assert_held(&vm->lock);
 	if (vm->directories + SKELETON_DIRECTORIES <= MAX_DIRECTORIES)
 		return;
 	louver_rebuild_windows(vm);
@@ -37,6 +39,7 @@ gpa_t louver_directory_for(struct louver_vm *vm, u64 address)
 	int slot = louver_index(address, PT64_ROOT_4LEVEL) % LOUVER_KERNEL_SLOTS;
 	u64 *entry = (u64 *)page_address(louver_stand_in(vm, slot)) + louver_index(address, PG_LEVEL_1G);
 
+	lockdep_assert_held(&vm->lock);
 	if (!*entry && !WARN_ON_ONCE(vm->directories == MAX_DIRECTORIES))
 		WRITE_ONCE(*entry, (LOUVER_WINDOW + LOUVER_DIRECTORIES + vm->directories++ * PAGE_SIZE) |
 				   LOUVER_TABLE_FLAGS);
@@ -45,6 +48,7 @@ gpa_t louver_directory_for(struct louver_vm *vm, u64 address)
 
 void louver_stand_ins_free(struct louver_vm *vm)
 {
+	lockdep_assert_held(&vm->lock);
 	for (int slot = 0; slot < LOUVER_KERNEL_SLOTS; slot++) {
 		if (vm->stand_ins[slot])
 			put_page(vm->stand_ins[slot]);

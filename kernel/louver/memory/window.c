@@ -2,7 +2,7 @@
 /* Each vCPU's own tables of the two views, from their roots down to its window (window.h). */
 #include <linux/vmalloc.h>
 
-#include "gates.h"
+#include "memory.h"
 
 #define EPT_RWX		VMX_EPT_RWX_MASK
 #define EPT_TABLE	(EPT_RWX | LOUVER_EPT_USER_EXECUTE)
@@ -56,27 +56,26 @@ static u64 *window_entries(struct louver_window *window, enum louver_view view)
 	return window->trees[view].tables[PG_LEVEL_4K] + louver_index(LOUVER_WINDOW, PG_LEVEL_4K);
 }
 
-static void map_gates(struct louver_window *window, enum louver_view view,
-		      const struct louver_gates *gates)
+static void map_gates(struct louver_window *window, enum louver_view view, const u8 *gate_code)
 {
 	u64 *entries = window_entries(window, view);
 	u64 code = window->shows_code && view == LOUVER_KERNEL_VIEW ? EPT_CODE | EPT_READ_ONLY : EPT_CODE;
 
 	for (int i = 0; i <= LOUVER_CODE_PAGES; i++)
-		entries[i] = page_to_phys(vmalloc_to_page(gates->code + i * PAGE_SIZE)) |
+		entries[i] = page_to_phys(vmalloc_to_page(gate_code + i * PAGE_SIZE)) |
 			     (i < LOUVER_CODE_PAGES ? code : EPT_READ_ONLY);
 	entries[LOUVER_SCRATCH / PAGE_SIZE] = __pa(window->scratch) | EPT_DATA;
 	if (view == LOUVER_KERNEL_VIEW)
 		entries[LOUVER_PRIVATE / PAGE_SIZE] = __pa(window->private) | EPT_DATA;
 }
 
-/* Leaves the window with @gates, if any, an empty skeleton, and empty directories. */
-void louver_window_reset(struct louver_window *window, const struct louver_gates *gates)
+/* Leaves the window with @gate_code, if any, an empty skeleton, and empty directories. */
+void louver_window_reset(struct louver_window *window, const u8 *gate_code)
 {
 	for (int view = 0; view < LOUVER_VIEWS; view++) {
 		memset64(window_entries(window, view), 0, LOUVER_WINDOW_SIZE / PAGE_SIZE);
-		if (gates)
-			map_gates(window, view, gates);
+		if (gate_code)
+			map_gates(window, view, gate_code);
 	}
 	memset64(window_entries(window, LOUVER_USER_VIEW) + LOUVER_DIRECTORIES / PAGE_SIZE,
 		 page_to_phys(ZERO_PAGE(0)) | EPT_READ_ONLY,
@@ -133,7 +132,7 @@ static void copy_entries(u64 *own, const u64 *shared, unsigned int from, unsigne
 static void mirror_view(struct louver_vcpu *lv, enum louver_view view)
 {
 	const unsigned int first = louver_index(LOUVER_WINDOW, PG_LEVEL_4K);
-	int root_level = lv->vcpu->arch.mmu->root_role.level;
+	int root_level = louver_ept_levels(lv->vcpu);
 	u64 **tables = lv->window.trees[view].tables;
 	u64 *shared = louver_view_root(lv->vcpu, view);
 
@@ -157,6 +156,7 @@ static void mirror_view(struct louver_vcpu *lv, enum louver_view view)
  */
 void louver_window_mirror(struct louver_vcpu *lv)
 {
+	lockdep_assert_in_rcu_reader();
 	for (int view = 0; view < LOUVER_VIEWS; view++)
 		mirror_view(lv, view);
 }
@@ -164,7 +164,7 @@ void louver_window_mirror(struct louver_vcpu *lv)
 /* The level of the copied table that holds the entry for @gpa. Above it, the way is the window's. */
 static int parting_level(struct louver_vcpu *lv, gpa_t gpa)
 {
-	int level = lv->vcpu->arch.mmu->root_role.level;
+	int level = louver_ept_levels(lv->vcpu);
 
 	while (level > PG_LEVEL_4K && louver_index(gpa, level) == louver_index(LOUVER_WINDOW, level))
 		level--;
@@ -177,7 +177,7 @@ void louver_window_note_fault(struct louver_vcpu *lv, gpa_t gpa)
 	int level = parting_level(lv, gpa);
 
 	/* An address that is wider than the EPT has the indices of another, which may be the window's. */
-	if (louver_in_window(gpa) || gpa >> (PAGE_SHIFT + 9 * lv->vcpu->arch.mmu->root_role.level))
+	if (louver_in_window(gpa) || gpa >> (PAGE_SHIFT + 9 * louver_ept_levels(lv->vcpu)))
 		return;
 	for (int view = 0; view < LOUVER_VIEWS; view++) {
 		if (level == PG_LEVEL_4K ||
@@ -195,11 +195,12 @@ void louver_window_mirror_missed(struct louver_vcpu *lv)
 	int last = parting_level(lv, gpa);
 	unsigned int index = louver_index(gpa, last);
 
+	lockdep_assert_in_rcu_reader();
 	lv->window.has_missed = false;
 	for (int view = 0; view < LOUVER_VIEWS; view++) {
 		u64 *shared = louver_view_root(lv->vcpu, view);
 
-		for (int level = lv->vcpu->arch.mmu->root_role.level; shared && level > last; level--)
+		for (int level = louver_ept_levels(lv->vcpu); shared && level > last; level--)
 			shared = next_table(READ_ONCE(shared[louver_index(gpa, level)]));
 		copy_entries(lv->window.trees[view].tables[last], shared, index, index + 1);
 	}
@@ -211,6 +212,7 @@ hpa_t louver_translate(u64 eptp, gpa_t gpa)
 	int level = (eptp & VMX_EPTP_PWL_MASK) == VMX_EPTP_PWL_5 ? 5 : 4;
 	u64 entry = eptp;
 
+	lockdep_assert_in_rcu_reader();
 	for (;; level--) {
 		u64 *table = __va(entry & LOUVER_ADDRESS_MASK);
 

@@ -9,7 +9,7 @@
  * them, which is safe as a TLB entry is: KVM frees a table only after a flush
  * or a change of root, and either empties the list before the next entry.
  */
-#include "louver.h"
+#include "run.h"
 
 #define CELL_SPAN	(PTRS_PER_PTE * (gpa_t)SZ_1G)
 
@@ -27,7 +27,7 @@ struct louver_cell {
 
 static struct louver_cell *to_cell(struct kvm_vcpu *vcpu)
 {
-	return to_vmx(vcpu)->louver_cell;
+	return louver_anchor(vcpu)->cell;
 }
 
 static bool is_table(u64 entry)
@@ -52,9 +52,10 @@ static int use_view(struct louver_cell *cell, unsigned int view)
 /* KVM's table for the first 512 GiB, or NULL. Call under RCU. */
 static const u64 *shared_table(struct kvm_vcpu *vcpu)
 {
-	const u64 *table = __va(vcpu->arch.mmu->root.hpa);
+	const u64 *table = __va(louver_ept_root(vcpu));
 
-	for (int level = vcpu->arch.mmu->root_role.level; table && level > PG_LEVEL_1G; level--) {
+	lockdep_assert_in_rcu_reader();
+	for (int level = louver_ept_levels(vcpu); table && level > PG_LEVEL_1G; level--) {
 		u64 entry = READ_ONCE(table[0]);
 
 		table = is_table(entry) ? __va(entry & LOUVER_ADDRESS_MASK) : NULL;
@@ -75,8 +76,7 @@ static void mirror(struct kvm_vcpu *vcpu, struct louver_cell *cell)
 		copy[i] = is_table(entry) ? entry : 0;
 	}
 	copy[first] = copy[first + cell->view];
-	cell->eptp_list[cell->view] =
-		construct_eptp(vcpu, __pa(cell->tables[cell->view]), PT64_ROOT_4LEVEL);
+	cell->eptp_list[cell->view] = louver_eptp(vcpu, cell->tables[cell->view]);
 	ept_sync_context(cell->eptp_list[cell->view]);
 }
 
@@ -90,17 +90,18 @@ void louver_cell_enter(struct kvm_vcpu *vcpu)
 {
 	struct louver_cell *cell = to_cell(vcpu);
 
+	lockdep_assert_irqs_disabled();
 	if (is_guest_mode(vcpu))
 		return;
-	if (cell->root != vcpu->arch.mmu->root.hpa) {
-		cell->root = vcpu->arch.mmu->root.hpa;
+	if (cell->root != louver_ept_root(vcpu)) {
+		cell->root = louver_ept_root(vcpu);
 		memset64(cell->eptp_list, 0, cell->views);
 	}
 	if (!cell->eptp_list[cell->view])
 		mirror(vcpu, cell);
 	vmcs_write64(EPT_POINTER, cell->eptp_list[cell->view]);
 	/* KVM clears it whenever it recomputes these controls. */
-	secondary_exec_controls_setbit(to_vmx(vcpu), SECONDARY_EXEC_ENABLE_VMFUNC);
+	louver_set_secondary_controls(vcpu, louver_secondary_controls(vcpu) | SECONDARY_EXEC_ENABLE_VMFUNC);
 }
 
 void louver_cell_leave(struct kvm_vcpu *vcpu)
@@ -108,6 +109,7 @@ void louver_cell_leave(struct kvm_vcpu *vcpu)
 	struct louver_cell *cell = to_cell(vcpu);
 	u64 eptp = vmcs_read64(EPT_POINTER);
 
+	lockdep_assert_irqs_disabled();
 	for (int view = 0; view < cell->views && cell->eptp_list[cell->view] != eptp; view++)
 		if (cell->eptp_list[view] == eptp)
 			cell->view = view;
@@ -130,7 +132,7 @@ static bool is_in_huge_page(struct kvm_vcpu *vcpu, gpa_t gpa)
 	const u64 *shared;
 
 	guard(rcu)();
-	shared = VALID_PAGE(vcpu->arch.mmu->root.hpa) ? shared_table(vcpu) : NULL;
+	shared = VALID_PAGE(louver_ept_root(vcpu)) ? shared_table(vcpu) : NULL;
 	return shared && (READ_ONCE(shared[gpa / SZ_1G]) & PT_PAGE_SIZE_MASK);
 }
 
@@ -155,12 +157,9 @@ static int handle_violation(struct kvm_vcpu *vcpu, struct louver_cell *cell)
 
 int louver_cell_handle_exit(struct kvm_vcpu *vcpu, fastpath_t fastpath)
 {
-	struct vcpu_vmx *vmx = to_vmx(vcpu);
-
-	if (is_guest_mode(vcpu) || vmx->fail || vmx->exit_reason.failed_vmentry ||
-	    fastpath != EXIT_FASTPATH_NONE)
+	if (is_guest_mode(vcpu) || louver_needs_no_handler(vcpu, fastpath))
 		return LOUVER_NOT_OURS;
-	switch (vmx->exit_reason.basic) {
+	switch (louver_exit_reason(vcpu)) {
 	case EXIT_REASON_VMFUNC:
 		return handle_vmfunc(vcpu, to_cell(vcpu));
 	case EXIT_REASON_EPT_VIOLATION:
@@ -176,8 +175,8 @@ void louver_cell_free(struct kvm_vcpu *vcpu)
 
 	if (!cell)
 		return;
-	to_vmx(vcpu)->louver_cell = NULL;
-	to_vmx(vcpu)->louver_is_hooked = false;
+	louver_anchor(vcpu)->cell = NULL;
+	louver_anchor(vcpu)->is_hooked = false;
 	for (int view = 0; view < cell->views; view++)
 		free_pages((unsigned long)cell->tables[view], 1);
 	free_page((unsigned long)cell->eptp_list);
@@ -187,9 +186,10 @@ void louver_cell_free(struct kvm_vcpu *vcpu)
 /* For a vCPU that is about to be protected. It goes on with what view 0 showed. */
 void louver_cell_disable(struct kvm_vcpu *vcpu)
 {
+	lockdep_assert_held(&vcpu->mutex);
 	if (!to_cell(vcpu))
 		return;
-	secondary_exec_controls_clearbit(to_vmx(vcpu), SECONDARY_EXEC_ENABLE_VMFUNC);
+	louver_set_secondary_controls(vcpu, louver_secondary_controls(vcpu) & ~SECONDARY_EXEC_ENABLE_VMFUNC);
 	vmcs_write64(VM_FUNCTION_CONTROL, 0);
 	louver_cell_free(vcpu);
 	kvm_mmu_reset_context(vcpu);
@@ -206,11 +206,12 @@ int louver_cell_enable(struct kvm_vcpu *vcpu, const struct kvm_enable_cap *reque
 	u64 base = request->args[0], views = request->args[1];
 	struct louver_cell *cell;
 
+	lockdep_assert_held(&vcpu->mutex);
 	if (!views || views > louver_cell_views() || !IS_ALIGNED(base, SZ_1G) ||
 	    base > CELL_SPAN - views * SZ_1G || request->args[2] || request->args[3])
 		return -EINVAL;
 	/* The operator's protection comes first. If that begins later, it ends these views. */
-	if (to_vmx(vcpu)->louver_is_hooked || is_guest_mode(vcpu) ||
+	if (louver_anchor(vcpu)->is_hooked || is_guest_mode(vcpu) ||
 	    (vm && (READ_ONCE(vm->protected) || READ_ONCE(vm->standing_by))))
 		return -EBUSY;
 
@@ -221,12 +222,12 @@ int louver_cell_enable(struct kvm_vcpu *vcpu, const struct kvm_enable_cap *reque
 	cell->base = base;
 	cell->root = INVALID_PAGE;
 	cell->eptp_list = (u64 *)get_zeroed_page(GFP_KERNEL_ACCOUNT);
-	to_vmx(vcpu)->louver_cell = cell;
+	louver_anchor(vcpu)->cell = cell;
 	if (!cell->eptp_list || use_view(cell, 0)) {
 		louver_cell_free(vcpu);
 		return -ENOMEM;
 	}
-	to_vmx(vcpu)->louver_is_hooked = true;
+	louver_anchor(vcpu)->is_hooked = true;
 	vmcs_write64(EPTP_LIST_ADDRESS, __pa(cell->eptp_list));
 	vmcs_write64(VM_FUNCTION_CONTROL, VMX_VMFUNC_EPTP_SWITCHING);
 	return 0;

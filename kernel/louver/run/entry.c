@@ -6,12 +6,9 @@
  *	__louver_enter()	with interrupts off: choose the view
  *	__louver_leave()	with interrupts still off: put the guest's registers back
  */
-#include "gates.h"
+#include "run.h"
 
 #define MAX_MISREADS		64
-
-/* Gates know neither shadow stacks nor FRED, which KVM must therefore keep from guests. */
-static_assert((CR4_RESERVED_BITS & (X86_CR4_CET | X86_CR4_FRED)) == (X86_CR4_CET | X86_CR4_FRED));
 
 /*
  * Supervisor fetches from a page that is not present. Without NX and SMEP, the
@@ -19,7 +16,7 @@ static_assert((CR4_RESERVED_BITS & (X86_CR4_CET | X86_CR4_FRED)) == (X86_CR4_CET
  */
 static void match_missing_code(struct kvm_vcpu *vcpu)
 {
-	bool marked = (vcpu->arch.efer & EFER_NX) || kvm_is_cr4_bit_set(vcpu, X86_CR4_SMEP);
+	bool marked = (louver_efer(vcpu) & EFER_NX) || kvm_is_cr4_bit_set(vcpu, X86_CR4_SMEP);
 	u32 fetch = marked ? PFERR_FETCH_MASK : 0;
 
 	vmcs_write32(PAGE_FAULT_ERROR_CODE_MASK, PFERR_PRESENT_MASK | PFERR_USER_MASK | fetch);
@@ -36,16 +33,15 @@ static u32 descriptor_exits(struct louver_vcpu *lv, bool wanted)
 static void set_step_control(struct louver_vcpu *lv)
 {
 	if (lv->step.left)
-		exec_controls_setbit(to_vmx(lv->vcpu), CPU_BASED_MONITOR_TRAP_FLAG);
+		louver_set_primary_control(lv->vcpu, CPU_BASED_MONITOR_TRAP_FLAG);
 	else
-		exec_controls_clearbit(to_vmx(lv->vcpu), CPU_BASED_MONITOR_TRAP_FLAG);
+		louver_clear_primary_control(lv->vcpu, CPU_BASED_MONITOR_TRAP_FLAG);
 }
 
 /* KVM rewrites some of these as it goes, so they are set before each entry. */
 static void set_controls(struct louver_vcpu *lv, bool ours)
 {
-	struct vcpu_vmx *vmx = to_vmx(lv->vcpu);
-	u32 secondary = secondary_exec_controls_get(vmx) &
+	u32 secondary = louver_secondary_controls(lv->vcpu) &
 			~(SECONDARY_EXEC_DESC | SECONDARY_EXEC_ENABLE_VMFUNC |
 			  SECONDARY_EXEC_MODE_BASED_EPT_EXEC);
 
@@ -58,7 +54,7 @@ static void set_controls(struct louver_vcpu *lv, bool ours)
 		vmcs_set_bits(EXCEPTION_BITMAP, BIT(PF_VECTOR));
 		match_missing_code(lv->vcpu);
 	}
-	secondary_exec_controls_set(vmx, secondary);
+	louver_set_secondary_controls(lv->vcpu, secondary);
 	set_step_control(lv);
 	louver_set_cr3_controls(lv, ours);
 
@@ -80,12 +76,12 @@ static void set_gates(struct louver_vcpu *lv, struct louver_gates *gates)
 		lv->gate_rip = 0;
 	louver_gates_put(lv->gates);
 	lv->gates = gates;
-	/* Has KVM put the guest's own LSTAR back. */
-	to_vmx(lv->vcpu)->guest_uret_msrs_loaded = false;
+	louver_restore_lstar(lv->vcpu);
 }
 
 void louver_clear_controls(struct louver_vcpu *lv)
 {
+	lockdep_assert_held(&lv->vm->lock);
 	set_gates(lv, NULL);
 	set_controls(lv, false);
 }
@@ -146,6 +142,7 @@ int louver_prepare(struct kvm_vcpu *vcpu)
 	struct louver_vm *vm = lv->vm;
 	bool first_process, rebuild;
 
+	lockdep_assert_held(&vcpu->mutex);
 	/* In case KVM has left for user space without handling the last exit. */
 	lv->in_guest = false;
 	if (!can_read_memory(lv))
@@ -197,8 +194,7 @@ void __louver_flush_tlb(struct louver_vcpu *lv)
 
 static void redirect_syscall(struct louver_vcpu *lv)
 {
-	/* The guest reads its MSR from KVM, and KVM restores the host's. */
-	kvm_set_user_return_msr(louver_lstar_slot, louver_entry_gate(lv->gates, LOUVER_SYSCALL), -1ULL);
+	louver_override_lstar(louver_entry_gate(lv->gates, LOUVER_SYSCALL));
 }
 
 /*
@@ -243,13 +239,13 @@ static void enter_without_views(struct louver_vcpu *lv)
 	bool is_watched = louver_is_watched_for_processes(lv);
 	/* No kernel runs a process without a TSS to come back by, and few loaders have one. */
 	bool needs_sentry = is_watched && vmcs_readl(GUEST_TR_BASE);
-	struct vcpu_vmx *vmx = to_vmx(lv->vcpu);
+	u32 secondary = louver_secondary_controls(lv->vcpu) & ~SECONDARY_EXEC_DESC;
 
 	/* An event's delivery reads the GDT. */
 	if (needs_sentry && louver_is_injecting())
 		louver_step(lv, LOUVER_EXIT_DESCRIPTOR);
-	secondary_exec_controls_set(vmx, (secondary_exec_controls_get(vmx) & ~SECONDARY_EXEC_DESC) |
-					 descriptor_exits(lv, is_watched || louver_levels(lv->vcpu)));
+	secondary |= descriptor_exits(lv, is_watched || louver_levels(lv->vcpu));
+	louver_set_secondary_controls(lv->vcpu, secondary);
 	set_step_control(lv);
 
 	lv->sentry.is_posted = false;
@@ -272,6 +268,7 @@ void __louver_enter(struct kvm_vcpu *vcpu)
 {
 	struct louver_vcpu *lv = to_louver_vcpu(vcpu);
 
+	lockdep_assert_irqs_disabled();
 	if (!lv->active) {
 		enter_without_views(lv);
 		return;
@@ -293,6 +290,7 @@ void __louver_leave(struct kvm_vcpu *vcpu)
 {
 	struct louver_vcpu *lv = to_louver_vcpu(vcpu);
 
+	lockdep_assert_irqs_disabled();
 	if (!lv->active) {
 		if (lv->sentry.is_posted)
 			louver_lift_sentry(lv);
@@ -304,7 +302,7 @@ void __louver_leave(struct kvm_vcpu *vcpu)
 		vmcs_writel(GUEST_SYSENTER_EIP, lv->layout.sysenter_eip);
 	/* KVM takes it that CR3 has not changed while its loads exit. */
 	if (lv->targets) {
-		lv->vcpu->arch.cr3 = vmcs_readl(GUEST_CR3);
+		louver_reread_cr3(vcpu);
 		WRITE_ONCE(lv->running_root, louver_current_root(lv->vcpu));
 	}
 }

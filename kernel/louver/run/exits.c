@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /* Handles the VM exits that the views cause, and passes on all others. */
-#include "gates.h"
+#include "run.h"
 
 #define VIOLATION_EXECUTABLE (VMX_EPT_EXECUTABLE_MASK << EPT_VIOLATION_RWX_SHIFT)
 
@@ -70,11 +70,8 @@ static int emulate_port_access(struct louver_vcpu *lv)
  */
 static bool is_refused_port(struct louver_vcpu *lv, const struct violation *v)
 {
-	const struct kvm_queued_exception *exception = &lv->vcpu->arch.exception;
-
-	return v->in_event && v->user && v->view == LOUVER_USER_VIEW && exception->injected &&
-	       exception->vector == GP_VECTOR && !exception->error_code &&
-	       louver_decode_port_access(lv->vcpu);
+	return v->in_event && v->user && v->view == LOUVER_USER_VIEW &&
+	       louver_will_reinject_gp0(lv->vcpu) && louver_decode_port_access(lv->vcpu);
 }
 
 static int handle_window(struct louver_vcpu *lv, const struct violation *v)
@@ -163,14 +160,14 @@ static int handle_violation(struct louver_vcpu *lv, bool in_gate)
 		.qualification = vmx_get_exit_qual(vcpu),
 		.view = in_user_view ? LOUVER_USER_VIEW : LOUVER_KERNEL_VIEW,
 		.user = vmx_get_cpl(vcpu) == 3,
-		.in_event = to_vmx(vcpu)->idt_vectoring_info & VECTORING_INFO_VALID_MASK,
+		.in_event = louver_exited_in_event(vcpu),
 	};
 	struct louver_mapping mapping;
 
 	louver_keep_nmis_blocked(vcpu);
 	v.gfn = gpa_to_gfn(v.gpa);
 	scoped_guard(read_lock, &vcpu->kvm->mmu_lock)
-		mapping = louver_mapping(vcpu->kvm, v.view, v.gfn);
+		mapping = louver_frame_mapping(vcpu->kvm, v.view, v.gfn);
 	/* MBEC keeps a page that the kernel view lets run from running as a user page. */
 	if (louver_mbec && !in_user_view && !lv->step.runs_user_pages &&
 	    (v.user || (v.qualification & VIOLATION_EXECUTABLE)))
@@ -242,7 +239,7 @@ static int handle_vmfunc(struct louver_vcpu *lv, bool in_gate)
 static bool take_probe(struct louver_vcpu *lv)
 {
 	bool interrupts_on = vmx_get_rflags(lv->vcpu) & X86_EFLAGS_IF;
-	bool is_probe = to_vmx(lv->vcpu)->exit_reason.basic == EXIT_REASON_EXCEPTION_NMI &&
+	bool is_probe = louver_exit_reason(lv->vcpu) == EXIT_REASON_EXCEPTION_NMI &&
 			is_icebp(vmx_get_intr_info(lv->vcpu));
 
 	if (is_probe || interrupts_on) {
@@ -259,7 +256,7 @@ static int handle_exception(struct louver_vcpu *lv, bool in_gate)
 	struct kvm_vcpu *vcpu = lv->vcpu;
 	struct x86_exception fault = { .vector = PF_VECTOR, .error_code_valid = true };
 
-	if (!is_page_fault(vmx_get_intr_info(vcpu)) || vcpu->arch.apf.host_apf_flags)
+	if (!is_page_fault(vmx_get_intr_info(vcpu)) || louver_is_async_fault(vcpu))
 		return LOUVER_NOT_OURS;
 	if (in_gate) {
 		/* The guest has a second copy of its text's tables, as KPTI does. */
@@ -275,7 +272,7 @@ static int handle_exception(struct louver_vcpu *lv, bool in_gate)
 
 static int dispatch(struct louver_vcpu *lv, bool in_gate)
 {
-	switch (to_vmx(lv->vcpu)->exit_reason.basic) {
+	switch (louver_exit_reason(lv->vcpu)) {
 	case EXIT_REASON_EPT_VIOLATION:
 		return handle_violation(lv, in_gate);
 	case EXIT_REASON_EPT_MISCONFIG:
@@ -300,7 +297,7 @@ static int dispatch(struct louver_vcpu *lv, bool in_gate)
 
 static int dispatch_without_views(struct louver_vcpu *lv)
 {
-	switch (to_vmx(lv->vcpu)->exit_reason.basic) {
+	switch (louver_exit_reason(lv->vcpu)) {
 	case EXIT_REASON_GDTR_IDTR:
 	case EXIT_REASON_LDTR_TR:
 		return handle_descriptor_access(lv);
@@ -316,23 +313,17 @@ static int dispatch_without_views(struct louver_vcpu *lv)
 	}
 }
 
-/* Whether KVM has dealt with the exit already, or the entry has failed. */
-static bool needs_no_handler(struct vcpu_vmx *vmx, fastpath_t fastpath)
-{
-	return vmx->fail || vmx->exit_reason.failed_vmentry || fastpath != EXIT_FASTPATH_NONE;
-}
-
 int __louver_handle_exit(struct kvm_vcpu *vcpu, fastpath_t fastpath)
 {
 	struct louver_vcpu *lv = to_louver_vcpu(vcpu);
-	struct vcpu_vmx *vmx = to_vmx(vcpu);
 	bool in_gate;
 
+	lockdep_assert_held(&vcpu->mutex);
 	if (!lv->in_guest) {
 		/* Any exit may end in user mode, as a task switch does once KVM has emulated it. */
 		if (louver_is_watched_for_processes(lv))
 			kvm_make_request(KVM_REQ_LOUVER, vcpu);
-		return needs_no_handler(vmx, fastpath) ? LOUVER_NOT_OURS : dispatch_without_views(lv);
+		return louver_needs_no_handler(vcpu, fastpath) ? LOUVER_NOT_OURS : dispatch_without_views(lv);
 	}
 	lv->in_guest = false;
 
@@ -347,5 +338,5 @@ int __louver_handle_exit(struct kvm_vcpu *vcpu, fastpath_t fastpath)
 
 	if (lv->probed_gate >= 0 && take_probe(lv))
 		return resume(lv, LOUVER_EXIT_EXECUTE);
-	return needs_no_handler(vmx, fastpath) ? LOUVER_NOT_OURS : dispatch(lv, in_gate);
+	return louver_needs_no_handler(vcpu, fastpath) ? LOUVER_NOT_OURS : dispatch(lv, in_gate);
 }

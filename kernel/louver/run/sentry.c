@@ -14,8 +14,7 @@
  *
  * LAR, LSL, VERR and VERW do not fault, so meanwhile they find no descriptor.
  */
-#include "louver.h"
-#include "smm.h"
+#include "run.h"
 
 /* Without paging there are no supervisor pages, so loaders that use ring 3 may go on. */
 bool louver_is_watched_for_processes(struct louver_vcpu *lv)
@@ -26,28 +25,27 @@ bool louver_is_watched_for_processes(struct louver_vcpu *lv)
 
 static void hide_sysret(struct kvm_vcpu *vcpu, struct louver_sentry *own)
 {
-	struct vcpu_vmx *vmx = to_vmx(vcpu);
-
 	own->efer = vmcs_read64(GUEST_IA32_EFER);
-	own->entry_controls = vm_entry_controls_get(vmx);
-	own->exit_controls = vm_exit_controls_get(vmx);
+	own->switches = louver_switch_controls(vcpu);
 
-	vmcs_write64(GUEST_IA32_EFER, vcpu->arch.efer & ~EFER_SCE);
-	vmcs_write64(HOST_IA32_EFER, kvm_host.efer);
-	vm_entry_controls_setbit(vmx, VM_ENTRY_LOAD_IA32_EFER);
-	vm_exit_controls_setbit(vmx, VM_EXIT_LOAD_IA32_EFER);
+	vmcs_write64(GUEST_IA32_EFER, louver_efer(vcpu) & ~EFER_SCE);
+	vmcs_write64(HOST_IA32_EFER, louver_host_efer());
+	louver_set_switch_controls(vcpu, (struct louver_switch_controls){
+		own->switches.entry | VM_ENTRY_LOAD_IA32_EFER,
+		own->switches.exit | VM_EXIT_LOAD_IA32_EFER,
+	});
 }
 
-static void exit_after_iret(struct vcpu_vmx *vmx, struct louver_sentry *own)
+static void exit_after_iret(struct louver_vcpu *lv, struct louver_sentry *own)
 {
 	own->blocks_nmis = !(vmcs_read32(GUEST_INTERRUPTIBILITY_INFO) & GUEST_INTR_STATE_NMI);
-	own->had_nmi_window = exec_controls_get(vmx) & CPU_BASED_NMI_WINDOW_EXITING;
+	own->had_nmi_window = louver_primary_controls(lv->vcpu) & CPU_BASED_NMI_WINDOW_EXITING;
 	/* KVM has an NMI to inject, and so exits at once anyway. */
 	own->blocks_nmis &= !own->had_nmi_window;
 
 	if (own->blocks_nmis)
 		vmcs_set_bits(GUEST_INTERRUPTIBILITY_INFO, GUEST_INTR_STATE_NMI);
-	exec_controls_setbit(vmx, CPU_BASED_NMI_WINDOW_EXITING);
+	louver_set_primary_control(lv->vcpu, CPU_BASED_NMI_WINDOW_EXITING);
 }
 
 /* This and the next bracket the run itself, so the rest of KVM sees only the guest's values. */
@@ -55,6 +53,7 @@ void louver_post_sentry(struct louver_vcpu *lv)
 {
 	struct louver_sentry *own = &lv->sentry;
 
+	lockdep_assert_irqs_disabled();
 	own->is_posted = true;
 	own->gdt_limit = vmcs_read32(GUEST_GDTR_LIMIT);
 	own->ldt_base = vmcs_readl(GUEST_LDTR_BASE);
@@ -69,9 +68,9 @@ void louver_post_sentry(struct louver_vcpu *lv)
 	vmcs_write32(EXCEPTION_BITMAP, own->exceptions | BIT(GP_VECTOR) | BIT(TS_VECTOR));
 	vmx_set_intercept_for_msr(lv->vcpu, MSR_IA32_SYSENTER_CS, MSR_TYPE_RW, true);
 
-	exit_after_iret(to_vmx(lv->vcpu), own);
+	exit_after_iret(lv, own);
 
-	own->hides_sysret = is_long_mode(lv->vcpu) && (lv->vcpu->arch.efer & EFER_SCE);
+	own->hides_sysret = is_long_mode(lv->vcpu) && (louver_efer(lv->vcpu) & EFER_SCE);
 	if (own->hides_sysret)
 		hide_sysret(lv->vcpu, own);
 }
@@ -80,6 +79,7 @@ void louver_lift_sentry(struct louver_vcpu *lv)
 {
 	const struct louver_sentry *own = &lv->sentry;
 
+	lockdep_assert_irqs_disabled();
 	vmcs_write32(GUEST_GDTR_LIMIT, own->gdt_limit);
 	vmcs_writel(GUEST_LDTR_BASE, own->ldt_base);
 	vmcs_write32(GUEST_LDTR_LIMIT, own->ldt_limit);
@@ -91,12 +91,11 @@ void louver_lift_sentry(struct louver_vcpu *lv)
 	if (own->blocks_nmis)
 		vmcs_clear_bits(GUEST_INTERRUPTIBILITY_INFO, GUEST_INTR_STATE_NMI);
 	if (!own->had_nmi_window)
-		exec_controls_clearbit(to_vmx(lv->vcpu), CPU_BASED_NMI_WINDOW_EXITING);
+		louver_clear_primary_control(lv->vcpu, CPU_BASED_NMI_WINDOW_EXITING);
 
 	if (own->hides_sysret) {
 		vmcs_write64(GUEST_IA32_EFER, own->efer);
-		vm_entry_controls_set(to_vmx(lv->vcpu), own->entry_controls);
-		vm_exit_controls_set(to_vmx(lv->vcpu), own->exit_controls);
+		louver_set_switch_controls(lv->vcpu, own->switches);
 	}
 }
 

@@ -1,7 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /* Keeps one vCPU in step with its VM: it joins, gains and loses its views, and leaves. */
-#include "gates.h"
-#include "smm.h"
+#include "run.h"
 
 bool louver_wants_views(struct kvm_vcpu *vcpu)
 {
@@ -11,14 +10,6 @@ bool louver_wants_views(struct kvm_vcpu *vcpu)
 	if (vm)
 		kvm_make_request(KVM_REQ_LOUVER, vcpu);
 	return to_louver_vcpu(vcpu) && to_louver_vcpu(vcpu)->in_kernel && louver_levels(vcpu);
-}
-
-/* Gives up what the vCPU holds of the VM's. Any thread may, under vm->lock. */
-void louver_vcpu_release(struct louver_vcpu *lv)
-{
-	louver_revoke_own(lv);
-	louver_unfollow(lv);
-	louver_unwatch_idt(lv);
 }
 
 static void deactivate(struct louver_vcpu *lv)
@@ -45,8 +36,8 @@ static void attach(struct louver_vm *vm, struct kvm_vcpu *vcpu)
 	for (int i = 0; i < LOUVER_IDT_PAGES; i++)
 		lv->idt_frames[i] = LOUVER_NO_GFN;
 	louver_window_alloc(&lv->window);
-	to_vmx(vcpu)->louver = lv;
-	to_vmx(vcpu)->louver_is_hooked = true;
+	louver_anchor(vcpu)->lv = lv;
+	louver_anchor(vcpu)->is_hooked = true;
 }
 
 /* The vCPU holds nothing of the VM's by now. */
@@ -56,8 +47,8 @@ void louver_vcpu_free(struct kvm_vcpu *vcpu)
 
 	if (!lv)
 		return;
-	to_vmx(vcpu)->louver = NULL;
-	to_vmx(vcpu)->louver_is_hooked = false;
+	louver_anchor(vcpu)->lv = NULL;
+	louver_anchor(vcpu)->is_hooked = false;
 	louver_gates_put(lv->gates);
 	louver_window_free(&lv->window);
 	for (int i = 0; i < LOUVER_TARGETS; i++)
@@ -137,6 +128,7 @@ void louver_sync(struct kvm_vcpu *vcpu)
 {
 	struct louver_vm *vm = to_louver_vm(vcpu->kvm);
 
+	lockdep_assert_held(&vcpu->mutex);
 	/* A reset must be seen while the guest is held, since it ends the hold. */
 	if (READ_ONCE(vm->held))
 		louver_catch_up(vcpu);
@@ -149,6 +141,7 @@ int louver_settle(struct kvm_vcpu *vcpu)
 {
 	int r;
 
+	lockdep_assert_held(&vcpu->mutex);
 	louver_catch_up(vcpu);
 	if (!louver_has_views(vcpu))
 		return 0;

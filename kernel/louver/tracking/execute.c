@@ -12,7 +12,7 @@
  *
  * With MBEC the EPT itself keeps user pages from running, and nothing is granted.
  */
-#include "louver.h"
+#include "tracking.h"
 
 /* These bound the memory that a guest can make us hold, and the work of one exit. */
 #define MAX_GRANTS	8192
@@ -223,6 +223,7 @@ enum louver_fetch louver_grant(struct louver_vcpu *lv, u64 address, gfn_t gfn)
 	struct louver_frame *top;
 	bool shared;
 
+	lockdep_assert_held(&vm->lock);
 	if (louver_is_granted(vm, gfn))
 		return LOUVER_FETCH_RETRY;
 	if (!louver_walk_current(lv->vcpu, address, &at.walk) || at.walk.gfn != gfn ||
@@ -263,6 +264,7 @@ bool louver_revoke_frame(struct louver_vm *vm, gfn_t gfn)
 {
 	struct louver_grant *grant = grant_of(vm, gfn);
 
+	lockdep_assert_held(&vm->lock);
 	if (!grant)
 		return false;
 	if (grant->read_only)
@@ -277,12 +279,14 @@ bool louver_revoke_frame(struct louver_vm *vm, gfn_t gfn)
 /* Any frame may have been written. */
 void louver_suspect_all(struct louver_vm *vm)
 {
+	lockdep_assert_held(&vm->lock);
 	louver_revoke_all(vm);
 	vm->suspect_count = MAX_SUSPECTS;
 }
 
 void louver_forget_suspects(struct louver_vm *vm)
 {
+	lockdep_assert_held(&vm->lock);
 	xa_destroy(&vm->suspects);
 	vm->suspect_count = 0;
 }
@@ -292,6 +296,7 @@ void louver_revoke_table(struct louver_vm *vm, gfn_t table)
 {
 	struct louver_frame *frame;
 
+	lockdep_assert_held(&vm->lock);
 	/* The frame may go with its last grant. */
 	while ((frame = xa_load(&vm->frames, table)) && !hlist_empty(&frame->grants)) {
 		revoke(vm, hlist_entry(frame->grants.first, struct louver_grant, siblings));
@@ -301,12 +306,14 @@ void louver_revoke_table(struct louver_vm *vm, gfn_t table)
 
 void louver_revoke_own(struct louver_vcpu *lv)
 {
+	lockdep_assert_held(&lv->vm->lock);
 	if (lv->own_grants)
 		revoke_where(lv->vm, grant, grant->owner == lv);
 }
 
 void louver_revoke_all(struct louver_vm *vm)
 {
+	lockdep_assert_held(&vm->lock);
 	revoke_where(vm, grant, true);
 }
 
@@ -327,6 +334,7 @@ static bool outlives_write(struct kvm *kvm, const struct louver_grant *grant, gf
 
 void louver_grants_refresh(struct louver_vm *vm, gfn_t gfn)
 {
+	lockdep_assert_held(&vm->lock);
 	if (gfn != LOUVER_ANY_GFN)
 		louver_revoke_frame(vm, gfn);
 	revoke_where(vm, grant, !outlives_write(vm->kvm, grant, gfn));

@@ -4,7 +4,7 @@
  * the user view. Where that cannot work, user mode gets a copy of the root
  * instead (copy.c). trackers.c chooses the roots.
  */
-#include "louver.h"
+#include "tracking.h"
 
 static gfn_t kernel_table(const u64 *root, int slot)
 {
@@ -128,6 +128,7 @@ void louver_root_track(struct louver_vm *vm, struct louver_root *root, gfn_t gfn
 {
 	u64 *entries __free(kfree) = NULL;
 
+	lockdep_assert_held(&vm->lock);
 	louver_watch(vm, gfn);
 	entries = louver_read_table(vm->kvm, gfn);
 	relink(vm, root, entries,
@@ -140,6 +141,7 @@ void louver_root_track_pae(struct louver_vcpu *lv)
 {
 	u64 *entries __free(kfree) = louver_read_table(lv->vm->kvm, LOUVER_NO_GFN);
 
+	lockdep_assert_held(&lv->vm->lock);
 	for (int i = lv->kernel_base / SZ_1G; i < LOUVER_PDPTES; i++)
 		entries[LOUVER_KERNEL_SLOTS + i] = kvm_pdptr_read(lv->vcpu, i);
 	relink(lv->vm, lv->roots[0], entries, true);

@@ -8,7 +8,7 @@
  *
  * While vm->reference is not trusted, the first works as cr3 does.
  */
-#include "louver.h"
+#include "tracking.h"
 
 #define SEARCH_INTERVAL	(HZ / 4)
 
@@ -59,6 +59,7 @@ static void drop_root(struct louver_vm *vm, struct louver_root *root)
 
 void louver_unfollow(struct louver_vcpu *lv)
 {
+	lockdep_assert_held(&lv->vm->lock);
 	for (int i = 0; i < LOUVER_TARGETS; i++)
 		drop_root(lv->vm, lv->roots[i]);
 	WRITE_ONCE(lv->must_follow, true);
@@ -90,6 +91,7 @@ void louver_follow(struct louver_vcpu *lv, bool afresh)
 	gfn_t gfn = louver_current_root(lv->vcpu);
 	struct louver_vm *vm = lv->vm;
 
+	lockdep_assert_held(&vm->lock);
 	if (afresh)
 		lv->checked_root = LOUVER_NO_GFN;
 	if (must_check_root(lv)) {
@@ -117,18 +119,17 @@ void louver_follow(struct louver_vcpu *lv, bool afresh)
 /* Whoever changes what this reads stops the vCPU first, and so it runs again. */
 void louver_set_cr3_controls(struct louver_vcpu *lv, bool ours)
 {
-	struct vcpu_vmx *vmx = to_vmx(lv->vcpu);
 	unsigned int targets = 0, room = 0;
 
 	if (ours && lv->followed_cr3 != INVALID_GPA)
-		exec_controls_setbit(vmx, CPU_BASED_CR3_LOAD_EXITING);
+		louver_set_primary_control(lv->vcpu, CPU_BASED_CR3_LOAD_EXITING);
 	else
-		exec_controls_clearbit(vmx, CPU_BASED_CR3_LOAD_EXITING);
+		louver_clear_primary_control(lv->vcpu, CPU_BASED_CR3_LOAD_EXITING);
 
 	/* A grant of the vCPU's own, or a copy, is good for one root only. */
 	if (ours && READ_ONCE(lv->vm->tracker) == LOUVER_TRACK_TARGETS &&
 	    !READ_ONCE(lv->own_grants) && !lv->root_copy)
-		room = min(LOUVER_TARGETS, vmx_misc_cr3_count(vmcs_config.misc));
+		room = min(LOUVER_TARGETS, louver_host_cr3_targets());
 	for (unsigned int i = 0; i < room; i++) {
 		u64 operand = READ_ONCE(lv->roots[i]->operand);
 
@@ -146,6 +147,7 @@ void louver_tracker_start(struct louver_vcpu *lv)
 	struct louver_vm *vm = lv->vm;
 	gfn_t reference;
 
+	lockdep_assert_held(&vm->lock);
 	if (vm->trusted || vm->tracker != LOUVER_TRACK_REFERENCE || vm->disproved)
 		return;
 	WRITE_ONCE(vm->next_search, jiffies + SEARCH_INTERVAL);
@@ -158,6 +160,7 @@ void louver_tracker_start(struct louver_vcpu *lv)
 
 void louver_tracker_stop(struct louver_vm *vm)
 {
+	lockdep_assert_held(&vm->lock);
 	distrust(vm);
 	louver_root_track(vm, &vm->reference, LOUVER_NO_GFN);
 }
@@ -198,6 +201,7 @@ void louver_tracker_refresh(struct louver_vm *vm, gfn_t gfn)
 	struct kvm_vcpu *vcpu;
 	unsigned long i;
 
+	lockdep_assert_held(&vm->lock);
 	refresh_reference(vm, gfn);
 	kvm_for_each_vcpu(i, vcpu, vm->kvm)
 		if (to_louver_vcpu(vcpu))

@@ -7,7 +7,7 @@
  * A borrower may halt, or wait for one of them. So they wait only until the loan is
  * due, and then one of them ends it. The borrower just exits and borrows again.
  */
-#include "louver.h"
+#include "writes.h"
 
 #define LOAN_JIFFIES	2
 
@@ -16,6 +16,7 @@ void louver_lend(struct louver_vcpu *lv, gfn_t gfn, u8 rights)
 	struct louver_vm *vm = lv->vm;
 	struct louver_frame *frame;
 
+	lockdep_assert_held(&vm->lock);
 	/* This vCPU has been stopped for another's loan, and will wait before it tries again. */
 	if (vm->borrower && vm->borrower != lv->vcpu)
 		return;
@@ -63,18 +64,21 @@ static void end(struct louver_vm *vm, bool refresh)
 /* Also derives again whatever rests on the frames that may have been written. */
 void louver_end_loan(struct louver_vm *vm)
 {
+	lockdep_assert_held(&vm->lock);
 	end(vm, true);
 }
 
 /* For a caller that is dropping all that rests on the guest's memory. */
 void louver_drop_loan(struct louver_vm *vm)
 {
+	lockdep_assert_held(&vm->lock);
 	end(vm, false);
 }
 
 /* A loan may have begun since the vCPU last looked. Unless it is due, the vCPU goes back to waiting. */
 void louver_respect_loan(struct louver_vm *vm, struct kvm_vcpu *vcpu)
 {
+	lockdep_assert_held(&vm->lock);
 	if (!vm->borrower || vm->borrower == vcpu)
 		return;
 	if (time_before(jiffies, vm->loan_due))

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /* Derives again what rests on the guest's memory, once that has changed. */
-#include "gates.h"
+#include "writes.h"
 
 static bool holds_an_idt(struct louver_vm *vm, gfn_t gfn)
 {
@@ -30,26 +30,13 @@ static void refresh(struct louver_vm *vm, gfn_t gfn, bool same_kernel)
 /* Derives again all that depends on a frame which has been written, or on any frame. */
 void louver_refresh(struct louver_vm *vm, gfn_t gfn)
 {
+	lockdep_assert_held(&vm->lock);
 	refresh(vm, gfn, gfn != LOUVER_ANY_GFN);
 }
 
-/* After a read has failed, or memslots have changed under frames that were read. */
-void louver_read_afresh(struct louver_vcpu *lv)
+/* Derives everything again, for a caller which knows that the guest still runs the same kernel. */
+void louver_refresh_all(struct louver_vm *vm)
 {
-	struct louver_vm *vm = lv->vm;
-	u64 generation;
-
-	guard(mutex)(&vm->lock);
-	generation = kvm_memslots(vm->kvm)->generation;
-	if (!vm->protected || READ_ONCE(vm->slots_read) == generation)
-		return;
-
-	louver_stop_vcpus(vm);
-	/* Only once they are stopped, since the vCPUs test it without the lock. */
-	smp_store_mb(vm->slots_read, generation);
-	louver_request_l1_flush(lv->vcpu);
-	louver_check_room(vm);
+	lockdep_assert_held(&vm->lock);
 	refresh(vm, LOUVER_ANY_GFN, true);
-	if (lv->ran_user)
-		louver_tracker_start(lv);
 }

@@ -7,7 +7,7 @@
  * A step lifts only the restriction that caused the exit. It never gives user
  * mode the kernel view, since the processor speculates past the one instruction.
  */
-#include "louver.h"
+#include "writes.h"
 
 /* Enough for a string instruction to fill a page. A longer one exits, and starts a new step. */
 #define MAX_STEPS	PAGE_SIZE
@@ -44,6 +44,7 @@ void louver_step_descriptor_access(struct louver_vcpu *lv)
 /* Lets ring 0 run a page that a process could run too, for as long as it stays there. Needs vm->lock. */
 void louver_step_user_page(struct louver_vcpu *lv, gfn_t gfn)
 {
+	lockdep_assert_held(&lv->vm->lock);
 	start(lv, LOUVER_EXIT_EXECUTE, MAX_STEPS, PAGE_MASK);
 	if (!louver_mbec) {
 		louver_lend(lv, gfn, LOUVER_LEND_FETCH);
@@ -56,6 +57,7 @@ void louver_step_user_page(struct louver_vcpu *lv, gfn_t gfn)
 /* Lets one instruction, or one event's delivery, write to a read-only frame. Needs vm->lock. */
 void louver_step_store(struct louver_vcpu *lv, gfn_t gfn)
 {
+	lockdep_assert_held(&lv->vm->lock);
 	start(lv, LOUVER_EXIT_WRITE, MAX_STEPS, ULONG_MAX);
 	louver_lend(lv, gfn, LOUVER_LEND_WRITE);
 }
@@ -63,6 +65,7 @@ void louver_step_store(struct louver_vcpu *lv, gfn_t gfn)
 /* Needs vm->lock if the vCPU has borrowed frames. */
 void louver_end_step(struct louver_vcpu *lv)
 {
+	lockdep_assert_held(&lv->vm->lock);
 	if (lv->step.runs_user_pages)
 		lv->window.stale = true;
 	lv->step = (struct louver_step){};

@@ -1,7 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /* Carries out a guest's writes to watched frames and to kernel code, and follows them up. */
-#include "gates.h"
-#include "kvm_emulate.h"
+#include "writes.h"
 
 static bool is_special(struct louver_vm *vm, gfn_t gfn)
 {
@@ -32,6 +31,7 @@ void louver_written(struct kvm_vcpu *vcpu, gfn_t gfn)
 /* Under vm->lock. */
 void louver_take_writes(struct louver_vcpu *lv)
 {
+	lockdep_assert_held(&lv->vm->lock);
 	if (lv->written_count > LOUVER_MAX_WRITTEN) {
 		louver_suspect_all(lv->vm);
 		louver_refresh(lv->vm, LOUVER_ANY_GFN);
@@ -52,33 +52,6 @@ static bool runs_from(struct kvm_vcpu *vcpu, gfn_t gfn)
 }
 
 /*
- * KVM's emulator takes one exit for a store where a step takes three, so it gets the
- * kernel's stores that it does faithfully. Returns whether it did this one, with the
- * exit handler's result in @result.
- */
-static bool try_emulating(struct kvm_vcpu *vcpu, int *result)
-{
-	u64 failures = vcpu->stat.insn_emulation_fail;
-
-	/* It would miss a watchpoint. */
-	if (vcpu->arch.switch_db_regs & KVM_DEBUGREG_BP_ENABLED)
-		return false;
-	if (x86_decode_emulated_instruction(vcpu, 0, NULL, 0) != EMULATION_OK)
-		return false;
-	/* Its repeats could overrun the ring; see emulate.c. */
-	if (vcpu->arch.emulate_ctxt->rep_prefix && vcpu->kvm->dirty_ring_size)
-		return false;
-
-	*result = kvm_emulate_instruction(vcpu, EMULTYPE_NO_DECODE);
-	if (vcpu->stat.insn_emulation_fail == failures)
-		return true;
-	/* It decodes some instructions that it cannot run, such as CMPXCHG16B, and raises #UD. */
-	kvm_clear_exception_queue(vcpu);
-	*result = LOUVER_RESUME;
-	return false;
-}
-
-/*
  * Handles an EPT violation by a write to @gfn. No other vCPU runs between the write and
  * what follows from it. If @is_hidden, the view shows a stand-in there, which no loan lifts.
  */
@@ -86,7 +59,7 @@ int louver_handle_store(struct louver_vcpu *lv, gfn_t gfn, bool is_hidden)
 {
 	const unsigned long translated = EPT_VIOLATION_GVA_IS_VALID | EPT_VIOLATION_GVA_TRANSLATED;
 	struct kvm_vcpu *vcpu = lv->vcpu;
-	bool in_event = to_vmx(vcpu)->idt_vectoring_info & VECTORING_INFO_VALID_MASK;
+	bool in_event = louver_exited_in_event(vcpu);
 	bool by_kernel_code = !in_event && !louver_in_user_mode();
 	struct louver_vm *vm = lv->vm;
 	int r = LOUVER_RESUME;
@@ -108,7 +81,7 @@ int louver_handle_store(struct louver_vcpu *lv, gfn_t gfn, bool is_hidden)
 		kvm_make_request(KVM_REQ_TRIPLE_FAULT, vcpu);
 	} else if (is_hidden) {
 		r = louver_emulate(vcpu);
-	} else if (!by_kernel_code || !try_emulating(vcpu, &r)) {
+	} else if (!by_kernel_code || !louver_try_emulating(vcpu, &r)) {
 		louver_step_store(lv, gfn);
 		return LOUVER_RESUME;
 	}

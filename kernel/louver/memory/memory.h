@@ -1,0 +1,51 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/*
+ * Layer 3: what each of the two views maps. The layers above give the reasons, and this one
+ * turns them into EPT entries.
+ */
+#ifndef LOUVER_MEMORY_H
+#define LOUVER_MEMORY_H
+
+#include "../guest/guest.h"
+
+/* granted.c */
+struct list_head *louver_grants_near(struct louver_vm *vm, gfn_t gfn);
+bool louver_is_granted(struct louver_vm *vm, gfn_t gfn);
+bool louver_is_partly_granted(struct louver_vm *vm, gfn_t gfn);
+int louver_get_code(struct louver_vm *vm, struct louver_code *code);
+void louver_mark_granted(struct louver_vm *vm, gfn_t gfn, unsigned int count,
+			 struct list_head *link);
+void louver_unmark_granted(struct louver_vm *vm, gfn_t gfn, unsigned int count,
+			   struct list_head *link);
+
+/* frames.c */
+struct louver_mapping louver_frame_mapping(struct kvm *kvm, enum louver_view view, gfn_t gfn);
+struct louver_frame *louver_frame_get(struct louver_vm *vm, gfn_t gfn);
+void louver_frame_update(struct louver_vm *vm, struct louver_frame *frame);
+void louver_watch(struct louver_vm *vm, gfn_t gfn);
+void louver_unwatch(struct louver_vm *vm, gfn_t gfn);
+
+/* standins.c */
+struct page *louver_stand_in(struct louver_vm *vm, int slot);
+void louver_reserve_directories(struct louver_vm *vm);
+gpa_t louver_directory_for(struct louver_vm *vm, u64 address);
+void louver_stand_ins_free(struct louver_vm *vm);
+
+/* window.c */
+bool louver_is_zero_page(hpa_t hpa);
+void louver_window_alloc(struct louver_window *window);
+void louver_window_free(struct louver_window *window);
+void louver_window_reset(struct louver_window *window, const u8 *gate_code);
+void *louver_window_page(struct louver_window *window, gpa_t gpa);
+void louver_window_mirror(struct louver_vcpu *lv);
+void louver_window_note_fault(struct louver_vcpu *lv, gpa_t gpa);
+void louver_window_mirror_missed(struct louver_vcpu *lv);
+hpa_t louver_translate(u64 eptp, gpa_t gpa);
+
+/* copy.c */
+void louver_copy_user_half(struct louver_vcpu *lv);
+void louver_user_root(struct louver_vcpu *lv, struct louver_root_registers *root);
+void louver_load_copy(struct louver_vcpu *lv);
+void louver_unload_copy(struct louver_vcpu *lv);
+
+#endif
