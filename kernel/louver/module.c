@@ -20,13 +20,16 @@ static const struct louver_ops ops = {
 	.enable_cell = louver_cell_enable,
 };
 
-/* KVM serves on without us if this fails. */
+/* Called as kvm-intel.ko loads. If the device cannot be made, KVM serves on without it. */
 void louver_init(bool enable_vnmi)
 {
 	int r;
 
 	louver_host_init(enable_vnmi);
-	/* VMs may exist already; none has views before the device does. */
+	/*
+	 * Pairs with the acquires in kvm/hooks.h and kvm/views.c, since VMs may exist already.
+	 * None has Louver's EPTs before the device exists.
+	 */
 	smp_store_release(&louver_ops, &ops);
 	r = louver_device_init();
 	if (r)

@@ -1,8 +1,13 @@
 /* SPDX-License-Identifier: GPL-2.0-only WITH Linux-syscall-note */
 /*
- * The interface of /dev/louver. Opening it needs CAP_SYS_ADMIN. An open file
- * is bound to one VM, and every later ioctl is about that VM. Reserved fields
- * must be zero on input.
+ * The interface of /dev/louver. Opening it needs CAP_SYS_ADMIN. An open file is bound to one
+ * VM, and every later ioctl is about that VM. Reserved fields must be zero on input.
+ *
+ * Louver keeps a guest's processes from reading its kernel by Meltdown. A protected VM has two
+ * EPTs, called views, and the one for user mode does not map the kernel. A crossing between
+ * user mode and the kernel changes view, either by a VM exit (the trap path) or in a gate, a
+ * stub that runs VMFUNC. A plan tells the module where gates can go. A root is a top-level page
+ * table of the guest.
  */
 #ifndef LOUVER_UAPI_H
 #define LOUVER_UAPI_H
@@ -12,7 +17,7 @@
 
 #define LOUVER_API_VERSION 4
 
-/* Protection needs every one of these. */
+/* Bits of louver_info.host. Protection needs every one of the first five. */
 #define LOUVER_HOST_EPT			(1 << 0)
 #define LOUVER_HOST_TDP_MMU		(1 << 1)
 #define LOUVER_HOST_UNRESTRICTED_GUEST	(1 << 2)
@@ -21,14 +26,14 @@
 /* Gates need these too. */
 #define LOUVER_HOST_VMFUNC		(1 << 5)
 #define LOUVER_HOST_EXECUTE_ONLY	(1 << 6)
-/* With this, execute rights need no tracking. */
+/* Mode-based execute control. With it, execute rights need no tracking. */
 #define LOUVER_HOST_MBEC		(1 << 7)
-/* What the processor is open to. */
+/* The flaws that the processor has. */
 #define LOUVER_HOST_MDS			(1 << 8)
 #define LOUVER_HOST_TAA			(1 << 9)
 #define LOUVER_HOST_RFDS		(1 << 10)
 #define LOUVER_HOST_BHI			(1 << 11)
-/* Where, with this microcode, our mitigation has the effect that Intel describes. */
+/* The flaws against which, with this microcode, our mitigation works as Intel describes. */
 #define LOUVER_HOST_STOPS_MDS		(1 << 12)
 #define LOUVER_HOST_STOPS_TAA		(1 << 13)
 #define LOUVER_HOST_STOPS_RFDS		(1 << 14)
@@ -47,26 +52,28 @@ struct louver_bind {
 	__u32 reserved;
 };
 
-/* What a vCPU is doing, as far as it decides whether it can be isolated. */
+/* A vCPU's condition: what it is doing, as far as that decides whether it can be isolated. */
 #define LOUVER_VCPU_SUPPORTED		0
 #define LOUVER_VCPU_OFFLINE		1	/* parked, or in firmware or early boot */
 #define LOUVER_VCPU_NO_PAE		2
 #define LOUVER_VCPU_NESTED		3
-#define LOUVER_VCPU_LOW_KERNEL		4
+#define LOUVER_VCPU_LOW_KERNEL		4	/* the kernel is not wholly in the upper half */
 #define LOUVER_VCPU_UNTRACKED		5	/* the l3 tracker has missed a table */
-#define LOUVER_VCPU_CELL		6
-#define LOUVER_VCPU_NO_ROOM		7	/* a memslot lies on the window */
-#define LOUVER_VCPU_IN_SMM		8	/* for a moment, which tells nothing of its kernel */
+#define LOUVER_VCPU_CELL		6	/* it uses LOUVER_CAP_CELL_VIEWS */
+/* A memslot lies on the addresses of Louver's own pages. */
+#define LOUVER_VCPU_NO_ROOM		7
+#define LOUVER_VCPU_IN_SMM		8	/* for a moment; this tells nothing of its kernel */
 
+/* Trackers: the ways to learn of the guest's kernel page tables; see tracking/trackers.c. */
 #define LOUVER_TRACK_NONE	0
 #define LOUVER_TRACK_REFERENCE	1	/* becomes cr3 for a guest that has none */
 #define LOUVER_TRACK_CR3	2
 #define LOUVER_TRACK_TARGETS	3
 #define LOUVER_TRACK_L3		4	/* with LOUVER_HOST_L3_TRACKER */
 
-/* Work that each crossing does besides, in a gate or on the trap path. */
-#define LOUVER_MITIGATE_VERW	(1 << 0)	/* on the way out */
-#define LOUVER_MITIGATE_BHB	(1 << 1)	/* on the way in, as is the next */
+/* Mitigations for other flaws, which each crossing runs, in a gate or on the trap path. */
+#define LOUVER_MITIGATE_VERW	(1 << 0)	/* on the way to user mode */
+#define LOUVER_MITIGATE_BHB	(1 << 1)	/* on the way into the kernel, as is the next */
 #define LOUVER_MITIGATE_FENCE	(1 << 2)
 #define LOUVER_MITIGATE_ALL	((1 << 3) - 1)
 
@@ -83,8 +90,9 @@ struct louver_protect {
 #define LOUVER_MAX_STEPS	16
 
 /*
- * The addresses of consecutive instructions, as they would run, of which the
- * last is SYSRET, SYSEXIT or IRETQ. The first becomes a jump to the gate.
+ * A path by which the kernel returns to user mode: the addresses of its instructions, in the
+ * order that they run. The last is SYSRET, SYSEXIT or IRETQ. The first becomes a jump to an
+ * exit gate.
  */
 struct louver_exit_path {
 	__u32 count;
@@ -92,6 +100,7 @@ struct louver_exit_path {
 	__u64 steps[LOUVER_MAX_STEPS];
 };
 
+/* Where the guest's kernel is entered and left. All addresses are the guest's virtual ones. */
 struct louver_plan {
 	__u64 base;		/* 2 MiB of unmapped addresses; zero removes the gates */
 	__u64 syscall;		/* zero, for any entry, asks for no gate */
@@ -102,10 +111,10 @@ struct louver_plan {
 	struct louver_exit_path exits[LOUVER_MAX_EXITS];
 };
 
-/* What a plan would give its vCPU. Nothing changes, and the VM need not be protected. */
+/* Which gates a plan would give its vCPU. Nothing changes, and the VM need not be protected. */
 struct louver_trial {
 	struct louver_plan plan;
-	__u32 has_reference;
+	__u32 has_reference;	/* LOUVER_TRACK_REFERENCE would find its table */
 	__u32 syscall_gate;
 	__u32 sysenter_gate;
 	__u32 reserved;
@@ -131,11 +140,11 @@ struct louver_status {
 	__u32 executable_frames;
 	__u32 exit_gates;
 	__u32 mitigations;
-	__u32 standing_by;
+	__u32 standing_by;	/* protection is off until another kernel starts */
 	__u32 kernel_changes;	/* counts signs that another kernel may be starting */
 	__u32 required;		/* no process may run without views */
 	__u32 held;		/* one would have, so no vCPU runs */
-	__u32 ran_process;	/* this kernel has, under protection */
+	__u32 ran_process;	/* this kernel has run a process under protection */
 	__u32 calls;		/* counts the VM's calls for its attendant */
 	__u32 reserved;
 	__u64 since;		/* when protection, standby or a hold last began or ended; or 0 */
@@ -166,13 +175,19 @@ struct louver_vcpu_state {
 	/* Whichever of lstar and sysenter is surest to be the kernel's own, or zero. */
 	__u64 own_entry;
 	__u64 kernel_base;	/* the lowest address that is hidden */
-	/* While the vCPU runs a VM of the guest's, levels and the next four are still the guest's own. */
+	/*
+	 * While the vCPU runs a VM of the guest's, levels and the next four are still the
+	 * guest's own.
+	 */
 	struct louver_root_registers root, user_root;
 	__u64 lstar, sysenter, spec_ctrl;
 	struct louver_range idt, gdt, ldt, tss;
 };
 
-/* What the EPT of user mode holds at a guest-physical page. */
+/*
+ * What the user view holds at a guest-physical page: nothing, RAM, a page of Louver's, or
+ * zeroes.
+ */
 #define LOUVER_PAGE_ABSENT	0
 #define LOUVER_PAGE_GUEST	1
 #define LOUVER_PAGE_OURS	2
@@ -200,21 +215,25 @@ struct louver_read {
 #define LOUVER_MAX_HOLD_MS	30000
 
 /*
- * Keeps every vCPU out of the guest until the time is up, the file is closed,
- * or a hold of zero releases it. The release gives ETIMEDOUT if it came late.
+ * Pauses the guest, so that it can be examined. Keeps every vCPU out of the guest until the
+ * time is up, the file is closed, or a hold of zero releases it. The release gives ETIMEDOUT if
+ * it came late.
  */
 struct louver_hold {
 	__u32 milliseconds;
 	__u32 reserved;
 };
 
-/* Turns protection off until the next such sign. ESTALE if one has come since the status. */
+/*
+ * Standby is for a kernel that has its own KPTI. It turns protection off until the next sign of
+ * another kernel. ESTALE if kernel_changes is no longer the status's, since a sign has come.
+ */
 struct louver_standby {
 	__u32 kernel_changes;
 	__u32 reserved;
 };
 
-/* What an attendant does about a required guest that it could not protect. */
+/* What an attendant (see below) does about a required guest that it could not protect. */
 #define LOUVER_ATTEND_NOTHING	0
 #define LOUVER_ATTEND_ENFORCE	1	/* protection comes on, so its next process is held */
 #define LOUVER_ATTEND_HOLD	2	/* it is held at once */
@@ -278,7 +297,7 @@ struct louver_event {
 	__u32 number;		/* from 0, in each VM */
 };
 
-/* The latest, oldest first. */
+/* A VM's latest events, oldest first. */
 struct louver_events {
 	__u32 count;
 	__u32 reserved;
@@ -291,7 +310,7 @@ struct louver_trap {
 	__u32 reserved;
 };
 
-/* A vCPU's latest exits of ours, oldest first. */
+/* The latest VM exits that Louver caused on a vCPU, oldest first. */
 struct louver_traps {
 	__u32 vcpu;		/* input */
 	__u32 count;
@@ -305,14 +324,14 @@ struct louver_placed {
 };
 
 /*
- * This one is for a VM's owner, through KVM's own ioctls. KVM_CHECK_EXTENSION
- * gives the most views. KVM_ENABLE_CAP on a vCPU takes a base, aligned to
- * 1 GiB, and a number of views. VMFUNC then selects one, and in view N the GiB
- * at the base shows the Nth after it. KVM's emulator and its dirty log see only
- * view 0.
+ * A cell is a VM whose owner uses views to isolate parts of it from each other. This capability
+ * is for that owner, through KVM's own ioctls. KVM_CHECK_EXTENSION gives the most views.
+ * KVM_ENABLE_CAP on a vCPU takes a base, aligned to 1 GiB, and a number of views. VMFUNC then
+ * selects one, and in view N the GiB at the base shows the Nth after it. KVM's emulator and its
+ * dirty log see only view 0.
  *
- * The vCPU starts in view 0. KVM_RUN gives EFAULT for an address from 512 GiB
- * on, or in a page of 1 GiB. Enabling gives EBUSY if it has views of any kind.
+ * The vCPU starts in view 0. KVM_RUN gives EFAULT for an address from 512 GiB on, or in a page
+ * of 1 GiB. Enabling gives EBUSY if the vCPU has views of any kind.
  */
 #define LOUVER_CAP_CELL_VIEWS	0x4c565201
 #define LOUVER_MAX_CELL_VIEWS	128

@@ -1,23 +1,26 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * What a VM and its attendant, the daemon, say to each other.
+ * What a VM and its attendant say to each other. The attendant is the daemon, which polls
+ * /dev/louver for the VM's calls, and answers with LOUVER_ATTEND.
  *
- * The attendant says whether the guest is required. No process of such a guest
- * may run without views, so if one would, the whole guest is held.
+ * The attendant says whether the guest is required, which means that none of its processes may
+ * run unprotected. If one would, the whole guest is held: no vCPU enters it.
  *
- * The VM calls at each new kernel's first process. By then the kernel has patched
- * its text, so that is the moment to plan its gates, or to find its own KPTI.
- * The process waits a little for the answer. Without one it runs in trap mode,
- * so isolation never rests on the attendant.
+ * The VM calls at each new kernel's first process. By then the kernel has patched its text, so
+ * that is the moment to plan its gates (the stubs that spare system calls and interrupts a VM
+ * exit), or to find that it has its own KPTI. The process waits a little for the answer.
+ * Without one it runs in trap mode, where each entry to the kernel and each return exits. So
+ * isolation never rests on the attendant.
  */
 #include "base.h"
 
+/* Whether the VM has a call that no attendant has answered. */
 bool louver_has_called(struct louver_vm *vm)
 {
 	return READ_ONCE(vm->calls) != READ_ONCE(vm->answered);
 }
 
-/* For how many jiffies the vCPUs still wait for the attendant. */
+/* For how many jiffies the vCPUs still wait for the attendant. Zero or less if they need not. */
 long louver_answer_remaining(struct louver_vm *vm)
 {
 	if (!louver_has_called(vm) || !atomic_read(&vm->attendants))
@@ -25,6 +28,7 @@ long louver_answer_remaining(struct louver_vm *vm)
 	return READ_ONCE(vm->answer_due) - jiffies;
 }
 
+/* Calls the attendant, and has the vCPUs wait up to @patience jiffies for its answer. */
 static void call(struct louver_vm *vm, unsigned long patience)
 {
 	WRITE_ONCE(vm->answer_due, jiffies + patience);
@@ -33,7 +37,11 @@ static void call(struct louver_vm *vm, unsigned long patience)
 	wake_up_all(&vm->wakeup);
 }
 
-/* A guest that has migrated in does not wait, since that would add to its downtime. */
+/*
+ * A vCPU is about to run a process. If that is the first of a new kernel, calls the attendant.
+ * A guest that has migrated in does not wait for the answer, since that would add to its
+ * downtime.
+ */
 void louver_note_first_process(struct louver_vm *vm)
 {
 	lockdep_assert_held(&vm->lock);
@@ -45,6 +53,7 @@ void louver_note_first_process(struct louver_vm *vm)
 	vm->first_process_waits = false;
 }
 
+/* Keeps every vCPU out of the guest until louver_release_guest(), and calls the attendant. */
 void louver_hold_guest(struct louver_vm *vm)
 {
 	lockdep_assert_held(&vm->lock);

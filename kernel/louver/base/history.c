@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* What has lately happened to a VM, for its operator. Nothing here bears on isolation. */
+/* A log of what has lately happened to a VM, for its operator. Isolation does not rest on it. */
 #define pr_fmt(fmt) "louver: " fmt
 
 #include "base.h"
@@ -22,6 +22,7 @@ static const char *change_of_state(u32 kind)
 	}
 }
 
+/* Records a LOUVER_EVENT_*. A change of the VM's state goes to the kernel's log too. */
 void louver_note(struct louver_vm *vm, u32 kind)
 {
 	const char *change = change_of_state(kind);
@@ -36,8 +37,9 @@ void louver_note(struct louver_vm *vm, u32 kind)
 
 	vm->since = now;
 	/*
-	 * The log has these even if no daemon runs. A guest cannot flood it: for each that
-	 * it causes, a privileged ioctl or a reset must have undone the last.
+	 * The kernel's log has these even if no daemon runs. A guest cannot flood it: before it
+	 * can cause another such message, a privileged ioctl or a reset must have undone the
+	 * last change.
 	 */
 	if (kind != LOUVER_EVENT_CREATED)
 		pr_info("%s: %s\n", vm->kvm->stats_id, change);

@@ -1,5 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* Lets an ioctl run a job on a vCPU, and hold all vCPUs still. */
+/*
+ * Lets an ioctl run a job on a vCPU, and keeps vCPUs waiting while the VM is held.
+ *
+ * A job is a function that needs a vCPU's registers or VMCS. The thread in KVM_RUN keeps
+ * vcpu->mutex, so the ioctl posts the job and kicks the vCPU, whose own thread runs it. A VM
+ * has one job at a time.
+ */
 #include "base.h"
 
 #define JOB_TIMEOUT (10 * HZ)
@@ -11,7 +17,7 @@ struct louver_job {
 	struct completion done;
 };
 
-/* Whoever takes job_vcpu owns the job: the vCPU, to run it, or its author, to withdraw it. */
+/* Claims the job posted for @vcpu. Only one succeeds: to run the job, or to withdraw it. */
 static bool take_job(struct louver_vm *vm, struct kvm_vcpu *vcpu)
 {
 	return cmpxchg(&vm->job_vcpu, vcpu, NULL) == vcpu;
@@ -28,7 +34,7 @@ static void run_job(struct louver_vm *vm, struct kvm_vcpu *vcpu)
 	complete(&job->done);
 }
 
-/* A vCPU outside KVM_RUN cannot answer, so the caller stands in for its thread. */
+/* A vCPU outside KVM_RUN cannot answer, so the caller loads it and runs the job itself. */
 static void try_running_job_here(struct louver_vm *vm, struct kvm_vcpu *vcpu)
 {
 	if (!mutex_trylock(&vcpu->mutex))
@@ -41,7 +47,11 @@ static void try_running_job_here(struct louver_vm *vm, struct kvm_vcpu *vcpu)
 	mutex_unlock(&vcpu->mutex);
 }
 
-/* Runs @fn with the vCPU loaded, between two instructions, under SRCU. Needs vm->control. */
+/*
+ * Runs @fn on vCPU @index: with the vCPU loaded, between two instructions, under SRCU. Returns
+ * what @fn does, -ENOENT without such a vCPU, or -ETIMEDOUT if the job did not start in time.
+ * The caller holds vm->control.
+ */
 int louver_on_vcpu(struct louver_vm *vm, u32 index, louver_job_fn fn, void *data)
 {
 	struct kvm_vcpu *vcpu = index < KVM_MAX_VCPUS ? kvm_get_vcpu(vm->kvm, index) : NULL;
@@ -82,7 +92,10 @@ static long hold_remaining(struct louver_vm *vm, struct kvm_vcpu *vcpu)
 	return remaining;
 }
 
-/* Runs the vCPU's jobs, for as long as it is held. */
+/*
+ * Runs the job posted for the vCPU, if any. Then waits, running further jobs, for as long as
+ * the vCPU must stay out of the guest. Drops SRCU while it sleeps.
+ */
 void louver_serve(struct louver_vm *vm, struct kvm_vcpu *vcpu)
 	__must_hold(&vcpu->kvm->srcu)
 {
@@ -106,6 +119,7 @@ void louver_serve(struct louver_vm *vm, struct kvm_vcpu *vcpu)
 	}
 }
 
+/* Keeps all vCPUs out of the guest until louver_release(), or until jiffies reaches @until. */
 void louver_hold(struct louver_vm *vm, unsigned long until)
 {
 	scoped_guard(spinlock_irq, &vm->wakeup.lock) {
@@ -116,6 +130,7 @@ void louver_hold(struct louver_vm *vm, unsigned long until)
 	kvm_make_all_cpus_request(vm->kvm, KVM_REQ_LOUVER);
 }
 
+/* Undoes one louver_hold(), even if its time is up. */
 void louver_release(struct louver_vm *vm)
 {
 	scoped_guard(spinlock_irq, &vm->wakeup.lock)

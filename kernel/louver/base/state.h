@@ -2,8 +2,16 @@
 /*
  * The state of a protected VM and of its vCPUs, which all layers share.
  *
- * Lock order: vm->control, vcpu->mutex or kvm->slots_lock, SRCU, vm->lock,
- * kvm->mmu_lock. docs/vm/locking.md has the rules.
+ * A view is one of the VM's two EPTs. The user view hides the guest's kernel, by showing a
+ * nearly empty stand-in for each table that a root (a top-level page table) links in its kernel
+ * half. The stand-ins lead to the vCPU's skeleton: page tables that map only what the processor
+ * needs to leave user mode. The skeleton lies in the window, a range of guest-physical
+ * addresses that is each vCPU's own. Gates are stubs that change view without a VM exit. A
+ * watched frame is write-protected, since something was derived from it. A granted frame is
+ * executable in the kernel view.
+ *
+ * Lock order: vm->control, vcpu->mutex or kvm->slots_lock, SRCU, vm->lock, kvm->mmu_lock.
+ * docs/vm/locking.md has the rules.
  */
 #ifndef LOUVER_STATE_H
 #define LOUVER_STATE_H
@@ -14,46 +22,47 @@
 #include "window.h"
 
 /*
- * For the small allocations that isolation rests on. Each kind is bounded, and
- * the alternative to waiting would be to let user mode see the kernel.
+ * For the small allocations that isolation rests on. They cannot fail: each kind is bounded,
+ * and the alternative to waiting for memory would be to let user mode see the kernel.
  */
 #define LOUVER_GFP		(GFP_KERNEL_ACCOUNT | __GFP_ZERO | __GFP_NOFAIL)
 
 #define LOUVER_NO_GFN		((gfn_t)-2)
-#define LOUVER_MISREAD		U64_MAX
-#define LOUVER_KERNEL_SLOTS	(PTRS_PER_PTE / 2)
+#define LOUVER_MISREAD		U64_MAX	/* in vm->slots_read: a read of guest RAM failed */
+#define LOUVER_KERNEL_SLOTS	(PTRS_PER_PTE / 2)	/* entries in a root's kernel half */
 #define LOUVER_UPPER_HALF	0xffff800000000000UL
 #define LOUVER_ADDRESS_MASK	GENMASK_ULL(51, PAGE_SHIFT)
 #define LOUVER_PDPTES		4
-#define LOUVER_TARGETS		4
+#define LOUVER_TARGETS		4	/* the most roots that a vCPU tracks */
 /* More frames than one instruction, or one batch of the emulator's repeats, can write. */
 #define LOUVER_MAX_WRITTEN	8
 
-/* The rights that a frame can be lent with; see loan.c. */
+/* The rights that a vCPU can borrow to a frame while it is single-stepped; see writes/loan.c. */
 #define LOUVER_LEND_FETCH	BIT(0)
 #define LOUVER_LEND_WRITE	BIT(1)
 
+/* What the fault path needs to know to map a frame. struct louver_frame explains the fields. */
 struct louver_treatment {
 	bool watched;
 	u8 lent;
 	struct page *stand_in, *table_overlay, *text_overlay;
 };
 
-/* A frame that some view does not map as it would its neighbours. */
+/* A guest frame that some view does not map as it would ordinary memory; see memory/frames.c. */
 struct louver_frame {
 	gfn_t gfn;
 
-	/* Reasons to treat it so. Under vm->lock. */
+	/* The reasons to treat the frame specially. Under vm->lock. */
 	unsigned int watches;
 	unsigned int links;		/* from the kernel halves of tracked roots */
-	unsigned int hides;		/* those of them that user mode runs on */
-	u8 lent;
-	struct page *stand_in;		/* while hidden */
-	struct page *table_overlay;
-	struct page *text_overlay;
-	struct hlist_head grants;	/* that have it as their top table, and so watch it */
+	unsigned int hides;		/* those links whose root user mode runs on uncopied */
+	u8 lent;			/* LOUVER_LEND_* rights */
+	struct page *stand_in;		/* what the user view shows while hides is not zero */
+	struct page *table_overlay;	/* a copy of a page directory that also maps the gates */
+	struct page *text_overlay;	/* a copy of kernel text with jumps to the gates */
+	struct hlist_head grants;	/* those that have it as their top table, and so watch it */
 
-	/* What follows from them. Written under mmu_lock too. */
+	/* What follows from the reasons. Written under both vm->lock and mmu_lock. */
 	struct louver_treatment treatment;
 };
 
@@ -63,10 +72,14 @@ struct louver_root {
 	unsigned int levels;
 	/* User mode gets a copy of the root, so its tables need no hiding. */
 	bool copied;
-	/* Its last entry, under which lie any kernel pages that user mode may use. */
+	/*
+	 * Address and U/S bit of its last entry, under which lie any kernel pages open to user
+	 * mode.
+	 */
 	u64 last_entry;
 	/* What the guest last loaded into CR3 for it, or zero. */
 	u64 operand;
+	/* What each kernel-half entry links, or LOUVER_NO_GFN. */
 	gfn_t tables[LOUVER_KERNEL_SLOTS];
 };
 
@@ -85,70 +98,82 @@ struct louver_job;
 struct louver_vm {
 	struct kvm *kvm;
 
-	/* Held for each ioctl, which a worker may finish. Guards job, and keeps protected set. */
+	/*
+	 * Held for each ioctl, which a worker may finish. Guards job. Protection goes off only
+	 * under it.
+	 */
 	struct semaphore control;
 	struct louver_job *job;
-	struct kvm_vcpu *job_vcpu;
-	/* Written under wakeup.lock; vCPUs wait for these and for jobs. */
+	struct kvm_vcpu *job_vcpu;	/* whom the job is for, until it is taken; see remote.c */
+	/* The count and end of LOUVER_HOLD's holds. Written under wakeup.lock. */
 	unsigned int holds;
 	unsigned long held_until;
-	/* Attendants poll on this too. */
+	/* vCPUs wait here for jobs and for the end of a hold. Attendants (attend.c) poll on it. */
 	wait_queue_head_t wakeup;
 	atomic_t attendants;
 
 	/* Guards everything below, the vCPUs' shared fields, and their anchors' lv. */
 	struct mutex lock;
 	bool protected;
-	bool standing_by;
+	bool standing_by;		/* protection is off while this kernel, with KPTI, runs */
 	struct louver_fingerprint fingerprint;	/* of the kernel that standby is for */
-	u32 kernel_changes;
-	u32 mitigations;
+	u32 kernel_changes;		/* counts the signs of another kernel */
+	u32 mitigations;		/* LOUVER_MITIGATE_* */
 
 	/* See attend.c. Waiting vCPUs and polling attendants read these without the lock. */
 	bool required, held;
 	bool ran_process;		/* in this kernel, on any vCPU */
-	bool first_process_waits;
+	bool first_process_waits;	/* for the attendant's answer */
 	u32 calls, answered;
 	unsigned long answer_due;
 
-	/* The one vCPU that may run while frames are lent, or NULL. */
+	/* The one vCPU that may run while frames are lent, or NULL; see writes/loan.c. */
 	struct kvm_vcpu *borrower;
-	unsigned long loan_due;
+	unsigned long loan_due;		/* in jiffies: when another vCPU may end the loan */
 	unsigned int lent_count;
 	gfn_t lent[LOUVER_MAX_WRITTEN];
 
 	/* Changes whenever the vCPUs must rebuild their windows. */
 	unsigned long generation;
-	bool has_room;		/* for the window */
-	/* The generation of the memslots that all below was read from. Anyone may void it. */
+	bool has_room;			/* no memslot lies on the window */
+	/*
+	 * The generation of the memslots that all below was read from. Anyone may set it to
+	 * LOUVER_MISREAD, without the lock, to have everything read again.
+	 */
 	u64 slots_read;
 
-	/* Also readable under mmu_lock. */
+	/*
+	 * The struct louver_frames by gfn, and the granted frames by huge page
+	 * (memory/granted.c). Both may also be read under mmu_lock.
+	 */
 	struct xarray frames;
 	struct xarray granted;
 
-	u32 tracker;
-	struct louver_root reference;
+	u32 tracker;			/* a LOUVER_TRACK_*; see tracking/trackers.c */
+	struct louver_root reference;	/* the root that Linux copies each kernel half from */
 	/* The reference stands for every root, so loads of CR3 need not exit. */
 	bool trusted;
 	/* A root of this kernel has had a table that the reference lacked. */
 	bool disproved;
-	unsigned long next_search;
+	unsigned long next_search;	/* for the reference, in jiffies */
+	/* By slot of the kernel half. They link the window's directories; see memory/standins.c. */
 	struct page *stand_ins[LOUVER_KERNEL_SLOTS];
 	unsigned int directories, hidden_tables;
 
+	/* Which frames the kernel view may run; see tracking/execute.c. */
 	struct list_head grants;
 	unsigned int grant_count, granted_frames;
 	/* Frames of read-only text that have been written, or run by a process. */
 	struct xarray suspects;
 	unsigned int suspect_count;
 
-	struct louver_placement *placement;
+	struct louver_placement *placement;	/* the gates in force, or NULL; see gates/gates.c */
 	/* Gates that had to go, and when to try their plan again. */
 	struct louver_gates *dormant;
 	unsigned long next_revival;
-	unsigned int text_readers;
+	unsigned int text_readers;	/* vCPUs for which patched text is shown unpatched */
 
+	/* A ring, its count, and the time of the last change of state; see history.c. */
 	struct louver_event events[LOUVER_MAX_EVENTS];
 	u64 event_count, since;
 
@@ -164,17 +189,24 @@ struct louver_layout {
 
 #define LOUVER_IDT_PAGES 2
 
-/* Instructions that the processor runs one at a time; see step.c. */
+/*
+ * A step: the processor runs instructions one at a time, with an exit after each. See
+ * writes/step.c.
+ */
 struct louver_step {
-	unsigned int left;		/* zero while there is no step */
+	unsigned int left;		/* instructions; zero while there is no step */
 	int cause;			/* a LOUVER_EXIT_* */
-	bool user;
+	bool user;			/* it began at CPL 3 */
+	/* What is lifted: exits on descriptor-table instructions, and MBEC. */
 	bool reaches_descriptors, runs_user_pages;
 	/* The step ends once RIP differs from this in a bit of the mask. */
 	unsigned long rip, rip_mask;
 };
 
-/* The guest's own values of what the sentry replaces for one run; see sentry.c. */
+/*
+ * The sentry makes each entry to user mode exit, on a vCPU without views. These are the guest's
+ * own values of what it replaces for one run; see run/sentry.c.
+ */
 struct louver_sentry {
 	bool is_posted, hides_sysret, blocks_nmis, had_nmi_window;
 	u32 gdt_limit, ldt_limit, ldt_rights, sysenter_cs, exceptions;
@@ -182,6 +214,7 @@ struct louver_sentry {
 	u64 ldt_base, efer;
 };
 
+/* A vCPU of a protected VM. It has this even while it has no views. */
 struct louver_vcpu {
 	struct kvm_vcpu *vcpu;
 	struct louver_vm *vm;
@@ -189,62 +222,72 @@ struct louver_vcpu {
 	/* Shared: under vm->lock. */
 	struct louver_root *roots[LOUVER_TARGETS];	/* the current one first */
 	bool must_follow;		/* one of them has been loaded or written */
-	unsigned int own_grants;
+	unsigned int own_grants;	/* grants that last only while it keeps its root */
+	/* Watched while the skeleton has a copy of the IDT. */
 	gfn_t idt_frames[LOUVER_IDT_PAGES];
-	/* Written by the vCPU before it counts as stopped. */
+	/* The root in CR3. The vCPU writes this before it counts as stopped. */
 	gfn_t running_root;
 
 	/* The rest is under vcpu->mutex. */
 	bool in_kernel;			/* runs a kernel that views can isolate */
 	bool active;			/* the VMCS has our controls */
-	u32 kernel;			/* vm->kernel_changes, for the next two */
-	bool ran_user;			/* in this kernel */
-	unsigned int boot_updates;	/* calls for the lock until then */
-	unsigned int misreads;		/* entries that one has called off, since the last */
-	bool must_rebuild;
+	u32 kernel;			/* the vm->kernel_changes that the next two belong to */
+	bool ran_user;			/* has run a process of this kernel */
+	unsigned int boot_updates;	/* times that louver_prepare() took the lock before that */
+	unsigned int misreads;		/* entries called off by a failed read, since the last */
+	bool must_rebuild;		/* the skeleton, before the next entry */
 	bool in_guest;			/* between an entry and its exit's handler */
-	unsigned long generation;
+	unsigned long generation;	/* the vm->generation that the window was built for */
 	struct louver_layout layout;
-	u64 kernel_base;
+	u64 kernel_base;		/* the lowest virtual address that is hidden */
 	struct louver_window window;
 	u64 last_entry;			/* of the root that the skeleton's user pages came from */
-	/* Special frames that KVM has written. The count goes on past those that fit. */
+	/*
+	 * Watched or otherwise special frames that KVM has written for the guest, and that are
+	 * yet to be read again. The count goes one past those that fit.
+	 */
 	unsigned int written_count;
 	gfn_t written[LOUVER_MAX_WRITTEN];
 	struct louver_step step;
 	struct louver_sentry sentry;
 
-	u64 followed_cr3;		/* INVALID_GPA while the reference is enough */
-	u64 cr3_operand;
-	unsigned int targets;
-	gfn_t checked_root;
+	/* The root followed; INVALID_GPA if the reference is enough. */
+	u64 followed_cr3;
+	u64 cr3_operand;		/* of the last MOV to CR3 that exited */
+	unsigned int targets;		/* the VMCS's CR3-target count */
+	gfn_t checked_root;		/* the last that was compared with the reference */
 
 	/* The top of the skeleton if user mode runs on a copy of the root, or NULL. */
 	u64 *root_copy;
-	bool on_copy;
+	bool on_copy;			/* this run uses the copy, and own_root has the guest's */
 	struct louver_root_registers own_root;
 
-	struct louver_gates *gates;
+	struct louver_gates *gates;	/* a counted reference, or NULL */
 	bool syscall_gated, sysenter_gated;
-	unsigned int event_gates;
-	/* The gate instruction that was rolled back, and the address it stands for. */
+	unsigned int event_gates;	/* how many vectors have a gate */
+	/*
+	 * After a roll-back out of an exit gate: where the gate can resume, or zero, and the
+	 * guest's instruction that RIP was set to.
+	 */
 	unsigned long gate_rip, origin_rip;
 	/* The exit gate that the last exit found with interrupts on, or at its probe; or -1. */
 	int probed_gate;
-	/* The instruction for which patched text is shown unpatched, or zero. */
+	/* The RIP for which patched text is shown unpatched, or zero. */
 	unsigned long reader_rip;
 
+	/* A ring of the latest exits that Louver caused, for LOUVER_GET_TRAPS. */
 	u64 trap_count;
 	struct louver_trap traps[LOUVER_MAX_TRAPS];
 };
 
-/* On return no vCPU is in the guest, and none enters until vm->lock is dropped. */
+/* Stops the vCPUs: on return none is in the guest, and none enters until vm->lock is dropped. */
 static inline void louver_stop_vcpus(struct louver_vm *vm)
 {
 	lockdep_assert_held(&vm->lock);
 	kvm_make_all_cpus_request(vm->kvm, KVM_REQ_LOUVER);
 }
 
+/* Stops the vCPUs, and has each rebuild its window before it enters the guest again. */
 static inline void louver_rebuild_windows(struct louver_vm *vm)
 {
 	lockdep_assert_held(&vm->lock);

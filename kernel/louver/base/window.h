@@ -1,10 +1,12 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
  * The window is a range of guest-physical addresses in which each vCPU sees pages of its own.
+ * It holds the gates, which switch between the two EPTs (the views), and the skeleton: the page
+ * tables that map what the processor needs to leave user mode.
  *
- * It is the part of the interrupt address range that follows the local APIC's page. A PC
- * keeps that for MSIs, so no DIMM or BAR can take it. Anywhere else a BAR could come
- * unseen, since an emulated one has no memslot.
+ * The window is the part of the interrupt address range that follows the local APIC's page. A
+ * PC keeps that for MSIs, so no DIMM or BAR can take it. Anywhere else a BAR could come unseen,
+ * since an emulated one has no memslot.
  */
 #ifndef LOUVER_WINDOW_H
 #define LOUVER_WINDOW_H
@@ -17,19 +19,22 @@
 
 /* Offsets into the window. It starts with the gates' code, which is execute-only. */
 #define LOUVER_CODE_PAGES	10
-#define LOUVER_OPERANDS		(LOUVER_CODE_PAGES * PAGE_SIZE)
-/* Never mapped. The scratch page follows, so that a stack can run off it. */
+#define LOUVER_OPERANDS		(LOUVER_CODE_PAGES * PAGE_SIZE)	/* a read-only page for VERW */
+/* Never mapped, so any access exits. The scratch page follows, so that a stack can run off it. */
 #define LOUVER_ABSENT		(16 * PAGE_SIZE)
-#define LOUVER_SCRATCH		(17 * PAGE_SIZE)
-#define LOUVER_PRIVATE		(18 * PAGE_SIZE)
+#define LOUVER_SCRATCH		(17 * PAGE_SIZE)	/* struct louver_scratch */
+#define LOUVER_PRIVATE		(18 * PAGE_SIZE)	/* struct louver_private */
 /* The page tables, IDT and TSS of the user view. */
 #define LOUVER_SKELETON		(22 * PAGE_SIZE)
-/* The page directories that the stand-ins link; see standins.c. */
+/* The page directories that the user view's stand-in tables link; see memory/standins.c. */
 #define LOUVER_DIRECTORIES	(63 * PAGE_SIZE)
 
-/* Our page tables are read-only in the EPT, so no flag may be left to set. */
+/*
+ * The skeleton's tables are read-only in the EPT, so the processor must find no flag left to
+ * set.
+ */
 #define LOUVER_TABLE_FLAGS	(_PAGE_PRESENT | _PAGE_RW | _PAGE_USER | _PAGE_ACCESSED)
-/* They are the same under every root, and a change to one flushes the whole view. */
+/* Leaves are global: they are the same under every root, and a change flushes the whole view. */
 #define LOUVER_LEAF_FLAGS	(_PAGE_PRESENT | _PAGE_ACCESSED | _PAGE_DIRTY | _PAGE_GLOBAL)
 
 #define LOUVER_POOL_PAGES	40
@@ -41,17 +46,20 @@ struct louver_tree {
 
 struct louver_window {
 	struct louver_tree trees[LOUVER_VIEWS];
-	u64 *eptp_list;
+	u64 *eptp_list;		/* VMFUNC's list of EPT pointers, by view */
 	void *scratch, *private;
 	/* Pages for the skeleton, taken in order and all returned at once. */
 	void *pool[LOUVER_POOL_PAGES];
 	unsigned int pool_used;
 	/* The trees must be copied from KVM's again, and the TLB flushed. */
 	bool stale;
-	/* If has_missed, only the entries for this address must be. */
+	/* If has_missed, the entries for this one address must be copied again. */
 	bool has_missed;
 	gpa_t missed;
-	/* The guest's kernel has read the gates where they are mapped, as a dump does. */
+	/*
+	 * The guest's kernel has read the gates' code, as a dump does, so its view lets it be
+	 * read.
+	 */
 	bool shows_code;
 };
 

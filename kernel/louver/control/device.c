@@ -1,5 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* /dev/louver. KVM's own ioctls serve only the VM's process; these serve its operator. */
+/*
+ * /dev/louver. KVM's own ioctls serve only the VM's process; these serve its operator.
+ *
+ * An open file is bound to one VM. That VM's ioctls run one at a time, under vm->control. Most
+ * need the VM's address space, and so run on a worker that borrows it.
+ */
 #include <linux/file.h>
 #include <linux/kthread.h>
 #include <linux/memcontrol.h>
@@ -9,11 +14,11 @@
 
 #include "control.h"
 
-/* An open file that has been bound. Its reference to the VM's file keeps the VM. */
+/* An open file's tie to a VM. Its reference to the VM's file keeps the VM alive. */
 struct binding {
 	struct file *vm_file;
 	struct louver_vm *vm;
-	/* Under vm->control, until the last close. */
+	/* This file's LOUVER_HOLD and LOUVER_ATTEND. Under vm->control, until the last close. */
 	bool holding, attending;
 	unsigned long held_until;
 };
@@ -128,7 +133,10 @@ static int dispatch(struct binding *binding, unsigned int command, void *argumen
 	}
 }
 
-/* KVM reaches guest memory through the current address space, which only a kthread can borrow. */
+/*
+ * Whether the ioctl must run on a worker. KVM reaches guest memory through the current address
+ * space, and only a kthread can borrow the VM's.
+ */
 static bool needs_worker(const struct call *call)
 {
 	if (call->command == LOUVER_READ)
@@ -138,7 +146,10 @@ static bool needs_worker(const struct call *call)
 	       call->command != LOUVER_GET_CODE;
 }
 
-/* What a worker allocates is charged to the VM, as it would be on a vCPU's thread. */
+/*
+ * Runs the ioctl in the VM's address space. What it allocates is charged to the VM, as it would
+ * be on a vCPU's thread.
+ */
 static int dispatch_as_vm(struct binding *binding, struct call *call)
 {
 	struct mm_struct *mm = binding->vm->kvm->mm;
@@ -153,7 +164,7 @@ static int dispatch_as_vm(struct binding *binding, struct call *call)
 	return r;
 }
 
-/* Releases vm->control. */
+/* Runs the ioctl, unless the VM or its process is dead. Releases vm->control. */
 static int serve(struct binding *binding, struct call *call, bool in_worker)
 {
 	struct kvm *kvm = binding->vm->kvm;
@@ -178,8 +189,9 @@ static void run_call(struct work_struct *work)
 }
 
 /*
- * Once begun, a call runs to its end, and before any later one. Its caller can
- * be killed all the same, since the VM's owner decides how long its memory takes.
+ * Takes vm->control, and runs the ioctl or hands it to a worker. Once begun, it runs to its
+ * end, and before any later one. Its caller can be killed all the same, since the VM's owner
+ * decides how long a fault on its memory takes.
  */
 static int call_for_vm(struct file *file, struct call *call)
 {

@@ -1,5 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* Reports on a VM. Pages are reported from the EPT that the processor uses, not from our frames. */
+/*
+ * The ioctls that report on a VM, its vCPUs, and what user mode's EPT (the user view) maps.
+ * Pages are reported from the EPT that the processor uses, not from our records of what it
+ * should hold. The window is the guest-physical range of each vCPU's own pages.
+ */
 #include <linux/highmem.h>
 
 #include "control.h"
@@ -48,7 +52,10 @@ static void describe_protection(struct louver_vcpu *lv, struct louver_vcpu_state
 	louver_user_root(lv, &state->user_root);
 }
 
-/* In VMX operation the processor itself keeps SYSENTER's entry the kernel's own. */
+/*
+ * The system-call entry that is surest to be the kernel's own. In VMX operation LSTAR may be a
+ * nested VM's, but the processor itself switches SYSENTER's entry.
+ */
 static u64 own_entry(struct kvm_vcpu *vcpu, const struct louver_own_kernel *kernel)
 {
 	if (kernel->levels == PT32E_ROOT_LEVEL || (louver_is_in_vmx(vcpu) && kernel->sysenter_eip))
@@ -111,13 +118,19 @@ int louver_get_vcpu(struct louver_vm *vm, struct louver_vcpu_state *state)
 	return louver_on_vcpu(vm, state->vcpu, describe_vcpu, state);
 }
 
-/* What the user view holds at @gpa, where the guest's memory is @ram. For that, hold mmu_lock. */
+/*
+ * The LOUVER_PAGE_* kind that the user view holds at @gpa. @ram is the host page of the guest's
+ * memory there, and unless it is INVALID_PAGE the caller holds mmu_lock.
+ */
 static int look_up(struct louver_vcpu *lv, gpa_t gpa, hpa_t ram, void *contents)
 {
 	hpa_t hpa;
 
 	guard(rcu)();
-	/* The copy may name tables of KVM's that have gone since the last entry. */
+	/*
+	 * The vCPU's copy of the EPT may name tables of KVM's that have gone since the last
+	 * entry.
+	 */
 	if (!louver_in_window(gpa))
 		louver_window_mirror(lv);
 
@@ -131,7 +144,10 @@ static int look_up(struct louver_vcpu *lv, gpa_t gpa, hpa_t ram, void *contents)
 	return louver_is_zero_page(hpa) ? LOUVER_PAGE_ZERO : LOUVER_PAGE_OURS;
 }
 
-/* A fault can log the page as dirty, and only KVM_RUN makes user space drain the ring. */
+/*
+ * Maps @gpa, unless the dirty ring is full. A fault can log the page as dirty, and only KVM_RUN
+ * makes user space drain the ring.
+ */
 static int fault_in(struct kvm_vcpu *vcpu, gpa_t gpa)
 {
 	if (kvm_test_request(KVM_REQ_DIRTY_RING_SOFT_FULL, vcpu))
@@ -139,7 +155,10 @@ static int fault_in(struct kvm_vcpu *vcpu, gpa_t gpa)
 	return louver_fault_in(vcpu, gpa, 0);
 }
 
-/* KVM fills the EPT on demand, so an empty entry proves nothing until it has been tried. */
+/*
+ * As look_up(), for guest RAM. KVM fills the EPT on demand, so an empty entry proves nothing
+ * until the page has been faulted in.
+ */
 static int look_up_ram(struct louver_vcpu *lv, gpa_t gpa, void *contents)
 {
 	struct kvm *kvm = lv->vm->kvm;
@@ -180,7 +199,7 @@ static int page_kind(struct kvm_vcpu *vcpu, gpa_t gpa, void *contents)
 	if (!louver_in_window(gpa))
 		return is_ram ? look_up_ram(lv, gpa, contents) : LOUVER_PAGE_ABSENT;
 
-	/* Only this vCPU changes its window. */
+	/* Only this vCPU changes its window, so mmu_lock is not needed. */
 	return look_up(lv, gpa, INVALID_PAGE, contents);
 }
 
@@ -208,7 +227,7 @@ int louver_get_pages(struct louver_vm *vm, struct louver_pages *pages)
 	return louver_on_vcpu(vm, pages->vcpu, describe_pages, pages);
 }
 
-/* Works from any address space. */
+/* Reads a page of guest RAM. Unlike kvm_read_guest(), this works from any address space. */
 static int read_ram(struct kvm *kvm, struct louver_read *read)
 {
 	int index = srcu_read_lock(&kvm->srcu), locked = 1;

@@ -1,5 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* The ioctls that try a plan, and place it. */
+/*
+ * The ioctls that try a plan, and place it. A plan lists the entries and returns of the guest's
+ * kernel that are to have gates, the stubs that change EPT without a VM exit. Callers hold
+ * vm->control.
+ */
 #include "control.h"
 
 static int place_gates(struct kvm_vcpu *vcpu, void *plan)
@@ -16,6 +20,10 @@ static int place_gates(struct kvm_vcpu *vcpu, void *plan)
 	return louver_gates_place(to_louver_vcpu(vcpu), plan);
 }
 
+/*
+ * Serves LOUVER_SET_PLAN. -ENOTCONN if the VM is not protected, -EAGAIN if the plan's vCPU is
+ * not yet.
+ */
 int louver_set_plan(struct louver_vm *vm, struct louver_plan *plan)
 {
 	if (!READ_ONCE(vm->protected))

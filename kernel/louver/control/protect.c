@@ -1,5 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* The life of a protected VM. Each change of state stops the vCPUs, and is whole. */
+/*
+ * The ioctls that turn a VM's protection on and off. Each change of state stops the vCPUs, and
+ * is made in one hold of vm->lock. Callers hold vm->control.
+ */
 #include "control.h"
 
 static bool is_refused(u32 condition)
@@ -19,7 +22,10 @@ static int check_vcpu(struct kvm_vcpu *vcpu, void *data)
 	return is_refused(result->condition) ? -EOPNOTSUPP : 0;
 }
 
-/* A job, so that the root cannot be freed while it is being read. */
+/*
+ * Checks the vCPU again, and gives it its EPTs. This runs as a job on the vCPU (base/remote.c),
+ * so that the guest cannot free the vCPU's root table while it is being read.
+ */
 static int start_vcpu(struct kvm_vcpu *vcpu, void *data)
 {
 	struct louver_protect *result = data;
@@ -45,7 +51,10 @@ static int on_each_vcpu(struct louver_vm *vm, louver_job_fn fn, void *data)
 	return r;
 }
 
-/* Gates that cannot be written again are suspended, so none keeps the old set. */
+/*
+ * Writes the gates again with @mitigations. If that fails they are suspended, so that none
+ * keeps the old set.
+ */
 static void set_mitigations(struct louver_vm *vm, u32 mitigations)
 {
 	if (mitigations == vm->mitigations)
@@ -55,7 +64,7 @@ static void set_mitigations(struct louver_vm *vm, u32 mitigations)
 	louver_gates_refresh(vm, LOUVER_ANY_GFN, true);
 }
 
-/* Returns whether the VM had neither protection nor standby. */
+/* Turns protection on, or changes its settings. Returns whether it was off, and not on standby. */
 static bool start(struct louver_vm *vm, const struct louver_protect *request)
 {
 	int index = srcu_read_lock(&vm->kvm->srcu);
@@ -75,6 +84,7 @@ static bool start(struct louver_vm *vm, const struct louver_protect *request)
 	return was_off;
 }
 
+/* Serves LOUVER_PROTECT. With -EOPNOTSUPP, @request says what cannot be isolated. */
 int louver_protect(struct louver_vm *vm, struct louver_protect *request)
 {
 	bool was_off;
@@ -91,7 +101,7 @@ int louver_protect(struct louver_vm *vm, struct louver_protect *request)
 	/* The guest has run on, so each vCPU is checked again as it joins. */
 	was_off = start(vm, request);
 	r = on_each_vcpu(vm, start_vcpu, request);
-	/* For a required guest, protection that is on is what holds its processes. */
+	/* A guest that requires protection keeps it on, since that is what holds its processes. */
 	if (r && was_off && !READ_ONCE(vm->required))
 		louver_unprotect(vm);
 	return r;
@@ -111,6 +121,10 @@ static void stop(struct louver_vm *vm, u32 event)
 	louver_note(vm, event);
 }
 
+/*
+ * Turns protection off, and also ends a standby, the guest's need for protection, and a hold
+ * for that.
+ */
 void louver_unprotect(struct louver_vm *vm)
 {
 	scoped_guard(srcu, &vm->kvm->srcu) {
@@ -124,6 +138,10 @@ void louver_unprotect(struct louver_vm *vm)
 	louver_discard_views(vm->kvm);
 }
 
+/*
+ * Turns protection off for as long as the guest runs this kernel, which has its own KPTI.
+ * life/succession.c turns it on again.
+ */
 int louver_stand_by(struct louver_vm *vm, const struct louver_standby *request)
 {
 	struct louver_fingerprint fingerprint;
@@ -144,6 +162,7 @@ int louver_stand_by(struct louver_vm *vm, const struct louver_standby *request)
 	return 0;
 }
 
+/* Takes the daemon's answer to the VM's calls; see base/attend.c. */
 int louver_attend(struct louver_vm *vm, const struct louver_attend *request)
 {
 	if (request->required > 1 || request->action > LOUVER_ATTEND_HOLD ||

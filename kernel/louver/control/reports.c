@@ -1,5 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* The ioctls that copy out a VM's recent events, a vCPU's recent traps, and the plan in force. */
+/*
+ * The ioctls that copy out a VM's recent events, the recent exits that Louver caused on a vCPU,
+ * and the plan of the gates in force.
+ */
 #include "control.h"
 
 /* Unrolls a ring that has had @count entries, oldest first. Returns how many it holds. */

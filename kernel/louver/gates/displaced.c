@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * Decodes the few instructions that may move into an exit gate. None of them
- * writes anything but registers and the stack, or depends on its own address
- * in a way that emit.c does not correct.
+ * Decodes the few instructions that may move into an exit gate, the stub that repeats the end
+ * of a return to user mode and changes EPT on the way. None of them writes anything but
+ * registers and the stack, or depends on its own address in a way that emit.c does not correct.
  */
 #include <linux/unaligned.h>
 
@@ -10,12 +10,13 @@
 
 #define ANY_REG		-1
 
+/* An encoding that is accepted. */
 struct form {
 	u8 opcode[3], opcode_length;
 	u8 last_byte_variants;	/* low bits of the opcode that may differ */
 	bool modrm, register_only;
 	s8 reg;			/* the opcode's extension in ModRM */
-	u8 immediate;
+	u8 immediate;		/* its size in bytes */
 	enum louver_insn_kind kind;
 };
 
@@ -80,7 +81,7 @@ static bool matches(const struct form *form, const u8 *opcode)
 				(!form->register_only || modrm >= 0xc0));
 }
 
-/* Steps over ModRM and what it brings. */
+/* Steps over ModRM, SIB and displacement, and notes where a RIP-relative displacement lies. */
 static void read_operand(struct louver_insn *insn)
 {
 	u8 modrm = insn->bytes[insn->length++], mod = modrm >> 6, base = modrm & 7;

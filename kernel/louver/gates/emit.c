@@ -1,9 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * The gates' templates. A plan supplies addresses and never code. Gates run before
- * the guest's own Spectre defences, so they branch only directly, but for the
- * returns of the BHB sequence. unwind.c undoes what these do, so change the
- * two together.
+ * Writes the machine code of the gates: stubs that run in the guest, and switch between its two
+ * EPTs (the views) by VMFUNC. An entry gate switches to the kernel view, and jumps to the
+ * guest's handler. An exit gate repeats the guest's last instructions before a return, switches
+ * to the user view, and returns. Their data lies in the vCPU's scratch and private pages
+ * (gates.h).
+ *
+ * All code comes from the templates here, or from guest instructions that displaced.c accepts;
+ * user space's plan supplies only addresses. Gates run before the guest's own Spectre defences,
+ * so they branch only directly, but for the returns of the BHB sequence. unwind.c undoes what a
+ * gate does, so change the two together.
  */
 #include <linux/unaligned.h>
 
@@ -26,7 +32,7 @@
 #define JMP		"\xe9"
 #define CALL		"\xe8"
 
-/* These are whole. */
+/* Whole instructions. */
 #define LFENCE		"\x0f\xae\xe8"
 #define RET		"\xc3"
 #define ICEBP		"\xf1"
@@ -86,7 +92,7 @@ static void emit_relative(struct emitter *e, const void *opcode, unsigned int le
 }
 
 #define emit_jump(e, target) emit_relative(e, JMP, 1, target)
-/* An instruction whose operand lies at @offset in the window. */
+/* Emits an instruction whose operand lies at @offset from the start of the gates. */
 #define emit_access(e, opcode, offset) \
 	emit_relative(e, opcode, sizeof(opcode) - 1, (e)->gates->address + (offset))
 
@@ -166,7 +172,10 @@ static int emit_bhb_routine(struct louver_gates *gates)
 	return e.error;
 }
 
-/* An event's RSP and flags are in its frame, but a system call's are still live. */
+/*
+ * Calls the BHB sequence, on a stack in the private page. An event's RSP and flags are in its
+ * frame, but a system call's are still live, so they are saved around the call.
+ */
 static void clear_history(struct emitter *e, unsigned int entry)
 {
 	unsigned int start = entry * LOUVER_ENTRY_GATE_SIZE;
@@ -212,6 +221,7 @@ static int emit_entry(struct louver_gates *gates, unsigned int entry)
 	return e.error;
 }
 
+/* Writes an entry gate for each handler of the plan that may have one. */
 int louver_emit_entries(struct louver_gates *gates)
 {
 	int r = gates->mitigations & LOUVER_MITIGATE_BHB ? emit_bhb_routine(gates) : 0;
@@ -222,7 +232,10 @@ int louver_emit_entries(struct louver_gates *gates)
 	return r;
 }
 
-/* VERW's operand may lie in a patched page, where a read would exit. So it gets a copy. */
+/*
+ * Emits VERW with a copy of its operand. The guest's may lie in a patched page, where a read
+ * exits.
+ */
 static void emit_verw(struct emitter *e, u16 selector)
 {
 	unsigned int operand = LOUVER_OPERANDS + e->gates->operands++ * sizeof(selector);
@@ -234,9 +247,11 @@ static void emit_verw(struct emitter *e, u16 selector)
 }
 
 /*
- * With APICv an interrupt comes with no exit, and the rest of the gate could not survive
- * one. So the gate's first use exits here. If interrupts are on, the return loses its gate.
- * Otherwise the probe becomes CLI, which does no harm, since the return sets the flag anew.
+ * Emits the probe, a byte that finds out whether the guest reaches this return with interrupts
+ * on. With APICv an interrupt comes with no exit, and the rest of the gate could not survive
+ * one. So the probe starts as ICEBP, and the gate's first use exits here. If interrupts are on,
+ * the return loses its gate. Otherwise the probe becomes CLI, which does no harm, since the
+ * return sets the flag anew.
  *
  * Before SYSRET it becomes a prefix that means nothing, and costs no instruction. That gate
  * needs no CLI: by then RSP is the process's, so no kernel could take an interrupt there.
@@ -250,7 +265,10 @@ static void emit_probe(struct emitter *e, const struct louver_insn *last)
 	emit(e, exit->probe == LOUVER_UNPROBED ? ICEBP : (const char *)&exit->after_probe, 1);
 }
 
-/* Whatever leaves the path goes back to the guest's own code, and so to the trap path. */
+/*
+ * Repeats one instruction of the guest's path, which goes on at @next. A branch that leaves the
+ * path goes back to the guest's own code, whose return then takes a VM exit.
+ */
 static void emit_displaced(struct emitter *e, struct louver_insn insn, u64 next)
 {
 	u64 following = insn.address + insn.length;
@@ -281,7 +299,7 @@ static void emit_displaced(struct emitter *e, struct louver_insn insn, u64 next)
 	}
 }
 
-/* The guest's own IRETQ does those that a gate cannot. */
+/* Branches to the guest's own IRETQ, at @iret, for the returns that a gate cannot make. */
 static void leave_other_irets(struct emitter *e, u64 iret)
 {
 	emit_literal(e, "\xf6\x44\x24\x08\x03");	/* testb $3, 8(%rsp) */
@@ -302,9 +320,9 @@ static void move_iret_frame(struct emitter *e)
 }
 
 /*
- * In the user view, so nothing of the kernel's is touched afterwards. Any
- * selector clears the buffers, and Linux's data segment does so fastest.
- * VERW changes ZF, which only SYSEXIT does not load anew.
+ * Emits the VERW that clears the processor's buffers. It runs in the user view, so nothing of
+ * the kernel's is touched afterwards. Any selector clears the buffers, and Linux's data segment
+ * does so fastest. VERW changes ZF, which only SYSEXIT does not load anew; hence @keep_flags.
  */
 static void clear_buffers(struct emitter *e, bool keep_flags)
 {

@@ -1,7 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* Decides which of a plan's entry gates one vCPU can use. The other entries trap. */
+/*
+ * Decides which entry gates one vCPU can use. An entry gate switches to the kernel's EPT and
+ * jumps to the handler that user space's plan names, so that must be where the vCPU would have
+ * gone anyway. The other entries to the kernel take a VM exit.
+ */
 #include "gates.h"
 
+/* SYSCALL must lead to the planned address, and turn off interrupts and single-stepping. */
 bool louver_fits_syscall_gate(const struct louver_plan *plan, const struct louver_layout *layout)
 {
 	const u64 masked = X86_EFLAGS_IF | X86_EFLAGS_TF;
@@ -10,7 +15,7 @@ bool louver_fits_syscall_gate(const struct louver_plan *plan, const struct louve
 	       (layout->syscall_mask & masked) == masked;
 }
 
-/* SYSENTER leaves the trap flag alone, but KVM sees each #DB first. */
+/* SYSENTER must lead to the planned address. It leaves TF alone, but KVM sees each #DB first. */
 bool louver_fits_sysenter_gate(const struct louver_plan *plan, const struct louver_layout *layout)
 {
 	return plan->sysenter && plan->sysenter == layout->sysenter_eip;
@@ -23,7 +28,10 @@ bool louver_share_page(struct louver_range a, struct louver_range b)
 	return first_a < first_b + louver_pages_in(b) && first_b < first_a + louver_pages_in(a);
 }
 
-/* The skeleton's copies of the IDT and TSS need whole pages to themselves. */
+/*
+ * Whether any interrupt or exception can have a gate. For that, user mode gets copies of the
+ * IDT and TSS (skeleton.c), which need whole pages to themselves.
+ */
 bool louver_fits_event_gates(const struct louver_layout *layout)
 {
 	struct louver_range idt = louver_used_idt(layout), tss = louver_tss_header(layout);
@@ -34,7 +42,11 @@ bool louver_fits_event_gates(const struct louver_layout *layout)
 	       !louver_share_page(tss, layout->gdt);
 }
 
-/* A gate runs on the ring-0 stack with interrupts off, and knows what was pushed. */
+/*
+ * Whether the guest's IDT entry @real suits a gate, which runs on the ring-0 stack with
+ * interrupts off, and must know what was pushed. INT n pushes no error code, so a vector that
+ * has one must be closed to user mode.
+ */
 bool louver_fits_event_gate(const struct louver_plan *plan, unsigned int vector,
 			    const gate_desc *real)
 {
@@ -44,6 +56,7 @@ bool louver_fits_event_gate(const struct louver_plan *plan, unsigned int vector,
 	       !(real->bits.dpl && louver_pushes_error_code(vector));
 }
 
+/* Fills in which entry gates the plan in @trial would give the vCPU. */
 void louver_report_fit(struct kvm_vcpu *vcpu, struct louver_trial *trial)
 {
 	gate_desc *idt __free(kfree) = kmalloc(PAGE_SIZE, LOUVER_GFP);

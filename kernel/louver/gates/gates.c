@@ -1,14 +1,24 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * Checks a plan against the guest's memory, and lays it over the kernel view:
- * one page directory that also maps the gates, and the text pages that jump to
- * them. RAM stays as it is, and is read with the vCPUs stopped.
+ * Places, checks and removes a VM's gates: the stubs that change between its two EPTs (the
+ * views) without a VM exit. A plan, from user space, gives the addresses of the kernel's
+ * entries and returns.
+ *
+ * The plan is checked against the guest's memory, and laid over the kernel view as overlays:
+ * copies of one page directory, which also maps the gates, and of the text pages that jump to
+ * them. RAM stays as it is, and is read with the vCPUs stopped. Each frame that was read is
+ * then watched, and a write to it has the plan checked again. Gates that no longer fit become
+ * dormant: their plan is kept, to be tried later. Without gates the guest is in trap mode,
+ * where each entry and return exits.
  */
 #include <linux/vmalloc.h>
 
 #include "gates.h"
 
-/* A guest without gates is only slower, and it can make us try again and again. */
+/*
+ * These allocations may fail: a guest without gates is only slower, and it can make us retry at
+ * will.
+ */
 #define GATES_GFP	(GFP_KERNEL_ACCOUNT | __GFP_NOWARN)
 
 #define MAX_WATCHED		64
@@ -19,6 +29,7 @@ struct overlay {
 	struct page *page;
 };
 
+/* A plan as it is laid over the guest's memory. */
 struct louver_placement {
 	struct louver_gates *gates;
 	/* The table, under every root, through which the gates and the text are mapped. */
@@ -28,7 +39,7 @@ struct louver_placement {
 	struct overlay text[LOUVER_MAX_EXITS];
 	/* Every frame that the gates were derived from. */
 	gfn_t watched[MAX_WATCHED];
-	struct louver_insn path[LOUVER_MAX_STEPS];
+	struct louver_insn path[LOUVER_MAX_STEPS];	/* room to decode one return's path */
 };
 
 static void free_gates(struct kref *references)
@@ -94,7 +105,10 @@ static bool depend_on_tables(struct louver_placement *p, const struct louver_wal
 	       depend_on(p, walk->tables[PG_LEVEL_4K]);
 }
 
-/* The frame of a supervisor page beside the gates, or LOUVER_NO_GFN. */
+/*
+ * The frame of the supervisor page at @address, which must lie under p->top, or LOUVER_NO_GFN.
+ * Adds it and its tables to the frames to watch.
+ */
 static gfn_t find_frame(struct kvm *kvm, struct louver_placement *p, u64 address)
 {
 	struct louver_walk walk;
@@ -106,7 +120,7 @@ static gfn_t find_frame(struct kvm *kvm, struct louver_placement *p, u64 address
 	return walk.gfn;
 }
 
-/* Returns how many of the bytes are mapped. */
+/* Reads kernel memory through find_frame(), and returns how many of the bytes are mapped. */
 static unsigned int read_bytes(struct kvm *kvm, struct louver_placement *p, u64 address,
 			       void *data, unsigned int size)
 {
@@ -146,7 +160,11 @@ static int copy_frame(struct kvm *kvm, gfn_t gfn, struct overlay *overlay)
 	return louver_read_frame(kvm, gfn, page_address(overlay->page), 0, PAGE_SIZE) ? 0 : -EFAULT;
 }
 
-/* A leaf, not a table: a guest that walks its own tables cannot follow one into the window. */
+/*
+ * Copies the page directory of plan.base, and maps the gates in the copy. The entry is a huge
+ * page, not a table: a guest that walks its own tables could not follow one into Louver's
+ * pages.
+ */
 static int map_gates(struct louver_vm *vm, struct louver_placement *p)
 {
 	u64 base = p->gates->plan.base, *entry;
@@ -168,6 +186,7 @@ static int map_gates(struct louver_vm *vm, struct louver_placement *p)
 	return 0;
 }
 
+/* Writes @jump over the instruction @site, in the overlay of its page. */
 static int patch_text(struct kvm *kvm, struct louver_placement *p, const struct louver_insn *site,
 		      const u8 *jump)
 {
@@ -217,7 +236,7 @@ static int build_exit(struct kvm *kvm, struct louver_placement *p, int index)
 	return r;
 }
 
-/* What the probe of the same return showed in the @earlier gates, if there are any. */
+/* What the probe of the same return showed in the @earlier gates, if any; see emit_probe(). */
 static enum louver_probe earlier_probe(const struct louver_gates *earlier,
 				       const struct louver_exit_path *exit)
 {
@@ -227,7 +246,10 @@ static enum louver_probe earlier_probe(const struct louver_gates *earlier,
 	return LOUVER_UNPROBED;
 }
 
-/* If @lenient, a return that no longer fits is left to trap. Its text stays watched. */
+/*
+ * Fills @p with the gates and overlays of @plan, without showing them. If @lenient, a return
+ * that no longer fits is left to trap. Its text stays watched.
+ */
 static int build(struct louver_vm *vm, struct louver_placement *p, const struct louver_plan *plan,
 		 const struct louver_gates *earlier, bool lenient)
 {
@@ -274,6 +296,7 @@ static void show_overlays(struct louver_vm *vm, struct louver_placement *p, bool
 	}
 }
 
+/* Takes the overlays and watches away, and has each vCPU drop the gates before its next entry. */
 static void lift(struct louver_vm *vm)
 {
 	struct louver_placement *p = vm->placement;
@@ -283,7 +306,7 @@ static void lift(struct louver_vm *vm)
 	if (!p)
 		return;
 	louver_rebuild_windows(vm);
-	/* A halted vCPU would keep its watch until it woke. */
+	/* A halted vCPU would keep its watch on the IDT until it woke. */
 	kvm_for_each_vcpu(index, vcpu, vm->kvm)
 		if (to_louver_vcpu(vcpu))
 			louver_unwatch_idt(to_louver_vcpu(vcpu));
@@ -303,6 +326,7 @@ static void set_dormant(struct louver_vm *vm, struct louver_gates *gates)
 	WRITE_ONCE(vm->next_revival, jiffies);
 }
 
+/* Removes the gates for good: no dormant plan is kept. */
 void louver_gates_remove(struct louver_vm *vm)
 {
 	lockdep_assert_held(&vm->lock);
@@ -312,7 +336,7 @@ void louver_gates_remove(struct louver_vm *vm)
 	lift(vm);
 }
 
-/* Falls back on trap mode until the plan fits again. */
+/* Removes the gates but keeps their plan, and so falls back on trap mode until it fits again. */
 void louver_gates_suspend(struct louver_vm *vm)
 {
 	lockdep_assert_held(&vm->lock);
@@ -323,7 +347,7 @@ void louver_gates_suspend(struct louver_vm *vm)
 	lift(vm);
 }
 
-/* Either the whole plan replaces the gates, or nothing changes. */
+/* Either the whole plan replaces the gates, or nothing changes. The vCPUs are stopped. */
 static int place(struct louver_vm *vm, gfn_t top, const struct louver_plan *plan, bool lenient)
 {
 	struct louver_placement *p = kzalloc(sizeof(*p), GATES_GFP);
@@ -348,7 +372,7 @@ static int place(struct louver_vm *vm, gfn_t top, const struct louver_plan *plan
 	return 0;
 }
 
-/* The table that the vCPU's root links for the gates, if it can have any. */
+/* The table that the vCPU's root links for plan->base, or LOUVER_NO_GFN if it can have no gates. */
 static gfn_t top_table(struct kvm_vcpu *vcpu, const struct louver_plan *plan)
 {
 	struct louver_walk walk;
@@ -359,6 +383,7 @@ static gfn_t top_table(struct kvm_vcpu *vcpu, const struct louver_plan *plan)
 	return walk.tables[PG_LEVEL_1G];
 }
 
+/* Builds the gates of @plan and drops them, to return the error that placing them would give. */
 int louver_gates_try(struct kvm_vcpu *vcpu, const struct louver_plan *plan)
 {
 	struct louver_placement *p = kzalloc(sizeof(*p), GATES_GFP);
@@ -372,6 +397,7 @@ int louver_gates_try(struct kvm_vcpu *vcpu, const struct louver_plan *plan)
 	return r;
 }
 
+/* Stops the vCPUs, and replaces the gates by those of @plan, as this vCPU's root maps it. */
 int louver_gates_place(struct louver_vcpu *lv, const struct louver_plan *plan)
 {
 	int r;
@@ -384,7 +410,10 @@ int louver_gates_place(struct louver_vcpu *lv, const struct louver_plan *plan)
 	return r;
 }
 
-/* The same kernel may be back from sleep, or have booted again at the same address. */
+/*
+ * Tries the dormant plan again, if LSTAR is as planned. The same kernel may be back from sleep,
+ * or have booted again at the same address.
+ */
 void louver_gates_revive(struct louver_vcpu *lv)
 {
 	const struct louver_plan *plan = &lv->vm->dormant->plan;
@@ -395,7 +424,11 @@ void louver_gates_revive(struct louver_vcpu *lv)
 		louver_gates_place(lv, plan);
 }
 
-/* The plan is checked afresh after each write. */
+/*
+ * Builds the gates again if they rest on @gfn, which has been written, or for LOUVER_ANY_GFN.
+ * If the plan no longer fits, suspends them. With @same_kernel, a return that no longer fits
+ * loses only its own gate. The vCPUs are stopped.
+ */
 void louver_gates_refresh(struct louver_vm *vm, gfn_t gfn, bool same_kernel)
 {
 	struct louver_placement *p = vm->placement;
@@ -406,7 +439,11 @@ void louver_gates_refresh(struct louver_vm *vm, gfn_t gfn, bool same_kernel)
 		louver_gates_suspend(vm);
 }
 
-/* The vCPU has exited in its exit gate @index: at the probe, or with interrupts on. */
+/*
+ * Acts on a VM exit in exit gate @index, at its probe (see emit_probe()) or with interrupts on.
+ * With interrupts on, the return loses its gate. Otherwise the probe is replaced, and exits no
+ * more.
+ */
 void louver_gates_probed(struct louver_vcpu *lv, int index, bool interrupts_on)
 {
 	struct louver_exit_gate *exit = &lv->gates->exits[index];
@@ -429,8 +466,9 @@ void louver_gates_probed(struct louver_vcpu *lv, int index, bool interrupts_on)
 }
 
 /*
- * While any vCPU is reading patched text, all see the guest's own. That is
- * always safe, since an unpatched return takes the trap path.
+ * Notes that the vCPU's instruction at @rip needs the unpatched text, or with zero that it no
+ * longer does. While any vCPU does, all see the guest's own text. That is always safe, since an
+ * unpatched return takes a VM exit.
  */
 void louver_set_text_reader(struct louver_vcpu *lv, unsigned long rip)
 {

@@ -1,5 +1,12 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
-/* Layer 5, gates: their code, their data, and what is needed to leave one half-way. */
+/*
+ * Layer 5: gates, their data, and what is needed to leave one half-way.
+ *
+ * A gate is a stub that runs in the guest, and switches between its two EPTs (the views) by
+ * VMFUNC, which spares a VM exit. An entry gate leads from user mode to a handler of the
+ * kernel, and an exit gate back. A plan, from user space, says where the kernel's handlers and
+ * returns are.
+ */
 #ifndef LOUVER_GATES_H
 #define LOUVER_GATES_H
 
@@ -7,55 +14,63 @@
 
 #include "../tracking/tracking.h"
 
-/* Entries are numbered by vector, and these follow. */
+/* Entry gates are numbered by vector, and those of the system calls follow. */
 #define LOUVER_SYSCALL		LOUVER_VECTORS
 #define LOUVER_SYSENTER		(LOUVER_VECTORS + 1)
 #define LOUVER_ENTRIES		(LOUVER_VECTORS + 2)
 
-/* The code holds the entry gates in that order, the exit gates, and a subroutine. */
+/* The code holds the entry gates in that order, the exit gates, and the BHB subroutine. */
 #define LOUVER_ENTRY_GATE_SIZE	128
 #define LOUVER_EXIT_GATES	(LOUVER_ENTRIES * LOUVER_ENTRY_GATE_SIZE)
 #define LOUVER_EXIT_GATE_SIZE	384
 #define LOUVER_BHB_ROUTINE	(LOUVER_EXIT_GATES + LOUVER_MAX_EXITS * LOUVER_EXIT_GATE_SIZE)
 
-/* An entry gate has saved RAX and RCX once it is this far. */
+/* An entry gate has saved RAX and RCX once it is this many bytes in. */
 #define LOUVER_ENTRY_SAVED	14
-/* The same for the others that a system call's gate saves, if it calls the subroutine. */
+/* The same for RSP and the flags, which a system call's gate saves if it calls the subroutine. */
 #define LOUVER_ENTRY_SAVED_RSP	34
 #define LOUVER_ENTRY_SAVED_FLAGS 42
 #define LOUVER_JUMP_SIZE	5
 #define LOUVER_MAX_INSN		15
 
+/* What the processor pushes for an interrupt or exception. */
 struct louver_frame_words {
 	u64 error_code, rip, cs, rflags, rsp, ss;
 };
 
-/* Each vCPU's page in both views. It holds only what user mode is about to have, or had. */
+/*
+ * The gates' data that both views map, a page for each vCPU. Meltdown can read it, so it holds
+ * only what user mode is about to have, or had.
+ */
 struct louver_scratch {
 	/* First, so that a fault in IRETQ runs off the page, and exits. */
 	u64 iret_frame[5];
 	u64 rax, rcx;
 	u8 entry_stack[PAGE_SIZE - 7 * sizeof(u64) - sizeof(struct louver_frame_words)];
-	struct louver_frame_words event;
+	struct louver_frame_words event;	/* user mode's TSS has RSP0 just above this */
 };
 
 static_assert(sizeof(struct louver_scratch) == PAGE_SIZE);
 
-/* Each vCPU's page in the kernel view alone. */
+/* The gates' data that only the kernel view maps, a page for each vCPU. */
 struct louver_private {
-	u64 tss;
-	u64 rsp;
+	u64 tss;			/* the address of the guest's real TSS */
+	u64 rsp;			/* the guest's RSP, while a gate uses another stack */
 	/* The stack on which an entry gate calls the subroutine. */
 	u64 nested_calls[6];
-	u64 caller;
+	u64 caller;			/* the return address into that gate */
 	u64 rflags;
 };
 
 /* What to undo at one instruction of an exit gate. */
 struct louver_unwind {
-	u64 origin;		/* the guest's own instruction to resume at */
-	u16 offset;		/* into the code */
-	u16 resume;		/* where the gate has the same state as origin, or zero */
+	u64 origin;			/* the guest's own instruction to resume at */
+	u16 offset;			/* into the code */
+	u16 resume;			/* where the gate has the same state as origin, or zero */
+	/*
+	 * What to restore: RAX and RCX from the scratch page, RSP from the private one, ZF from
+	 * AH.
+	 */
 	bool registers_saved;
 	bool stack_saved;
 	bool flags_in_ah;
@@ -67,23 +82,27 @@ struct louver_unwind {
 enum louver_probe { LOUVER_UNPROBED, LOUVER_INTERRUPTS_OFF, LOUVER_INTERRUPTS_ON };
 
 struct louver_exit_gate {
-	bool placed;
+	bool placed;			/* the guest's text has a jump to it */
 	enum louver_probe probe;
 	/* Where the probe lies in the code, and the byte that takes its place. */
 	u16 probe_offset;
 	u8 after_probe;
-	unsigned int count;
+	unsigned int count;		/* of unwinds, one for each instruction */
 	struct louver_unwind unwinds[LOUVER_MAX_UNWINDS];
 };
 
-/* Immutable but for the probes. A vCPU holds a reference for as long as it could be inside one. */
+/*
+ * The code of one plan's gates. Immutable but for the probes. A vCPU holds a reference for as
+ * long as it could be inside a gate.
+ */
 struct louver_gates {
 	struct kref references;
 	u8 *code;
-	/* Of the window, in the huge page at plan.base. */
+	/* The code's virtual address in the guest, within the huge page at plan.base. */
 	u64 address;
 	struct louver_plan plan;
 	u32 mitigations;
+	/* How many exit gates are placed, and how many operands of VERW have been copied. */
 	unsigned int placed_exits, operands;
 	struct louver_exit_gate exits[LOUVER_MAX_EXITS];
 };
@@ -100,17 +119,17 @@ enum louver_insn_kind {
 	LOUVER_INSN_IRET,
 };
 
-/* An instruction of the guest that a gate may stand in for. */
+/* A decoded instruction of the guest, which an exit gate may repeat. */
 struct louver_insn {
 	u64 address;
 	u8 bytes[LOUVER_MAX_INSN];
 	u8 length;
 	enum louver_insn_kind kind;
-	/* Of a jump, a branch or a RIP-relative operand. */
+	/* The address that a jump, a branch or a RIP-relative operand names. */
 	u64 target;
 	/* Where the displacement of a RIP-relative operand lies, or zero. */
 	u8 displacement;
-	u8 condition;
+	u8 condition;			/* of a branch */
 	/* VERW's operand. */
 	u16 selector;
 };
@@ -132,11 +151,13 @@ static inline unsigned int louver_pages_in(struct louver_range range)
 	return range.size ? DIV_ROUND_UP(offset_in_page(range.base) + range.size, PAGE_SIZE) : 0;
 }
 
+/* The part of the IDT that 256 vectors can reach. */
 static inline struct louver_range louver_used_idt(const struct louver_layout *layout)
 {
 	return (struct louver_range){ layout->idt.base, min_t(u64, layout->idt.size, PAGE_SIZE) };
 }
 
+/* The TSS without its I/O bitmap. */
 static inline struct louver_range louver_tss_header(const struct louver_layout *layout)
 {
 	return (struct louver_range){
@@ -144,21 +165,23 @@ static inline struct louver_range louver_tss_header(const struct louver_layout *
 	};
 }
 
+/* Whether it is time to try a suspended plan again. That is done only from user mode. */
 static inline bool louver_revival_is_due(struct louver_vcpu *lv)
 {
 	return READ_ONCE(lv->vm->dormant) && vmx_get_cpl(lv->vcpu) == 3 &&
 	       time_after_eq(jiffies, READ_ONCE(lv->vm->next_revival));
 }
 
+/* Right only for the vectors that louver_may_gate() allows. */
 static inline bool louver_pushes_error_code(unsigned int vector)
 {
 	return vector >= TS_VECTOR && vector <= PF_VECTOR;
 }
 
 /*
- * KVM sees #DB, NMI, #AC and #MC first anyway. #GP may stand for an I/O
- * instruction that the real TSS permits. Of the others below 32, interrupts
- * can share the vector, and push no error code.
+ * Whether @vector may have an entry gate. KVM sees #DB, NMI, #AC and #MC first anyway. #GP may
+ * stand for an I/O instruction that the real TSS permits. #DF has none either. Of the vectors
+ * from 20 to 31, interrupts can share one with an exception, and push no error code.
  */
 static inline bool louver_may_gate(unsigned int vector)
 {

@@ -1,17 +1,21 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * The kernel half as one vCPU sees it in the user view: only what the
- * processor needs in order to leave user mode.
+ * Builds a vCPU's skeleton: the page tables of the kernel half as it sees them in the user
+ * view, the EPT of user mode. They map only what the processor needs in order to leave user
+ * mode, and the few pages that the kernel opens to processes. They lie in the window, the
+ * guest-physical range that is each vCPU's own.
  *
- * An entry point without a gate is mapped to an absent frame, so that using it
- * exits. The GDT and LDT are the guest's own, since they change all the time.
+ * An entry to the kernel either has a gate, a stub that switches to the kernel's EPT, or is
+ * mapped to an absent frame, so that using it exits. For gates, the IDT and TSS are replaced by
+ * copies that lead to them. The GDT and LDT are the guest's own, since they change all the
+ * time.
  */
 #include "gates.h"
 
 #define MAX_DESCRIPTOR_PAGES	17
-/* With a whole I/O bitmap. */
+/* The size of a TSS with a whole I/O bitmap. */
 #define MAX_TSS			(3ULL * PAGE_SIZE)
-#define TRAP_IST		1
+#define TRAP_IST		1	/* the IST stack of vectors without a gate */
 
 /* Linux's fixmap, where vsyscall, vvar and pvclock pages are open to user mode. */
 #define FIXMAP_SIZE		SZ_16M
@@ -26,7 +30,7 @@ static void *new_page(struct builder *b, gpa_t *gpa)
 {
 	void *page = louver_window_page(&b->lv->window, b->next);
 
-	/* So the pool runs out before the skeleton's addresses do. */
+	/* The pool must run out before the skeleton's addresses do. */
 	BUILD_BUG_ON(LOUVER_SKELETON + LOUVER_POOL_PAGES * PAGE_SIZE >= LOUVER_DIRECTORIES);
 
 	*gpa = b->next;
@@ -69,8 +73,9 @@ static u64 *directory_entry(struct builder *b, u64 address)
 }
 
 /*
- * The first mapping of a page stands. The pool has room for all of them unless
- * the guest scatters its tables on purpose, which harms only itself.
+ * Maps @address, unless it is mapped already: the first mapping of a page stands. The pool has
+ * room for all mappings unless the guest scatters its tables on purpose, which harms only
+ * itself.
  */
 static void map_page(struct builder *b, u64 address, u64 leaf)
 {
@@ -89,14 +94,14 @@ static void map_absent(struct builder *b, struct louver_range range)
 		map_page(b, range.base + i * PAGE_SIZE, LOUVER_WINDOW + LOUVER_ABSENT);
 }
 
-/* Page by page: the huge page that maps them for the kernel also holds the APIC. */
+/* Maps the gates page by page: the huge page that maps them for the kernel also holds the APIC. */
 static void map_gates(struct builder *b)
 {
 	for (unsigned long offset = 0; offset <= LOUVER_SCRATCH; offset += PAGE_SIZE)
 		map_page(b, b->lv->gates->address + offset, (LOUVER_WINDOW + offset) | _PAGE_RW);
 }
 
-/* Fresh pages at the addresses of @range, empty but for @data. */
+/* Maps fresh pages at the addresses of @range, empty but for @data. */
 static void map_copy(struct builder *b, struct louver_range range, const void *data)
 {
 	while (range.size) {
@@ -133,7 +138,10 @@ static void map_descriptors(struct builder *b, struct louver_range range)
 	}
 }
 
-/* The kernel may be on a root of its own, which keeps those pages from user mode. */
+/*
+ * Walks @address as a process's root maps it, by Linux's reference root if that is trusted. The
+ * kernel may be on a root of its own, which keeps the fixmap's pages from user mode.
+ */
 static bool walk_as_process(struct louver_vcpu *lv, u64 address, struct louver_walk *walk)
 {
 	struct louver_vm *vm = lv->vm;
@@ -159,6 +167,7 @@ static void map_user_pages_in(struct builder *b, u64 start, u64 *entries)
 	}
 }
 
+/* Maps the pages of the last 16 MiB that the guest opens to user mode. */
 static void map_user_pages(struct builder *b, void *buffer)
 {
 	u64 end = b->lv->layout.levels == PT32E_ROOT_LEVEL ? SZ_4G : 0;
@@ -168,6 +177,7 @@ static void map_user_pages(struct builder *b, void *buffer)
 		map_user_pages_in(b, start, buffer);
 }
 
+/* Ends the write protection of the IDT that the vCPU's skeleton was copied from. */
 void louver_unwatch_idt(struct louver_vcpu *lv)
 {
 	lockdep_assert_held(&lv->vm->lock);
@@ -177,7 +187,7 @@ void louver_unwatch_idt(struct louver_vcpu *lv)
 	}
 }
 
-/* Watches the first @pages of the IDT, and no others. */
+/* Watches the first @pages of the IDT for writes, and no others. */
 static void watch_idt(struct builder *b, unsigned int pages)
 {
 	gfn_t frames[LOUVER_IDT_PAGES];
@@ -195,7 +205,10 @@ static void watch_idt(struct builder *b, unsigned int pages)
 	memcpy(b->lv->idt_frames, frames, sizeof(frames));
 }
 
-/* Keeps each entry's checks, but no address of the guest's. The ungated get an absent stack. */
+/*
+ * Points a copy of the IDT at the gates. It keeps each entry's checks, but no address of the
+ * guest's. A vector without a gate gets an absent stack, so that its delivery exits.
+ */
 static void redirect_idt(struct louver_vcpu *lv, gate_desc *idt, unsigned int vectors)
 {
 	const struct louver_plan *plan = &lv->gates->plan;
@@ -233,6 +246,10 @@ static void map_event_gates(struct builder *b, struct louver_range idt, struct l
 	((struct louver_private *)b->lv->window.private)->tss = tss.base;
 }
 
+/*
+ * Builds the vCPU's window anew, from lv->layout and lv->gates. The order matters, since the
+ * first mapping of a page stands.
+ */
 void louver_skeleton_build(struct louver_vcpu *lv)
 {
 	const struct louver_plan *plan = lv->gates ? &lv->gates->plan : NULL;
@@ -244,7 +261,7 @@ void louver_skeleton_build(struct louver_vcpu *lv)
 
 	lockdep_assert_held(&lv->vm->lock);
 	louver_window_reset(&lv->window, lv->gates ? lv->gates->code : NULL);
-	/* The copy comes first, where louver_user_root() expects it. */
+	/* A copy of the root takes the first page, where louver_user_root() expects it. */
 	lv->root_copy = lv->roots[0]->copied ? new_page(&b, &gpa) : NULL;
 	lv->event_gates = 0;
 	lv->syscall_gated = plan && louver_fits_syscall_gate(plan, layout);
@@ -257,7 +274,10 @@ void louver_skeleton_build(struct louver_vcpu *lv)
 	else
 		watch_idt(&b, 0);
 
-	/* An event needs both the IDT and the TSS, so one of them may come along with the GDT. */
+	/*
+	 * The delivery of an event needs both the IDT and the TSS. So it still exits if the
+	 * GDT's pages show one of them, but they must not show both.
+	 */
 	if (!louver_share_page(layout->gdt, idt) || !louver_share_page(layout->gdt, tss))
 		map_descriptors(&b, layout->gdt);
 	map_absent(&b, idt);

@@ -1,7 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * Takes a vCPU out of a gate, straight after each VM exit. So no event is ever
- * injected there, and user space never sees a gate's address in a register.
+ * Takes a vCPU out of a gate, straight after each VM exit. So no event is ever injected there,
+ * and user space never sees a gate's address in a register.
+ *
+ * Gates are the stubs that emit.c writes, which change EPT on the way into and out of the
+ * guest's kernel. An entry gate is rolled forward, to the guest's handler. An exit gate is
+ * rolled back, to the guest's own instruction.
  */
 #include "gates.h"
 
@@ -22,6 +26,7 @@ static void restore_flags(struct louver_vcpu *lv, unsigned long saved, unsigned 
 	vmx_set_rflags(lv->vcpu, (vmx_get_rflags(lv->vcpu) & ~mask) | (saved & mask));
 }
 
+/* Moves an event's frame from the scratch page to the kernel's stack, as the gate would have. */
 static void push_event_frame(struct louver_vcpu *lv, unsigned int vector)
 {
 	struct louver_scratch *scratch = lv->window.scratch;
@@ -42,7 +47,7 @@ static void push_event_frame(struct louver_vcpu *lv, unsigned int vector)
 	kvm_queue_exception_e(lv->vcpu, DF_VECTOR, 0);
 }
 
-/* The processor has left user mode already, so an entry is finished for it. */
+/* Finishes an entry gate. It cannot be undone, since the processor has left user mode already. */
 static void roll_forward(struct louver_vcpu *lv, unsigned int offset)
 {
 	unsigned int entry = offset / LOUVER_ENTRY_GATE_SIZE;
@@ -62,6 +67,7 @@ static void roll_forward(struct louver_vcpu *lv, unsigned int offset)
 	kvm_rip_write(lv->vcpu, louver_entry_handler(&lv->gates->plan, entry));
 }
 
+/* Undoes an exit gate. Returns false if no instruction of one starts at @offset. */
 static bool roll_back(struct louver_vcpu *lv, unsigned int offset)
 {
 	unsigned int index = (offset - LOUVER_EXIT_GATES) / LOUVER_EXIT_GATE_SIZE;
@@ -93,7 +99,7 @@ static bool roll_back(struct louver_vcpu *lv, unsigned int offset)
 	return false;
 }
 
-/* Returns whether the vCPU was in a gate. */
+/* If the vCPU is in a gate, moves it to the guest's own code. Returns whether it did. */
 bool louver_unwind(struct louver_vcpu *lv)
 {
 	struct kvm_vcpu *vcpu = lv->vcpu;
@@ -112,7 +118,10 @@ bool louver_unwind(struct louver_vcpu *lv)
 	if (offset >= LOUVER_BHB_ROUTINE) {
 		const struct louver_private *private = lv->window.private;
 
-		/* The guest's kernel can write that page, so this may be any number. */
+		/*
+		 * Find the gate that called the subroutine. The guest's kernel can write that
+		 * page, so this may be any number.
+		 */
 		offset = READ_ONCE(private->caller) - lv->gates->address;
 		if (offset >= LOUVER_EXIT_GATES)
 			return false;

@@ -1,8 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * The fingerprint of a kernel that has been left to its own KPTI: the first bytes
- * of its system-call entries, which is the code that user space found KPTI in.
- * If a snapshot brings back the same bytes, the standby goes on.
+ * Recognises the kernel that a VM is on standby for. Standby means that protection is off,
+ * since user space found that the kernel has its own KPTI. The fingerprint is the first bytes
+ * of the kernel's system-call entries, which is the code that KPTI was found in. If a snapshot
+ * brings back the same bytes, the standby goes on.
  */
 #include "guest.h"
 
@@ -40,7 +41,10 @@ static bool is_known(const struct louver_fingerprint *fingerprint)
 	return fingerprint->syscall.is_known || fingerprint->sysenter.is_known;
 }
 
-/* From the first vCPU that has one. Without any, each loaded state ends the standby. */
+/*
+ * Takes the fingerprint from the first vCPU that can read one. If none can, it stays unknown,
+ * and any state that user space loads will end the standby. The caller holds vm->control.
+ */
 int louver_take_fingerprint(struct louver_vm *vm, struct louver_fingerprint *fingerprint)
 {
 	int r = 0;
@@ -51,6 +55,7 @@ int louver_take_fingerprint(struct louver_vm *vm, struct louver_fingerprint *fin
 	return r;
 }
 
+/* Whether the vCPU's kernel has the @known fingerprint. An unknown one matches nothing. */
 bool louver_has_fingerprint(struct kvm_vcpu *vcpu, const struct louver_fingerprint *known)
 {
 	struct louver_fingerprint now;

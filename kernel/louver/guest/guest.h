@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
- * Layer 2: reads a guest's registers and page tables. Nothing here changes what a view maps.
+ * Layer 2: reads a guest's registers and page tables. Nothing here changes what an EPT maps. A
+ * root is a top-level page table of the guest.
  */
 #ifndef LOUVER_GUEST_H
 #define LOUVER_GUEST_H
@@ -9,13 +10,13 @@
 
 /* The result of walking the guest's page tables in RAM. */
 struct louver_walk {
-	gfn_t gfn;
-	/* By level; LOUVER_NO_GFN for those not visited. */
+	gfn_t gfn;			/* the frame that the address maps to */
+	/* The tables on the way, by level; LOUVER_NO_GFN for those not visited. */
 	gfn_t tables[PT64_ROOT_MAX_LEVEL + 1];
-	bool writable, user, executable;
+	bool writable, user, executable;	/* as all levels together allow */
 };
 
-/* The guest's own kernel, even while the vCPU runs one of that kernel's VMs. */
+/* The registers of the guest's own kernel, even while the vCPU runs one of that kernel's VMs. */
 struct louver_own_kernel {
 	unsigned int levels;
 	u64 cr3, lstar, sysenter_eip;
@@ -26,16 +27,19 @@ static inline gfn_t louver_current_root(struct kvm_vcpu *vcpu)
 	return gpa_to_gfn(kvm_read_cr3(vcpu) & LOUVER_ADDRESS_MASK);
 }
 
+/* The lowest address of the upper half of the address space, with this many levels of paging. */
 static inline u64 louver_upper_half(unsigned int levels)
 {
 	return levels > PT32E_ROOT_LEVEL ? -KVM_HPAGE_SIZE(levels) * LOUVER_KERNEL_SLOTS : SZ_2G;
 }
 
+/* The frame that a page-table entry points to, or LOUVER_NO_GFN if it is not present. */
 static inline gfn_t louver_linked_table(u64 entry)
 {
 	return entry & _PAGE_PRESENT ? gpa_to_gfn(entry & LOUVER_ADDRESS_MASK) : LOUVER_NO_GFN;
 }
 
+/* The index of @address in a table at @level, where the last level is 1. */
 static inline unsigned int louver_index(u64 address, int level)
 {
 	return (address >> (PAGE_SHIFT + 9 * (level - 1))) % PTRS_PER_PTE;

@@ -1,5 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* Reads from a vCPU's registers where its kernel lies, and whether that can be isolated. */
+/*
+ * Reads from a vCPU's registers where its kernel lies, and whether that can be isolated. A
+ * layout is the registers by which the processor enters the kernel: those of the descriptor
+ * tables, the system-call MSRs, and the paging mode.
+ */
 #include "guest.h"
 
 #define PAE_USUAL_BASE	(3UL * SZ_1G)
@@ -8,7 +12,10 @@
 #define read_range(name) \
 	((struct louver_range){ vmcs_readl(name##_BASE), vmcs_read32(name##_LIMIT) + 1ULL })
 
-/* Each VM entry pays for this, so it goes past KVM's cache of segments, which writes through. */
+/*
+ * Each VM entry pays for this, so it reads the VMCS directly. That is up to date, since KVM's
+ * cache of segments writes through.
+ */
 static __always_inline struct louver_layout layout_of(struct kvm_vcpu *vcpu)
 {
 	bool has_ldt = !(vmcs_read32(GUEST_LDTR_AR_BYTES) & VMX_AR_UNUSABLE_MASK);
@@ -35,6 +42,7 @@ static bool same_range(struct louver_range a, struct louver_range b)
 	return a.base == b.base && a.size == b.size;
 }
 
+/* Whether the vCPU's layout is still @known. */
 bool louver_has_layout(struct kvm_vcpu *vcpu, const struct louver_layout *known)
 {
 	struct louver_layout now = layout_of(vcpu);
@@ -46,8 +54,9 @@ bool louver_has_layout(struct kvm_vcpu *vcpu, const struct louver_layout *known)
 }
 
 /*
- * Firmware and loaders keep their IDT low, and run no process. They get no
- * views. The kexec of old kernels leaves it high, but empty.
+ * Whether the vCPU runs a kernel in the upper half, with PAE or 64-bit paging, to judge by its
+ * IDT. Only such a vCPU gets Louver's EPTs. Firmware and loaders keep their IDT low, and run no
+ * process. The kexec of old kernels leaves the IDT high, but empty.
  */
 bool louver_runs_high_kernel(struct kvm_vcpu *vcpu)
 {
@@ -58,8 +67,9 @@ bool louver_runs_high_kernel(struct kvm_vcpu *vcpu)
 }
 
 /*
- * A kernel that runs VMs loads their LSTAR into the processor, and a process can choose
- * that value. So then the one that it set outside VMX counts.
+ * Reads the registers of the guest's own kernel. A kernel that runs VMs loads their LSTAR into
+ * the processor, and a process can choose that value. So the LSTAR that counts is the one that
+ * the kernel set outside VMX operation.
  */
 struct louver_own_kernel louver_own_kernel(struct kvm_vcpu *vcpu)
 {
@@ -80,6 +90,7 @@ struct louver_own_kernel louver_own_kernel(struct kvm_vcpu *vcpu)
 	return kernel;
 }
 
+/* The lowest address among the IDT, the GDT, the TSS and the system-call entry. */
 static u64 lowest_entry(struct kvm_vcpu *vcpu, const struct louver_layout *layout)
 {
 	u64 entry = layout->levels == PT32E_ROOT_LEVEL ? layout->sysenter_eip :
@@ -88,7 +99,7 @@ static u64 lowest_entry(struct kvm_vcpu *vcpu, const struct louver_layout *layou
 	return min3(layout->idt.base, layout->gdt.base, min(layout->tss.base ?: U64_MAX, entry ?: U64_MAX));
 }
 
-/* Zero if the IDT cannot be read. */
+/* The address of the guest's page-fault handler, or zero if the IDT cannot be read. */
 u64 louver_fault_handler(struct kvm_vcpu *vcpu, const struct louver_layout *layout)
 {
 	/* A 32-bit gate is the first half of a 64-bit one. */
@@ -99,7 +110,10 @@ u64 louver_fault_handler(struct kvm_vcpu *vcpu, const struct louver_layout *layo
 	return gate_offset(&gate);
 }
 
-/* A 32-bit kernel takes one GiB or two. */
+/*
+ * The lowest address to hide from user mode. A 32-bit kernel takes the last GiB, or the last
+ * two.
+ */
 u64 louver_kernel_base(struct kvm_vcpu *vcpu, const struct louver_layout *layout)
 {
 	if (layout->levels != PT32E_ROOT_LEVEL)
@@ -108,7 +122,7 @@ u64 louver_kernel_base(struct kvm_vcpu *vcpu, const struct louver_layout *layout
 	       PAE_USUAL_BASE : SZ_2G;
 }
 
-/* Waiting to be started, or left halted for good. */
+/* Whether the vCPU is waiting to be started, or is halted with interrupts off. */
 static bool is_parked(struct kvm_vcpu *vcpu)
 {
 	if (louver_mp_state(vcpu) == KVM_MP_STATE_HALTED)
@@ -116,7 +130,10 @@ static bool is_parked(struct kvm_vcpu *vcpu)
 	return louver_mp_state(vcpu) != KVM_MP_STATE_RUNNABLE;
 }
 
-/* User mode needs a code segment, and a TSS to leave by. Without paging nothing is kept from it. */
+/*
+ * Whether the vCPU may run processes. User mode needs a ring-3 segment, and a TSS to leave by.
+ * Without paging it does not count, since nothing is kept from it then.
+ */
 static bool has_user_mode(struct kvm_vcpu *vcpu, const struct louver_layout *layout)
 {
 	unsigned int segments = min_t(u64, layout->gdt.size / 8, MAX_SEGMENTS);
@@ -139,6 +156,7 @@ static bool has_user_mode(struct kvm_vcpu *vcpu, const struct louver_layout *lay
 	return false;
 }
 
+/* Returns the LOUVER_VCPU_* condition that says whether the vCPU can be isolated, or why not. */
 u32 louver_condition(struct kvm_vcpu *vcpu, const struct louver_layout *layout)
 {
 	if (is_guest_mode(vcpu) ||

@@ -1,8 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * Finds supervisor pages among a process's own addresses, which no view hides. `protect`
- * refuses a guest that has them. A required guest must not run such a process while it
- * waits for that verdict, so the module makes the same bounded search.
+ * Finds supervisor pages among a process's own addresses. Louver hides only the kernel's half
+ * of the address space, so Meltdown could read such pages, and `louver vm protect` refuses a
+ * guest that has them. A required guest, whose processes may never run unprotected, must not
+ * run such a process while it waits for that verdict. So the module makes the same bounded
+ * search.
  */
 #include "guest.h"
 
@@ -59,13 +61,13 @@ static bool is_on_root(struct louver_vcpu *lv)
 	return is_among(&search, lv->root_copy ?: root, LOUVER_KERNEL_SLOTS, lv->layout.levels, true);
 }
 
-/* On the root that user mode is about to get. Call under vm->lock. */
+/* Whether the root that user mode is about to get maps such a page. May stop the vCPUs. */
 bool louver_has_low_supervisor_page(struct louver_vcpu *lv)
 {
 	lockdep_assert_held(&lv->vm->lock);
 	if (!is_on_root(lv))
 		return false;
-	/* Another vCPU may have reused a table during that search. */
+	/* Another vCPU may have reused a table during that search, so confirm with all stopped. */
 	louver_stop_vcpus(lv->vm);
 	return is_on_root(lv);
 }

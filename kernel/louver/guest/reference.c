@@ -1,13 +1,17 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* Recognises the root that Linux copies the kernel half of all others from. */
+/*
+ * Finds Linux's reference table: the root page table (init_top_pgt) from which it copies the
+ * kernel half of every other. Watching that one table spares an exit at each load of CR3.
+ */
 #include "guest.h"
 
 #define LINUX_IMAGE	0xffffffff80000000UL
 #define MAX_DISTANCE	16
 
 /*
- * It has no user half, and ends with the table of the kernel's image. So does
- * a table that only five-level paging uses, but that links nothing else.
+ * Whether @gfn looks like the reference: it has no user half, and its last entry links
+ * @image_table, which maps the kernel's image. A table that only five-level paging uses looks
+ * the same, but links nothing else, so there must be another entry too.
  */
 bool louver_is_reference(struct kvm *kvm, gfn_t gfn, gfn_t image_table)
 {
@@ -18,6 +22,7 @@ bool louver_is_reference(struct kvm *kvm, gfn_t gfn, gfn_t image_table)
 	       louver_linked_table(entries[PTRS_PER_PTE - 1]) == image_table;
 }
 
+/* Whether @reference links every table that @root does in its kernel half, at the same slot. */
 static bool has_all_of(struct kvm *kvm, gfn_t reference, gfn_t root)
 {
 	u64 *whole __free(kfree) = louver_read_table(kvm, reference);
@@ -31,8 +36,9 @@ static bool has_all_of(struct kvm *kvm, gfn_t reference, gfn_t root)
 }
 
 /*
- * In every version of head_64.S the reference lies a few pages before the
- * table of the kernel's image, and the directory of the image a few after it.
+ * Returns the reference of the vCPU's kernel, or LOUVER_NO_GFN. In every version of head_64.S
+ * the reference lies a few pages before the table of the kernel's image, and the directory of
+ * the image a few after it.
  */
 gfn_t louver_find_reference(struct kvm_vcpu *vcpu)
 {

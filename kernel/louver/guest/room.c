@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * Checks that no memslot lies on the window. A PC has none there, but KVM lets a VMM put
- * one anywhere. Such a guest can have no views, and is held if it is required.
+ * Checks that no memslot lies on the window, the guest-physical addresses of Louver's own pages
+ * (base/window.h). A PC has none there, but KVM lets a VMM put one anywhere. Such a guest
+ * cannot be isolated, and is held if it requires protection.
  */
 #include "guest.h"
 

@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* Searches a guest's memory for its processes' root tables. */
+/* Searches a guest's memory for its processes' top-level page tables, for LOUVER_FIND_ROOTS. */
 #include <linux/highmem.h>
 
 #include "guest.h"
 
-/* For one call, which must end soon: it cannot be killed, and the VM's other calls wait. */
+/* The most that one ioctl searches. It cannot be killed, and the VM's other ioctls wait for it. */
 #define MAX_FRAMES	32768
 
 /* The memslot that holds @gfn, or else the next above it, or NULL. */
@@ -19,7 +19,10 @@ static struct kvm_memory_slot *slot_from(struct kvm *kvm, gfn_t gfn)
 	return NULL;
 }
 
-/* Passes over a page that is not resident: faulting each in would bloat the VM, and read its swap. */
+/*
+ * Adds the roots in one frame to @search. Skips a page that is not resident: faulting each in
+ * would bloat the VM, and read its swap.
+ */
 static void search_page(struct louver_roots *search, struct kvm_memory_slot *slot, gfn_t gfn,
 			unsigned int root_entries)
 {
@@ -57,7 +60,7 @@ static int search_slot(struct kvm *kvm, struct louver_roots *search)
 	return 0;
 }
 
-/* Runs in the VM's address space. */
+/* Searches on from search->gpa, within one memslot. Must run in the VM's address space. */
 int louver_find_roots(struct louver_vm *vm, struct louver_roots *search)
 {
 	int index, r;

@@ -8,9 +8,12 @@ static gpa_t entry_gpa(gfn_t table, u64 address, int level)
 }
 
 /*
- * What cannot be read counts as empty, which is right for a frame outside RAM.
- * But RAM can fail too, as when the host is out of memory, and an empty root
- * would hide nothing. So then no vCPU runs until all has been read again.
+ * Reads part of a guest frame, and returns whether it could.
+ *
+ * Callers take what cannot be read as empty, which is right for a frame outside RAM. But RAM
+ * can fail too, as when the host is out of memory, and a root table that seemed empty would
+ * hide nothing from user mode. So after such a failure no vCPU runs until louver_read_afresh()
+ * has read everything again.
  */
 bool louver_read_frame(struct kvm *kvm, gfn_t gfn, void *data, int offset, int size)
 {
@@ -33,7 +36,7 @@ static u64 read_entry(struct kvm *kvm, gfn_t table, u64 address, int level)
 				 sizeof(entry)) ? entry : 0;
 }
 
-/* The caller frees the copy. */
+/* Returns a copy of the table at @gfn, empty if it cannot be read. The caller frees the copy. */
 u64 *louver_read_table(struct kvm *kvm, gfn_t gfn)
 {
 	u64 *entries = kmalloc(PAGE_SIZE, LOUVER_GFP);
@@ -42,7 +45,10 @@ u64 *louver_read_table(struct kvm *kvm, gfn_t gfn)
 	return entries;
 }
 
-/* Starts from @table, at @level. The tables visited are recorded even if this fails. */
+/*
+ * Translates @address, starting from @table at @level, and returns whether it is mapped. The
+ * tables visited are recorded even if it is not.
+ */
 bool louver_walk(struct kvm *kvm, gfn_t table, int level, u64 address, struct louver_walk *walk)
 {
 	gfn_t offset_mask;
@@ -71,6 +77,7 @@ bool louver_walk(struct kvm *kvm, gfn_t table, int level, u64 address, struct lo
 	return true;
 }
 
+/* As louver_walk(), from the vCPU's CR3 or PDPTEs. */
 bool louver_walk_current(struct kvm_vcpu *vcpu, u64 address, struct louver_walk *walk)
 {
 	unsigned int levels = louver_levels(vcpu);
@@ -84,6 +91,7 @@ bool louver_walk_current(struct kvm_vcpu *vcpu, u64 address, struct louver_walk 
 	return louver_walk(vcpu->kvm, directory, PG_LEVEL_2M, address, walk);
 }
 
+/* Reads guest virtual memory, whatever its rights. Returns whether all of it could be read. */
 bool louver_read_virtual(struct kvm_vcpu *vcpu, u64 address, void *data, size_t size)
 {
 	while (size) {
@@ -101,8 +109,9 @@ bool louver_read_virtual(struct kvm_vcpu *vcpu, u64 address, void *data, size_t 
 }
 
 /*
- * Makes the update that the processor could not, because @table is watched:
- * the accessed flag, or else the dirty flag. No vCPU may be running.
+ * Makes the update to the entry for @address in @table that the processor could not, because
+ * the EPT write-protects @table: sets the accessed flag, or else the dirty flag. The vCPUs must
+ * be stopped.
  */
 void louver_set_accessed(struct kvm_vcpu *vcpu, u64 address, gfn_t table)
 {

@@ -1,18 +1,21 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
-/* The fields that the hooks' patch adds to each struct vcpu_vmx. */
+/* The anchor: the fields that Louver's patch to KVM adds to each struct vcpu_vmx. */
 #ifndef LOUVER_ANCHOR_H
 #define LOUVER_ANCHOR_H
 
 #include <linux/types.h>
 
 struct louver_anchor {
-	/* One of the two pointers is set. Each hook tests this first, so other vCPUs pay one test. */
+	/* Whether lv or cell is set. The hooks test this first, so other vCPUs pay one test. */
 	bool is_hooked;
-	/* Even an unprotected vCPU needs these, to notice a new kernel; see life/succession.c. */
+	/*
+	 * Even an unprotected vCPU needs the next three, to notice a new kernel; see
+	 * life/succession.c.
+	 */
 	u8 signs, start;
-	u64 own_lstar;
-	struct louver_vcpu *lv;
-	struct louver_cell *cell;
+	u64 own_lstar;			/* the kernel's own LSTAR, not that of a VM which it runs */
+	struct louver_vcpu *lv;		/* while the vCPU is protected */
+	struct louver_cell *cell;	/* while it has its owner's views; see run/cell.c */
 };
 
 #endif

@@ -1,15 +1,19 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * Runs whatever instruction is at RIP in KVM's emulator, which works on RAM and the guest's
- * own tables, as if there were no views. The guest chooses the instruction, and may have
- * changed it since the exit, so it is decoded just once.
+ * Runs whatever instruction is at RIP in KVM's emulator. The emulator works on RAM and the
+ * guest's own page tables, so the restrictions of Louver's EPTs do not apply to it. The guest
+ * chooses the instruction, and may have changed it since the exit. So it is decoded just once,
+ * and what was checked is what runs.
  */
 #include "kvm.h"
 
 #define OPCODE_MOVS	0xa4
 #define OPCODE_STOS	0xaa
 
-/* The emulator logs a page for each of up to 1,024 repeats, and a dirty ring has room for 64. */
+/*
+ * Whether the decoded instruction is a REP MOVS or REP STOS that could overflow a dirty ring.
+ * The emulator logs a page for each of up to 1,024 repeats, and the ring has spare room for 64.
+ */
 static bool could_overrun_dirty_ring(struct kvm_vcpu *vcpu)
 {
 	const struct x86_emulate_ctxt *ctxt = vcpu->arch.emulate_ctxt;
@@ -20,7 +24,7 @@ static bool could_overrun_dirty_ring(struct kvm_vcpu *vcpu)
 	       (kvm_rcx_read(vcpu) & GENMASK(8 * ctxt->ad_bytes - 1, 0)) > 1;
 }
 
-/* As if an interrupt had come after it. */
+/* Runs one repeat and leaves RIP at the instruction, as if an interrupt had come after it. */
 static int emulate_one_repeat(struct kvm_vcpu *vcpu)
 {
 	struct x86_emulate_ctxt *ctxt = vcpu->arch.emulate_ctxt;
@@ -34,7 +38,10 @@ static int emulate_one_repeat(struct kvm_vcpu *vcpu)
 	return r;
 }
 
-/* Returns as an exit's handler does. */
+/*
+ * Emulates the instruction at RIP. If it cannot be decoded, the guest gets the #PF of its
+ * fetch, or else #UD. Returns as an exit handler does.
+ */
 int louver_emulate(struct kvm_vcpu *vcpu)
 {
 	struct x86_emulate_ctxt *ctxt = vcpu->arch.emulate_ctxt;
@@ -51,27 +58,30 @@ int louver_emulate(struct kvm_vcpu *vcpu)
 }
 
 /*
- * KVM's emulator takes one exit for a store where a step takes three, so it gets the
- * kernel's stores that it does faithfully. Returns whether it did this one, with the
- * exit handler's result in @result.
+ * Emulates a store by the guest's kernel, if the emulator can do it faithfully. That takes one
+ * exit, where having the processor single-step it (writes/step.c) takes three. Returns whether
+ * the store was emulated, with the exit handler's result in @result.
  */
 bool louver_try_emulating(struct kvm_vcpu *vcpu, int *result)
 {
 	u64 failures = vcpu->stat.insn_emulation_fail;
 
-	/* It would miss a watchpoint. */
+	/* The emulator would miss a watchpoint. */
 	if (vcpu->arch.switch_db_regs & KVM_DEBUGREG_BP_ENABLED)
 		return false;
 	if (x86_decode_emulated_instruction(vcpu, 0, NULL, 0) != EMULATION_OK)
 		return false;
-	/* Its repeats could overrun the ring. */
+	/* The instruction's repeats could overrun the dirty ring. */
 	if (vcpu->arch.emulate_ctxt->rep_prefix && vcpu->kvm->dirty_ring_size)
 		return false;
 
 	*result = kvm_emulate_instruction(vcpu, EMULTYPE_NO_DECODE);
 	if (vcpu->stat.insn_emulation_fail == failures)
 		return true;
-	/* It decodes some instructions that it cannot run, such as CMPXCHG16B, and raises #UD. */
+	/*
+	 * The emulator decodes some instructions that it cannot run, such as CMPXCHG16B, and
+	 * raises #UD for them. The guest must not see that.
+	 */
 	kvm_clear_exception_queue(vcpu);
 	*result = LOUVER_RESUME;
 	return false;

@@ -1,7 +1,11 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
- * Views, as kvm.ko knows them: two more roots in the TDP MMU, whose rights
- * kvm-intel.ko decides. A vCPU without views pays one test for each hook.
+ * The hooks that kvm.ko calls. Those of the VMX code are in vmx_hooks.h.
+ *
+ * A view is one of a protected VM's two EPTs: the guest's kernel runs in the kernel view, and
+ * its processes in the user view, which hides the kernel. To kvm.ko they are two more roots in
+ * the TDP MMU, whose rights kvm-intel.ko decides. A vCPU without views pays one test for each
+ * hook.
  */
 #ifndef LOUVER_HOOKS_H
 #define LOUVER_HOOKS_H
@@ -35,20 +39,25 @@ struct louver_mapping {
 	bool no_huge_page;
 };
 
+/* What kvm.ko calls in kvm-intel.ko. module.c names the function behind each. */
 struct louver_ops {
-	/* A root role is being chosen. */
+	/* Whether the vCPU is to run in the views. Called as KVM chooses a root role. */
 	bool (*wants_views)(struct kvm_vcpu *vcpu);
-	/* Under mmu_lock. */
+	/* How @view is to map @gfn. Called under mmu_lock. */
 	struct louver_mapping (*mapping)(struct kvm *kvm, enum louver_view view, gfn_t gfn);
-	/* The next two may sleep, and hold SRCU. */
+	/*
+	 * sync() serves KVM_REQ_LOUVER, and prepare() runs before each entry with views. Both
+	 * are called under SRCU, and may sleep.
+	 */
 	void (*sync)(struct kvm_vcpu *vcpu);
 	int (*prepare)(struct kvm_vcpu *vcpu);
-	/* Guest memory changed without passing through the EPT. */
+	/* KVM has written to @gfn for the guest, without passing through the EPT. */
 	void (*written)(struct kvm_vcpu *vcpu, gfn_t gfn);
 	/* User space is about to set the registers. The vCPU is not loaded. */
 	void (*setting_rip)(struct kvm_vcpu *vcpu, unsigned long rip);
 	int (*created)(struct kvm *kvm);
 	void (*destroy)(struct kvm *kvm);
+	/* The check and the enabling of LOUVER_CAP_CELL_VIEWS. */
 	int (*cell_views)(void);
 	int (*enable_cell)(struct kvm_vcpu *vcpu, const struct kvm_enable_cap *request);
 };
@@ -56,13 +65,13 @@ struct louver_ops {
 /* Set by kvm-intel.ko, which every VM that can reach it keeps loaded. */
 extern const struct louver_ops *louver_ops;
 
-/* A TDP root has no use for the quadrant, so there it numbers the view, from one. */
+/* Whether @role is a view's. The TDP MMU has no use for the quadrant, so it holds view + 1. */
 static inline bool louver_is_view(union kvm_mmu_page_role role)
 {
 	return role.quadrant;
 }
 
-/* Only the user view ever lets a user page run. */
+/* Adds MBEC's right to run user pages to an executable SPTE, in the user view alone. */
 static inline u64 louver_adjust_spte(union kvm_mmu_page_role role, u64 spte)
 {
 	if (role.quadrant == LOUVER_USER_VIEW + 1 && (spte & VMX_EPT_EXECUTABLE_MASK))
@@ -85,7 +94,10 @@ static inline int louver_topup_caches(struct kvm_vcpu *vcpu)
 	return louver_has_views(vcpu) ? __louver_topup_caches(vcpu) : 0;
 }
 
-/* The first test follows from the second, and spares every other VM a load at each entry. */
+/*
+ * Gets a vCPU with views ready to enter the guest. The first test follows from the second, but
+ * spares every other VM a load at each entry.
+ */
 static inline int louver_prepare_entry(struct kvm_vcpu *vcpu)
 {
 	if (likely(!louver_is_view(vcpu->arch.root_mmu.root_role)) || !louver_has_views(vcpu))
@@ -124,7 +136,7 @@ static inline void louver_pre_destroy_vm(struct kvm *kvm)
 		louver_ops->destroy(kvm);
 }
 
-/* These two get each capability that KVM does not know. */
+/* KVM passes these two each capability that it does not know. */
 static inline int louver_check_extension(long capability)
 {
 	const struct louver_ops *ops = smp_load_acquire(&louver_ops); /* see louver_init() */
@@ -139,10 +151,13 @@ static inline int louver_enable_cap(struct kvm_vcpu *vcpu, const struct kvm_enab
 	return louver_ops->enable_cell(vcpu, request);
 }
 
-/* In tdp_mmu.c. It reaches invalid roots too, and returns whether a flush is due. */
+/*
+ * Zaps a range of frames in all views, invalid roots too, and returns whether a TLB flush is
+ * due. The patch adds it to tdp_mmu.c.
+ */
 bool louver_zap_in_views(struct kvm *kvm, gfn_t start, gfn_t end);
 
-/* For kvm-intel.ko. */
+/* Exported by views.c for kvm-intel.ko. */
 bool louver_views_available(void);
 bool louver_views_flush_by_request(void);
 u64 *louver_view_root(struct kvm_vcpu *vcpu, enum louver_view view);

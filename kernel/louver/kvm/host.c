@@ -8,10 +8,11 @@
 			  LOUVER_HOST_UNRESTRICTED_GUEST | LOUVER_HOST_DESCRIPTOR_EXITS)
 #define GATES_NEED	 (LOUVER_HOST_VMFUNC | LOUVER_HOST_EXECUTE_ONLY)
 
+/* Whether Louver uses mode-based execute control, which gives user pages a right of their own. */
 bool louver_mbec __ro_after_init;
 /* The processor may have virtual NMIs while kvm_intel.vnmi=0 keeps them off. */
 static bool uses_virtual_nmis __ro_after_init;
-/* Where KVM keeps these two among its user-return MSRs. Every 64-bit processor has both. */
+/* The slots of LSTAR and SYSCALL_MASK among KVM's user-return MSRs. Any 64-bit CPU has both. */
 int louver_lstar_slot __read_mostly;
 int louver_syscall_mask_slot __read_mostly;
 
@@ -20,15 +21,22 @@ static u32 flag_if(bool condition, u32 flag)
 	return condition ? flag : 0;
 }
 
-/* The host's own view of its processor counts, whatever it has chosen to do for itself. */
+/*
+ * The LOUVER_HOST_* bits for the processor's flaws, and for those that our mitigations stop.
+ * They follow from what the host knows of its processor, whichever mitigations it has chosen
+ * for itself.
+ */
 static u32 host_flaws(void)
 {
 	u64 capabilities = kvm_host.arch_capabilities;
 	bool md_clear = boot_cpu_has(X86_FEATURE_MD_CLEAR);
 	bool taa = boot_cpu_has_bug(X86_BUG_TAA) && boot_cpu_has(X86_FEATURE_RTM);
-	/* Processors that are proof against MDS learnt to clear for TAA along with TSX_CTRL. */
+	/* Where MDS is fixed, VERW clears for TAA only with the microcode that has TSX_CTRL. */
 	bool taa_clear = !(capabilities & ARCH_CAP_MDS_NO) || (capabilities & ARCH_CAP_TSX_CTRL_MSR);
-	/* From Alder Lake on, the history is longer. Old microcode lacks the control that says so. */
+	/*
+	 * From Alder Lake on, the branch history is too long for our sequence. BHI_CTRL marks
+	 * those processors, but old microcode lacks it, so SERIALIZE counts too.
+	 */
 	bool long_history = boot_cpu_has(X86_FEATURE_BHI_CTRL) || boot_cpu_has(X86_FEATURE_SERIALIZE);
 	/* A host that is itself a VM cannot see its siblings. */
 	bool may_have_smt = sched_smt_active() || boot_cpu_has(X86_FEATURE_HYPERVISOR);
@@ -44,6 +52,7 @@ static u32 host_flaws(void)
 	       flag_if(may_have_smt, LOUVER_HOST_SMT);
 }
 
+/* All the LOUVER_HOST_* bits that hold on this host. */
 u32 louver_host_features(void)
 {
 	bool vmfunc = cpu_has_vmx_vmfunc() &&
@@ -84,7 +93,10 @@ bool louver_host_can_have_cells(void)
 	return host_has(PROTECTION_NEEDS | LOUVER_HOST_VMFUNC);
 }
 
-/* An entry that KVM ages keeps its right for user mode, and so is execute-only. */
+/*
+ * MBEC needs execute-only EPT entries: when KVM ages an entry, it clears the usual three rights
+ * but not the one to execute in user mode.
+ */
 static bool can_use_mbec(void)
 {
 	return enable_ept && cpu_has_vmx_ept_execute_only() &&

@@ -42,7 +42,7 @@
 /* Gates know neither shadow stacks nor FRED, which KVM must therefore keep from guests. */
 static_assert((CR4_RESERVED_BITS & (X86_CR4_CET | X86_CR4_FRED)) == (X86_CR4_CET | X86_CR4_FRED));
 
-/* What the handler of an exit returns for the guest to go on. */
+/* What an exit handler returns to resume the guest. */
 #define LOUVER_RESUME		1
 
 /* host.c */
@@ -62,7 +62,7 @@ bool louver_try_emulating(struct kvm_vcpu *vcpu, int *result);
 bool louver_decode_port_access(struct kvm_vcpu *vcpu);
 int louver_emulate_port_access(struct kvm_vcpu *vcpu);
 
-/* Where Louver's own state hangs. */
+/* The way from KVM's structures to Louver's. The vCPU's and the VM's state may be NULL. */
 
 static inline struct louver_anchor *louver_anchor(struct kvm_vcpu *vcpu)
 {
@@ -92,13 +92,16 @@ static inline bool louver_is_boot_vcpu(struct kvm_vcpu *vcpu)
 	return vcpu->vcpu_id == vcpu->kvm->arch.bsp_vcpu_id;
 }
 
-/* For a vCPU with views, which is never in real mode. It is far cheaper than vmx_get_cpl(). */
+/*
+ * Whether the CPL is 3. Far cheaper than vmx_get_cpl(), but only for a vCPU that is not in real
+ * mode, as one on Louver's EPTs never is.
+ */
 static inline bool louver_in_user_mode(void)
 {
 	return VMX_AR_DPL(vmcs_read32(GUEST_SS_AR_BYTES)) == 3;
 }
 
-/* Of the guest's paging. PAE counts its registers as a level; anything less is zero. */
+/* The levels of the guest's paging: 5, 4, or 3 for PAE, whose PDPTEs count as one. Otherwise 0. */
 static inline unsigned int louver_levels(struct kvm_vcpu *vcpu)
 {
 	if (is_long_mode(vcpu))
@@ -301,7 +304,7 @@ static inline bool louver_is_async_fault(struct kvm_vcpu *vcpu)
 	return vcpu->arch.apf.host_apf_flags;
 }
 
-/* After an EPT violation in an IRET, which will run again. */
+/* Blocks NMIs again if the EPT violation came in an IRET that unblocked them. The IRET reruns. */
 static inline void louver_keep_nmis_blocked(struct kvm_vcpu *vcpu)
 {
 	if (!louver_exited_in_event(vcpu) && (vmx_get_exit_qual(vcpu) & INTR_INFO_UNBLOCK_NMI))

@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * Port I/O by a process. The processor checks its permission in the TSS, which the user
- * view lacks and no step may show. So KVM's emulator checks it, and does the access.
+ * Emulates port I/O by a guest's process. The processor checks the permission in the TSS's I/O
+ * bitmap. But the EPT of user mode lacks the real TSS, and must not show it even for a single
+ * instruction. So KVM's emulator checks the permission, and does the access.
  */
 #include "kvm.h"
 
@@ -10,7 +11,7 @@ static bool is_string_access(const struct x86_emulate_ctxt *ctxt)
 	return (ctxt->b & 0xfc) == 0x6c;
 }
 
-/* Whether the instruction at RIP is IN, OUT, INS or OUTS. */
+/* Decodes the instruction at RIP, and returns whether it is IN, OUT, INS or OUTS. */
 bool louver_decode_port_access(struct kvm_vcpu *vcpu)
 {
 	const struct x86_emulate_ctxt *ctxt = vcpu->arch.emulate_ctxt;
@@ -26,7 +27,7 @@ static int trap_single_step(struct kvm_vcpu *vcpu)
 	return 1;
 }
 
-/* For an instruction that louver_decode_port_access() has just decoded. */
+/* Emulates what louver_decode_port_access() has just decoded. Returns as an exit handler does. */
 int louver_emulate_port_access(struct kvm_vcpu *vcpu)
 {
 	const struct x86_emulate_ctxt *ctxt = vcpu->arch.emulate_ctxt;

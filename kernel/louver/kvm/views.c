@@ -1,9 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * Views in the TDP MMU; the only part of Louver in kvm.ko.
+ * Keeps a protected VM's two EPTs, its views, in the TDP MMU. The guest's kernel runs in the
+ * kernel view, and its processes in the user view. This is the only part of Louver in kvm.ko;
+ * kvm-intel.ko decides what each view maps, through louver_ops.
  *
- * The kernel view is the vCPU's current root, and the user view its first
- * cached one. So KVM's own code unmaps, ages, write-protects and frees both.
+ * The kernel view is the vCPU's current root, and the user view its first cached one. So KVM's
+ * own code unmaps, ages, write-protects and frees both.
  */
 #include "mmu.h"
 #include "mmu/mmu_internal.h"
@@ -23,7 +25,10 @@ bool louver_views_available(void)
 }
 EXPORT_SYMBOL_GPL(louver_views_available);
 
-/* Hyper-V can flush by root, and would not know of each vCPU's own. */
+/*
+ * Whether every remote TLB flush reaches the vCPUs as a request. On Hyper-V, KVM can flush by
+ * root instead, which would miss the copy of the root that each vCPU runs on (memory/window.c).
+ */
 bool louver_views_flush_by_request(void)
 {
 #if IS_ENABLED(CONFIG_HYPERV)
@@ -37,13 +42,14 @@ EXPORT_SYMBOL_GPL(louver_views_flush_by_request);
 static union kvm_mmu_page_role view_role(union kvm_mmu_page_role role, enum louver_view view)
 {
 	role.quadrant = view + 1;
-	/* With accessed and dirty flags, every walk would write to a watched table. */
+	/* With EPT A/D flags, each walk of a write-protected guest table would be a write. */
 	role.ad_disabled = true;
 	/* This keeps the pieces of a split huge page from becoming executable. */
 	role.access = view == LOUVER_KERNEL_VIEW ? ACC_ALL & ~ACC_EXEC_MASK : ACC_ALL;
 	return role;
 }
 
+/* Turns @role into the kernel view's, if the vCPU is to have views. */
 union kvm_mmu_page_role louver_root_role(struct kvm_vcpu *vcpu, union kvm_mmu_page_role role)
 {
 	const struct louver_ops *ops = smp_load_acquire(&louver_ops); /* see louver_init() */
@@ -65,12 +71,16 @@ u64 *louver_view_root(struct kvm_vcpu *vcpu, enum louver_view view)
 }
 EXPORT_SYMBOL_GPL(louver_view_root);
 
-/* The TDP MMU works on the current root, which only this vCPU's thread reads. */
+/*
+ * Makes the other view current. The TDP MMU works on the current root, which only this vCPU's
+ * thread reads.
+ */
 static void swap_views(struct kvm_mmu *mmu)
 {
 	swap(mmu->root, mmu->prev_roots[0]);
 }
 
+/* Fills the MMU's caches with enough tables for a fault in both views. */
 int __louver_topup_caches(struct kvm_vcpu *vcpu)
 {
 	const int tables = LOUVER_VIEWS * PT64_ROOT_MAX_LEVEL;
@@ -108,7 +118,7 @@ int __louver_prepare_entry(struct kvm_vcpu *vcpu)
 	return load_user_view(vcpu) ?: louver_ops->prepare(vcpu);
 }
 
-/* Does what an entry would, for a vCPU that is only being inspected. */
+/* Loads and prepares the views as a VM entry would, for a vCPU that is only being inspected. */
 int louver_load_views(struct kvm_vcpu *vcpu)
 {
 	kvm_mmu_free_obsolete_roots(vcpu);
@@ -120,10 +130,10 @@ static int map_view(struct kvm_vcpu *vcpu, enum louver_view view, struct kvm_pag
 {
 	struct louver_mapping mapping = louver_ops->mapping(vcpu->kvm, view, fault.gfn);
 
-	/* KVM would make the pieces of such a page executable, if it split it. */
+	/* If KVM split a huge page against iTLB multihit, the pieces would become executable. */
 	if (view == LOUVER_USER_VIEW && mapping.no_execute && is_nx_huge_page_enabled(vcpu->kvm))
 		mapping.no_huge_page = true;
-	/* Each vCPU copies the levels above 2 MiB, so they may hold no leaves. */
+	/* Each vCPU copies the levels above 2 MiB (memory/window.c), so they may hold no leaves. */
 	fault.max_level = mapping.no_huge_page ? PG_LEVEL_4K : min_t(u8, fault.max_level, PG_LEVEL_2M);
 	fault.denied = (mapping.no_read ? ACC_USER_MASK : 0) |
 		       (mapping.no_write ? ACC_WRITE_MASK : 0) |
@@ -135,7 +145,7 @@ static int map_view(struct kvm_vcpu *vcpu, enum louver_view view, struct kvm_pag
 	return kvm_tdp_mmu_map(vcpu, &fault);
 }
 
-/* One fault fills both views. */
+/* Maps the faulting page in both views, and returns the kernel view's RET_PF_* result. */
 int louver_map_views(struct kvm_vcpu *vcpu, struct kvm_page_fault *fault)
 {
 	int r = map_view(vcpu, LOUVER_KERNEL_VIEW, *fault);
@@ -154,7 +164,10 @@ int louver_map_views(struct kvm_vcpu *vcpu, struct kvm_page_fault *fault)
 	return r;
 }
 
-/* Handles a fault that no instruction may be emulated for. Zero means: try the access again. */
+/*
+ * Maps @gpa as an EPT violation would, but never emulates an instruction. Returns 0 if the
+ * access should be tried again, -ENXIO if it needs emulation, or another error.
+ */
 int louver_fault_in(struct kvm_vcpu *vcpu, gpa_t gpa, u64 error_code)
 {
 	int r = kvm_mmu_do_page_fault(vcpu, gpa, error_code, false, NULL, NULL);
@@ -166,8 +179,9 @@ int louver_fault_in(struct kvm_vcpu *vcpu, gpa_t gpa, u64 error_code)
 EXPORT_SYMBOL_GPL(louver_fault_in);
 
 /*
- * Call in the same hold of mmu_lock, for writing, as the change to a frame's
- * mapping: a present entry must never be replaced by one for another page.
+ * Unmaps @count frames from both views, and flushes the TLBs. Call it in the same hold of
+ * mmu_lock as the change to how they are to be mapped: a fault must never replace a present
+ * entry by one for another page.
  */
 void louver_unmap_frames(struct kvm *kvm, gfn_t gfn, unsigned int count)
 {
@@ -177,7 +191,10 @@ void louver_unmap_frames(struct kvm *kvm, gfn_t gfn, unsigned int count)
 }
 EXPORT_SYMBOL_GPL(louver_unmap_frames);
 
-/* Frees the views' tables, as a memslot deletion does, but spares the ordinary root. */
+/*
+ * Frees the views' tables, as a memslot deletion does, but spares the ordinary root. Takes
+ * slots_lock.
+ */
 void louver_discard_views(struct kvm *kvm)
 {
 	struct kvm_mmu_page *root;

@@ -1,9 +1,12 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
-/* What KVM's VMX code calls. Include it after vmx.h. */
+/*
+ * The hooks that KVM's VMX code calls. Each passes a protected vCPU on to run/entry.c or
+ * run/exits.c, and one that has its owner's views to run/cell.c. Include this after vmx.h.
+ */
 #ifndef LOUVER_VMX_HOOKS_H
 #define LOUVER_VMX_HOOKS_H
 
-/* No handler of KVM's returns this. */
+/* From louver_handle_exit(): KVM must handle the exit. No handler of KVM's returns this value. */
 #define LOUVER_NOT_OURS 2
 
 void louver_init(bool enable_vnmi);
@@ -25,7 +28,7 @@ void louver_cell_leave(struct kvm_vcpu *vcpu);
 void louver_cell_flush_tlb(struct louver_cell *cell);
 int louver_cell_handle_exit(struct kvm_vcpu *vcpu, fastpath_t fastpath);
 
-/* Then it has either a struct louver_vcpu or a struct louver_cell. */
+/* Whether the vCPU has either a struct louver_vcpu or a struct louver_cell. */
 static inline bool louver_is_hooked(struct kvm_vcpu *vcpu)
 {
 	return unlikely(to_vmx(vcpu)->louver.is_hooked);
@@ -76,7 +79,7 @@ static inline void louver_filter_perf_msrs(struct kvm_vcpu *vcpu,
 		__louver_filter_perf_msrs(vcpu, msrs, count);
 }
 
-/* Writes to these MSRs can be signs of another kernel; see succession.c. */
+/* Writes to these MSRs can be signs of another kernel; see life/succession.c. */
 static inline void louver_set_msr(struct kvm_vcpu *vcpu, const struct msr_data *msr)
 {
 	if (unlikely(msr->index == MSR_LSTAR || msr->index == MSR_IA32_SYSENTER_EIP ||
@@ -84,7 +87,7 @@ static inline void louver_set_msr(struct kvm_vcpu *vcpu, const struct msr_data *
 		louver_note_msr(vcpu, msr);
 }
 
-/* A nested VM would run outside the views, so a protected guest cannot start one. */
+/* A nested VM would run outside Louver's EPTs, so a protected guest cannot start one. */
 static inline bool louver_forbids_nesting(struct kvm_vcpu *vcpu)
 {
 	return to_vmx(vcpu)->louver.lv;

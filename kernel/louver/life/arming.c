@@ -1,16 +1,24 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* Turns protection on with no ioctl, at the moments when no daemon could be in time. */
+/*
+ * Turns protection on with no ioctl, at the moments when no daemon could be in time: as a VM is
+ * created, and when a new kernel ends a standby. Standby means that protection is off, since
+ * the kernel has its own KPTI.
+ */
 #include "life.h"
 
 static bool arm;
 module_param(arm, bool, 0644);
 MODULE_PARM_DESC(arm, "Create each VM with Louver's protection on");
 
+/* Turns protection on, and logs @event. Each vCPU joins before its next entry. */
 void louver_turn_on(struct louver_vm *vm, u32 event)
 {
 	lockdep_assert_held(&vm->lock);
 	louver_check_room(vm);
-	/* The next kernel may have KPTI too, and should then not run a moment in trap mode. */
+	/*
+	 * The next kernel may have KPTI too, so its first process waits for the daemon's
+	 * verdict.
+	 */
 	vm->first_process_waits |= vm->standing_by;
 	vm->protected = true;
 	vm->standing_by = false;
@@ -19,7 +27,7 @@ void louver_turn_on(struct louver_vm *vm, u32 event)
 	louver_rebuild_windows(vm);
 }
 
-/* If this fails, so does KVM_CREATE_VM. */
+/* Protects a new VM if the arm parameter is set. If this fails, so does KVM_CREATE_VM. */
 int louver_vm_created(struct kvm *kvm)
 {
 	struct louver_vm *vm;
@@ -31,13 +39,16 @@ int louver_vm_created(struct kvm *kvm)
 		return -ENOMEM;
 
 	guard(mutex)(&vm->lock);
-	/* Only the daemon knows which VM is which, so until it has said, each counts as required. */
+	/* Only the daemon knows which VMs require protection. Until it has said, each does. */
 	vm->required = true;
 	louver_turn_on(vm, LOUVER_EVENT_CREATED);
 	return 0;
 }
 
-/* The guest's own VMs could not go on. It is better that its migration fails. */
+/*
+ * Whether to refuse KVM_SET_NESTED_STATE, since a protected guest has a VMCS of its own. Its
+ * VMs could not go on, and it is better that its migration fails.
+ */
 bool louver_refuses_nested_state(struct kvm_vcpu *vcpu, const struct kvm_nested_state *state)
 {
 	struct louver_vm *vm = to_louver_vm(vcpu->kvm);

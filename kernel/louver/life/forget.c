@@ -5,7 +5,10 @@
  */
 #include "life.h"
 
-/* Gives up what the vCPU holds of the VM's. Any thread may, under vm->lock. */
+/*
+ * Gives up the vCPU's roots, its own rights to execute, and its watch on the IDT. Any thread
+ * may call this.
+ */
 void louver_vcpu_release(struct louver_vcpu *lv)
 {
 	lockdep_assert_held(&lv->vm->lock);
@@ -35,6 +38,10 @@ void louver_forget(struct louver_vm *vm)
 	WARN_ON_ONCE(!xa_empty(&vm->frames) || !xa_empty(&vm->granted));
 }
 
+/*
+ * Updates vm->has_room, and forgets the kernel if a memslot has come onto Louver's addresses,
+ * or left them.
+ */
 void louver_check_room(struct louver_vm *vm)
 {
 	bool has_room = louver_has_room(vm->kvm);
@@ -47,7 +54,10 @@ void louver_check_room(struct louver_vm *vm)
 		louver_forget(vm);
 }
 
-/* After a read has failed, or memslots have changed under frames that were read. */
+/*
+ * Rereads every watched frame, since what we derived from them may be stale: a read failed, or
+ * the memslots changed. Stops all vCPUs. Takes vm->lock.
+ */
 void louver_read_afresh(struct louver_vcpu *lv)
 {
 	struct louver_vm *vm = lv->vm;
@@ -59,7 +69,10 @@ void louver_read_afresh(struct louver_vcpu *lv)
 		return;
 
 	louver_stop_vcpus(vm);
-	/* Only once they are stopped, since the vCPUs test it without the lock. */
+	/*
+	 * Store this only once the vCPUs are stopped, since they test it without the lock. The
+	 * barrier puts it before the reads below, any of which may void it again.
+	 */
 	smp_store_mb(vm->slots_read, generation);
 	louver_request_l1_flush(lv->vcpu);
 	louver_check_room(vm);

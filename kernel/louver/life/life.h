@@ -1,7 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
-/*
- * Layer 7: the beginning and end of a VM's state, of its protection, and of each kernel that it runs.
- */
+/* Layer 7: the beginning and end of a VM's state, of its protection, and of each kernel it runs. */
 #ifndef LOUVER_LIFE_H
 #define LOUVER_LIFE_H
 

@@ -1,12 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * Notices when a guest's kernel may have given way to another, by a boot, kexec,
- * a resume from disk or a snapshot. All that is known of the old one is then
- * dropped, and a standby ends.
+ * Notices when a guest's kernel may have given way to another, by a boot, kexec, a resume from
+ * disk or a snapshot. An event that suggests so is called a sign. All that is known of the old
+ * kernel is then dropped. If the VM was on standby, with protection off since that kernel had
+ * its own KPTI, protection comes back on.
  *
- * A false sign is costly: it puts a patched guest into trap mode, and fails its
- * nested VMs. So what a running kernel or its VMM does as a matter of course is
- * no sign: starting a processor, running VMs, or writing registers back.
+ * A false sign is costly: it makes each system call of such a guest exit, and fails its nested
+ * VMs. So what a running kernel or its VMM does as a matter of course is no sign: starting a
+ * processor, running VMs, or writing registers back.
  */
 #include "life.h"
 
@@ -25,7 +26,10 @@ enum start {
 	JOINING_WITH_PAGING,
 };
 
-/* This takes no lock: the emulator can write an MSR while vm->lock is held. */
+/*
+ * Leaves a sign for louver_take_signs(). Takes no lock: the emulator can write an MSR under
+ * vm->lock.
+ */
 static void note_sign(struct kvm_vcpu *vcpu, u8 sign)
 {
 	if (!to_louver_vm(vcpu->kvm))
@@ -35,9 +39,11 @@ static void note_sign(struct kvm_vcpu *vcpu, u8 sign)
 }
 
 /*
- * A kernel sets its system-call entry before its first process, even after
- * kexec or hibernation. One that runs VMs sets LSTAR for them too, and may put its
- * own back only after it has left VMX. A VMM sets the TSC only along with a whole state.
+ * Looks for a sign in a write to LSTAR, SYSENTER_EIP or the TSC, and keeps own_lstar.
+ *
+ * A kernel sets its system-call entry before its first process, even after kexec or
+ * hibernation. One that runs VMs sets LSTAR for them too, and may put its own back only after
+ * it has left VMX. A VMM sets the TSC only along with a whole state.
  */
 void louver_note_msr(struct kvm_vcpu *vcpu, const struct msr_data *msr)
 {
@@ -61,7 +67,10 @@ void louver_note_msr(struct kvm_vcpu *vcpu, const struct msr_data *msr)
 	}
 }
 
-/* QEMU writes the registers back after each look at them, but then RIP stays as it was. */
+/*
+ * User space is setting the registers, and a new RIP is a sign. QEMU writes the registers back
+ * after each look at them, but then RIP stays as it was.
+ */
 void louver_setting_rip(struct kvm_vcpu *vcpu, unsigned long rip)
 {
 	if (!to_louver_vm(vcpu->kvm))
@@ -93,6 +102,10 @@ static bool begins_without_paging(struct kvm_vcpu *vcpu)
 	return true;
 }
 
+/*
+ * Acts on a sign: forgets the old kernel, or turns protection on if the VM was on standby or
+ * requires it. If @is_booting, the new kernel's first process will wait for the daemon.
+ */
 void louver_expect_kernel(struct louver_vm *vm, bool is_booting)
 {
 	lockdep_assert_held(&vm->lock);
@@ -127,7 +140,7 @@ static void take_loaded_state(struct louver_vm *vm, struct kvm_vcpu *vcpu)
 	louver_expect_kernel(vm, false);
 }
 
-/* Under vm->lock. The state of SMM says nothing of the kernel, so signs wait for RSM. */
+/* Acts on the vCPU's signs. The state of SMM says nothing of the kernel, so signs wait for RSM. */
 void louver_take_signs(struct kvm_vcpu *vcpu)
 {
 	struct louver_vm *vm = to_louver_vm(vcpu->kvm);
@@ -140,7 +153,11 @@ void louver_take_signs(struct kvm_vcpu *vcpu)
 		anchor->signs |= SIGN_OF_BOOT;
 	if (anchor->signs & SIGN_OF_LOAD)
 		take_loaded_state(vm, vcpu);
-	/* Linux does that as it loads KVM. A new kernel at the same address has not patched its KPTI in yet. */
+	/*
+	 * Linux rewrites LSTAR as it loads KVM, so that is no sign if the entry code is still
+	 * the standby's. A new kernel at the same address differs, since it has not patched its
+	 * KPTI in yet.
+	 */
 	if ((anchor->signs & SIGN_OF_REWRITE) && !stands_by_for_this_kernel(vm, vcpu))
 		anchor->signs |= SIGN_OF_BOOT;
 	if (anchor->signs & SIGN_OF_BOOT)

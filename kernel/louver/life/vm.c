@@ -2,6 +2,7 @@
 /* Makes and frees the state that Louver keeps for a VM. */
 #include "life.h"
 
+/* Returns the VM's state, made on first use, or NULL without memory. It lasts as long as the VM. */
 struct louver_vm *louver_vm_get(struct kvm *kvm)
 {
 	struct louver_vm *vm;
@@ -28,7 +29,7 @@ struct louver_vm *louver_vm_get(struct kvm *kvm)
 	return vm;
 }
 
-/* Before the vCPUs and the MMU go. Guest memory may be gone already, and is not read. */
+/* Called before the vCPUs and the MMU go. Guest memory may be gone already, and is not read. */
 void louver_vm_destroy(struct kvm *kvm)
 {
 	struct louver_vm *vm = to_louver_vm(kvm);

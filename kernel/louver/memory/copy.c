@@ -1,8 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * Runs user mode on a root of ours: the guest's user half beside the skeleton.
- * This serves PAE, five levels, and roots that map themselves. User mode cannot
- * read CR3, and every way out of it exits, since such a vCPU has no gates.
+ * Runs user mode on a root page table of ours: a copy of the guest's user half, beside a kernel
+ * half that maps only what is needed to leave user mode (the skeleton; gates/skeleton.c).
+ *
+ * Louver usually hides the tables that the guest's own root links. That cannot work for PAE,
+ * five levels, or a root that maps itself; tracking/roots.c decides. The guest never sees the
+ * copy: user mode cannot read CR3, and every way out of user mode exits, since such a vCPU has
+ * no gates.
  */
 #include "memory.h"
 
@@ -10,7 +14,11 @@ static const u32 pdpte_fields[LOUVER_PDPTES] = {
 	GUEST_PDPTR0, GUEST_PDPTR1, GUEST_PDPTR2, GUEST_PDPTR3,
 };
 
-/* The root is watched, so the copy stays true until the vCPU is next stopped. */
+/*
+ * Fills the user half of lv->root_copy from the current root, leaving out supervisor entries
+ * and any that link the root itself. The root is write-protected, so the copy stays true until
+ * the vCPU is next stopped.
+ */
 void louver_copy_user_half(struct louver_vcpu *lv)
 {
 	gfn_t root = louver_current_root(lv->vcpu);
@@ -26,12 +34,12 @@ void louver_copy_user_half(struct louver_vcpu *lv)
 		gfn_t table = louver_linked_table(copy[i]);
 		bool for_user = table != LOUVER_NO_GFN && table != root && (copy[i] & _PAGE_USER);
 
-		/* The copy is read-only, so no flag may be left to set. */
+		/* The copy is read-only, so the processor must find no flag left to set. */
 		copy[i] = for_user ? copy[i] | _PAGE_ACCESSED : 0;
 	}
 }
 
-/* Turns the guest's own registers into those that user mode gets. */
+/* Turns @root from the guest's own CR3 and PDPTEs into those that user mode gets. */
 void louver_user_root(struct louver_vcpu *lv, struct louver_root_registers *root)
 {
 	if (!lv->root_copy)
@@ -51,7 +59,10 @@ static void write_root(struct louver_vcpu *lv, const struct louver_root_register
 		__vmcs_writel(pdpte_fields[i], root->pdptes[i]);
 }
 
-/* These two bracket the run itself, so the rest of KVM sees only the guest's root. */
+/*
+ * Puts the copy into the VMCS. This and louver_unload_copy() bracket the run itself, so the
+ * rest of KVM sees only the guest's root.
+ */
 void louver_load_copy(struct louver_vcpu *lv)
 {
 	struct louver_root_registers root = { .cr3 = vmcs_readl(GUEST_CR3) };

@@ -1,8 +1,19 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* Turns the reasons for treating a frame specially into its mapping in each view. */
+/*
+ * Decides how each of the two EPTs, the kernel view and the user view, maps a guest frame.
+ *
+ * The layers above record their reasons in a struct louver_frame. A watched frame is read-only,
+ * since something was derived from it. A hidden one is a kernel page table, for which the user
+ * view shows a nearly empty stand-in. An overlay is a patched copy that the kernel view shows.
+ * A lent frame has a right restored while one vCPU is single-stepped. Apart from those, a
+ * granted frame (granted.c) is kernel code.
+ */
 #include "memory.h"
 
-/* On the frames that the kernel view treats specially. One that is only hidden is not among them. */
+/*
+ * Marks the frames whose huge page the kernel view must split. One that is only hidden is not
+ * marked.
+ */
 #define SPLITS_KERNEL_VIEW XA_MARK_0
 
 static struct louver_mapping kernel_mapping(const struct louver_treatment *treatment, bool granted)
@@ -24,7 +35,7 @@ static struct louver_mapping kernel_mapping(const struct louver_treatment *treat
 	return mapping;
 }
 
-/* No frame is executable for user mode in both views. */
+/* A granted frame cannot run here, so that no frame is executable for user mode in both views. */
 static struct louver_mapping user_mapping(const struct louver_treatment *treatment, bool granted)
 {
 	return (struct louver_mapping){
@@ -33,6 +44,7 @@ static struct louver_mapping user_mapping(const struct louver_treatment *treatme
 	};
 }
 
+/* How @view is to map @gfn. KVM's fault path asks this, by way of louver_ops. */
 struct louver_mapping louver_frame_mapping(struct kvm *kvm, enum louver_view view, gfn_t gfn)
 {
 	static const struct louver_treatment ordinary;
@@ -55,7 +67,7 @@ struct louver_mapping louver_frame_mapping(struct kvm *kvm, enum louver_view vie
 	return mapping;
 }
 
-/* Change the reasons, then call louver_frame_update(). */
+/* Finds or makes the record of @gfn. Change its reasons, then call louver_frame_update(). */
 struct louver_frame *louver_frame_get(struct louver_vm *vm, gfn_t gfn)
 {
 	struct louver_frame *frame = xa_load(&vm->frames, gfn);
@@ -76,7 +88,10 @@ static bool same_treatment(const struct louver_treatment *a, const struct louver
 	       a->table_overlay == b->table_overlay && a->text_overlay == b->text_overlay;
 }
 
-/* On return no EPT or TLB holds the old mapping. A frame with no reason left is freed. */
+/*
+ * Puts a frame's changed reasons into effect. On return no EPT or TLB holds the old mapping.
+ * Frees @frame if it has no reason left.
+ */
 void louver_frame_update(struct louver_vm *vm, struct louver_frame *frame)
 {
 	bool unused = !frame->watches && !frame->links && !frame->lent && !frame->table_overlay &&
@@ -110,7 +125,11 @@ void louver_frame_update(struct louver_vm *vm, struct louver_frame *frame)
 		kfree(frame);
 }
 
-/* Every write to a watched frame, but for DMA, ends in louver_refresh(). Watch first, and then read. */
+/*
+ * Write-protects @gfn, so that every write to it, but for DMA, ends in louver_refresh(). Watch
+ * a frame first and then read it, or another vCPU could write in between. Watches are counted,
+ * and LOUVER_NO_GFN is ignored.
+ */
 void louver_watch(struct louver_vm *vm, gfn_t gfn)
 {
 	struct louver_frame *frame;

@@ -1,9 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* The set of frames that execute.c has granted, kept by huge page. */
+/*
+ * The set of granted frames: those that hold kernel code, and so are executable in the kernel's
+ * EPT. tracking/execute.c decides on them, in runs called grants. The set is kept by huge page.
+ * It changes under both vm->lock and mmu_lock, so either is enough to read it.
+ */
 #include "memory.h"
 
 #define FRAMES PTRS_PER_PTE
 
+/* The granted frames of one huge page, and the grants that cover them. */
 struct region {
 	DECLARE_BITMAP(granted, FRAMES);
 	unsigned int count;
@@ -16,7 +21,10 @@ static struct region *region_of(struct louver_vm *vm, gfn_t gfn)
 	return xa_load(&vm->granted, gfn / FRAMES);
 }
 
-/* Grants can overlap, once a frame has been taken out of one and granted anew. */
+/*
+ * Counts the bits afresh, since grants can overlap once a frame has left one and is granted
+ * anew.
+ */
 static void recount(struct louver_vm *vm, struct region *region)
 {
 	vm->granted_frames -= region->count;
@@ -24,7 +32,7 @@ static void recount(struct louver_vm *vm, struct region *region)
 	vm->granted_frames += region->count;
 }
 
-/* The grants within the huge page of @gfn, or NULL. */
+/* The list of the grants within the huge page of @gfn, or NULL. */
 struct list_head *louver_grants_near(struct louver_vm *vm, gfn_t gfn)
 {
 	struct region *region = region_of(vm, gfn);
@@ -40,7 +48,7 @@ bool louver_is_granted(struct louver_vm *vm, gfn_t gfn)
 	return region && test_bit(gfn % FRAMES, region->granted);
 }
 
-/* Whether the huge page of @gfn has frames of both kinds. */
+/* Whether the huge page of @gfn must be split, since not all of its frames are granted alike. */
 bool louver_is_partly_granted(struct louver_vm *vm, gfn_t gfn)
 {
 	struct region *region = region_of(vm, gfn);
@@ -48,7 +56,7 @@ bool louver_is_partly_granted(struct louver_vm *vm, gfn_t gfn)
 	return region && region->count < FRAMES;
 }
 
-/* The frames lie within one huge page. */
+/* Grants @count frames within one huge page, and adds the grant's @link to that page's list. */
 void louver_mark_granted(struct louver_vm *vm, gfn_t gfn, unsigned int count,
 			 struct list_head *link)
 {
@@ -69,7 +77,10 @@ void louver_mark_granted(struct louver_vm *vm, gfn_t gfn, unsigned int count,
 	write_unlock(&vm->kvm->mmu_lock);
 }
 
-/* @link is that of a grant which ends, or NULL if the grant only loses these frames. */
+/*
+ * Takes @count frames out of the set. @link is that of a grant which ends, or NULL if the grant
+ * only loses these frames.
+ */
 void louver_unmark_granted(struct louver_vm *vm, gfn_t gfn, unsigned int count,
 			   struct list_head *link)
 {

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
- * Layer 3: what each of the two views maps. The layers above give the reasons, and this one
- * turns them into EPT entries.
+ * Layer 3: what each of the two EPTs, the kernel view and the user view, maps. The layers above
+ * give the reasons to treat a frame specially, and this one turns them into EPT entries.
  */
 #ifndef LOUVER_MEMORY_H
 #define LOUVER_MEMORY_H

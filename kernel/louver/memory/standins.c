@@ -1,17 +1,24 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * Stand-ins: the tables that the user view shows in place of those which a root links in its
- * kernel half. There is one for each slot of that half, and all vCPUs share it.
+ * Stand-ins hide the guest's kernel. They are the page tables that the user view (the EPT of
+ * user mode) shows in place of those which a root table links in its kernel half. There is one
+ * for each slot of that half, and all vCPUs share it.
  *
- * A stand-in is empty but for the GiBs in which some vCPU's skeleton has a page. Each of
- * those links a directory in the window, whose contents every vCPU chooses for itself.
+ * User mode still needs a few kernel pages, such as the IDT, and they differ by vCPU. Each vCPU
+ * maps them in its skeleton (gates/skeleton.c). So a stand-in is empty but for the GiBs in
+ * which some skeleton has a page. Each of those links a page directory in the window, the
+ * guest-physical range whose contents every vCPU chooses for itself.
  */
 #include "memory.h"
 
 #define MAX_DIRECTORIES	((LOUVER_WINDOW_SIZE - LOUVER_DIRECTORIES) / PAGE_SIZE)
-/* Two each for the IDT, GDT, LDT and TSS; one each for LSTAR, SYSENTER, the gates and the fixmap. */
+/*
+ * The most directories that one skeleton needs. Two each for the IDT, GDT, LDT and TSS; one
+ * each for LSTAR, SYSENTER, the gates and the fixmap.
+ */
 #define SKELETON_DIRECTORIES 12
 
+/* The stand-in for @slot of the kernel half, made on first use. */
 struct page *louver_stand_in(struct louver_vm *vm, int slot)
 {
 	lockdep_assert_held(&vm->lock);
@@ -20,7 +27,10 @@ struct page *louver_stand_in(struct louver_vm *vm, int slot)
 	return vm->stand_ins[slot];
 }
 
-/* Makes sure that one more skeleton fits, if need be by having every vCPU build its own anew. */
+/*
+ * Makes sure that the window has directories for one more skeleton. If too few are left, frees
+ * them all, and has every vCPU build its skeleton anew.
+ */
 void louver_reserve_directories(struct louver_vm *vm)
 {
 	lockdep_assert_held(&vm->lock);
@@ -33,7 +43,10 @@ void louver_reserve_directories(struct louver_vm *vm)
 	vm->directories = 0;
 }
 
-/* Where the directory for @address lies. To the other vCPUs a new one is empty, so they may run on. */
+/*
+ * The guest-physical address of the directory for @address, assigned on first use. To the other
+ * vCPUs a new directory is empty, so they need not be stopped.
+ */
 gpa_t louver_directory_for(struct louver_vm *vm, u64 address)
 {
 	int slot = louver_index(address, PT64_ROOT_4LEVEL) % LOUVER_KERNEL_SLOTS;

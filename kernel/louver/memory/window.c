@@ -1,5 +1,13 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* Each vCPU's own tables of the two views, from their roots down to its window (window.h). */
+/*
+ * Each vCPU's own top of the two EPTs, the kernel view and the user view.
+ *
+ * The window (base/window.h) is a range of guest-physical addresses in which each vCPU sees
+ * pages of its own, but KVM's EPT is shared. So the vCPU runs on private tables from the root
+ * down to the window. All their other entries are copies of KVM's, which this file keeps up to
+ * date. The window holds the gates' code and data, and the skeleton: the few kernel mappings
+ * that user mode keeps.
+ */
 #include <linux/vmalloc.h>
 
 #include "memory.h"
@@ -11,7 +19,10 @@
 #define EPT_DATA	(EPT_READ_ONLY | VMX_EPT_WRITABLE_MASK)
 #define EPT_CODE	(EPT_LEAF | VMX_EPT_EXECUTABLE_MASK)
 
-/* The table that an entry above the last level links, or NULL. KVM's MMIO entries are not readable. */
+/*
+ * The table that an entry above the last level links, or NULL. KVM's MMIO entries are not
+ * readable.
+ */
 static u64 *next_table(u64 entry)
 {
 	return (entry & VMX_EPT_READABLE_MASK) && !(entry & PT_PAGE_SIZE_MASK) ?
@@ -69,7 +80,7 @@ static void map_gates(struct louver_window *window, enum louver_view view, const
 		entries[LOUVER_PRIVATE / PAGE_SIZE] = __pa(window->private) | EPT_DATA;
 }
 
-/* Leaves the window with @gate_code, if any, an empty skeleton, and empty directories. */
+/* Empties the window's skeleton and directories, and maps @gate_code unless that is NULL. */
 void louver_window_reset(struct louver_window *window, const u8 *gate_code)
 {
 	for (int view = 0; view < LOUVER_VIEWS; view++) {
@@ -99,15 +110,18 @@ static void *take_page(struct louver_window *window)
 }
 
 /*
- * The vCPU's own page at @gpa in the user view, where it is read-only.
- * It is empty when first asked for, and NULL once the pool is spent.
+ * Returns the vCPU's own page at @gpa in the user view, where it is read-only. The page is
+ * empty when first asked for. Returns NULL if the pool has no more.
  */
 void *louver_window_page(struct louver_window *window, gpa_t gpa)
 {
 	u64 *entry;
 	void *page;
 
-	/* The entries around the window lead to the guest's memory, and those before the skeleton to the gates. */
+	/*
+	 * The entries around the window lead to the guest's memory, and those before the
+	 * skeleton to the gates.
+	 */
 	if (WARN_ON_ONCE(!louver_in_window(gpa) || gpa < LOUVER_WINDOW + LOUVER_SKELETON))
 		return NULL;
 	entry = window_entries(window, LOUVER_USER_VIEW) + (gpa - LOUVER_WINDOW) / PAGE_SIZE;
@@ -150,9 +164,11 @@ static void mirror_view(struct louver_vcpu *lv, enum louver_view view)
 }
 
 /*
- * The copies name KVM's tables and pages without holding them. That is safe as a
- * TLB entry is: KVM lets go of either only after a flush or a change of root, and
- * both make the window stale before the vCPU enters again. Call under RCU.
+ * Copies KVM's entries into the vCPU's tables of both views.
+ *
+ * The copies name KVM's tables and pages without holding them. That is safe as a TLB entry is:
+ * KVM lets go of either only after a flush or a change of root, and both make the window stale
+ * before the vCPU enters again.
  */
 void louver_window_mirror(struct louver_vcpu *lv)
 {
@@ -161,7 +177,7 @@ void louver_window_mirror(struct louver_vcpu *lv)
 		mirror_view(lv, view);
 }
 
-/* The level of the copied table that holds the entry for @gpa. Above it, the way is the window's. */
+/* The level at which the walk for @gpa parts from the window's, and so meets a copied entry. */
 static int parting_level(struct louver_vcpu *lv, gpa_t gpa)
 {
 	int level = louver_ept_levels(lv->vcpu);
@@ -171,12 +187,18 @@ static int parting_level(struct louver_vcpu *lv, gpa_t gpa)
 	return level;
 }
 
-/* KVM fills an entry, or adds rights to it, without a flush. So a fault may mean that a copy lags. */
+/*
+ * Notes a fault at @gpa if it may mean that a copied entry lags. That can happen since KVM
+ * fills an entry, or adds rights to it, without a flush.
+ */
 void louver_window_note_fault(struct louver_vcpu *lv, gpa_t gpa)
 {
 	int level = parting_level(lv, gpa);
 
-	/* An address that is wider than the EPT has the indices of another, which may be the window's. */
+	/*
+	 * An address that is wider than the EPT has the indices of another, which may be the
+	 * window's.
+	 */
 	if (louver_in_window(gpa) || gpa >> (PAGE_SHIFT + 9 * louver_ept_levels(lv->vcpu)))
 		return;
 	for (int view = 0; view < LOUVER_VIEWS; view++) {
@@ -188,7 +210,10 @@ void louver_window_note_fault(struct louver_vcpu *lv, gpa_t gpa)
 	}
 }
 
-/* Needs no flush, since the fault has dropped the address from the TLB. Call under RCU. */
+/*
+ * Copies the entries for the address that louver_window_note_fault() noted. This needs no
+ * flush, since the fault has dropped the address from the TLB.
+ */
 void louver_window_mirror_missed(struct louver_vcpu *lv)
 {
 	gpa_t gpa = lv->window.missed;
@@ -206,7 +231,10 @@ void louver_window_mirror_missed(struct louver_vcpu *lv)
 	}
 }
 
-/* Walks an EPT as the processor would, for any access. Call under mmu_lock and RCU. */
+/*
+ * Walks an EPT as the processor would. Returns the host page at @gpa, or INVALID_PAGE if it
+ * allows no access at all. Outside the window, the caller holds mmu_lock.
+ */
 hpa_t louver_translate(u64 eptp, gpa_t gpa)
 {
 	int level = (eptp & VMX_EPTP_PWL_MASK) == VMX_EPTP_PWL_5 ? 5 : 4;

@@ -1,25 +1,30 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * Views for a cell, which its owner asks for. In view N, the GiB at the base
- * shows the Nth GiB after it. That only renames the VM's own memory, so it
- * needs no privilege. What it isolates is the guest's affair.
+ * Views for a cell: a VM whose owner isolates parts of it from each other, and asks for this by
+ * LOUVER_CAP_CELL_VIEWS. It is apart from the protection of a guest's kernel. A view is an EPT
+ * that the guest selects by VMFUNC. In view N, the GiB at the base shows the Nth GiB after it.
+ * That only renames the VM's own memory, so it needs no privilege. What it isolates is the
+ * guest's affair.
  *
- * A view is a copy of the top two levels of KVM's EPT. All that is below them,
- * and so every leaf, stays KVM's. The copies name those tables without holding
- * them, which is safe as a TLB entry is: KVM frees a table only after a flush
- * or a change of root, and either empties the list before the next entry.
+ * A view is a copy of the top two levels of KVM's EPT. All that is below them, and so every
+ * leaf, stays KVM's. The copies name those tables without holding them, which is safe as a TLB
+ * entry is: KVM frees a table only after a flush or a change of root, and either empties the
+ * EPTP list before the next entry.
  */
 #include "run.h"
 
 #define CELL_SPAN	(PTRS_PER_PTE * (gpa_t)SZ_1G)
 
-/* Only the vCPU's own thread touches it. */
+/* One vCPU's views. Only the holder of vcpu->mutex touches them. */
 struct louver_cell {
 	gpa_t base;
-	unsigned int views, view;
+	unsigned int views, view;	/* how many there are, and the current one */
 	/* KVM's root, when the list was last emptied. A flush voids it. */
 	hpa_t root;
-	/* Zero for a view whose copy is out of date. A VMFUNC to it exits. */
+	/*
+	 * VMFUNC's list. Zero for a view whose copy is out of date, so that a VMFUNC to it
+	 * exits.
+	 */
 	u64 *eptp_list;
 	/* Two pages for each view that has been used: the PML4, and its one table. */
 	u64 *tables[] __counted_by(views);
@@ -49,7 +54,7 @@ static int use_view(struct louver_cell *cell, unsigned int view)
 	return 0;
 }
 
-/* KVM's table for the first 512 GiB, or NULL. Call under RCU. */
+/* KVM's table for the first 512 GiB, or NULL. */
 static const u64 *shared_table(struct kvm_vcpu *vcpu)
 {
 	const u64 *table = __va(louver_ept_root(vcpu));
@@ -63,7 +68,10 @@ static const u64 *shared_table(struct kvm_vcpu *vcpu)
 	return table;
 }
 
-/* A leaf is not copied, since the processor would mark the copy dirty. */
+/*
+ * Copies KVM's table into the current view. A leaf is left out, since the processor would mark
+ * the copy dirty.
+ */
 static void mirror(struct kvm_vcpu *vcpu, struct louver_cell *cell)
 {
 	u64 *copy = cell->tables[cell->view] + PTRS_PER_PTE;
@@ -85,7 +93,7 @@ void louver_cell_flush_tlb(struct louver_cell *cell)
 	cell->root = INVALID_PAGE;
 }
 
-/* With interrupts off. A nested VM has a VMCS of its own, which gets no views. */
+/* Loads the current view for a VM entry. A nested VM has a VMCS of its own, which gets no views. */
 void louver_cell_enter(struct kvm_vcpu *vcpu)
 {
 	struct louver_cell *cell = to_cell(vcpu);
@@ -100,10 +108,11 @@ void louver_cell_enter(struct kvm_vcpu *vcpu)
 	if (!cell->eptp_list[cell->view])
 		mirror(vcpu, cell);
 	vmcs_write64(EPT_POINTER, cell->eptp_list[cell->view]);
-	/* KVM clears it whenever it recomputes these controls. */
+	/* KVM clears this bit whenever it recomputes these controls. */
 	louver_set_secondary_controls(vcpu, louver_secondary_controls(vcpu) | SECONDARY_EXEC_ENABLE_VMFUNC);
 }
 
+/* Finds out after a VM exit which view the guest has switched to. */
 void louver_cell_leave(struct kvm_vcpu *vcpu)
 {
 	struct louver_cell *cell = to_cell(vcpu);
@@ -146,7 +155,7 @@ static int handle_violation(struct kvm_vcpu *vcpu, struct louver_cell *cell)
 
 	if (gpa >= CELL_SPAN || is_in_huge_page(vcpu, meant))
 		return -EFAULT;
-	/* KVM adds tables without a flush. */
+	/* KVM adds tables without a flush, so an empty entry in the copy may be out of date. */
 	if (!cell->tables[cell->view][PTRS_PER_PTE + gpa / SZ_1G])
 		cell->eptp_list[cell->view] = 0;
 	if (meant == gpa)
@@ -183,7 +192,7 @@ void louver_cell_free(struct kvm_vcpu *vcpu)
 	kfree(cell);
 }
 
-/* For a vCPU that is about to be protected. It goes on with what view 0 showed. */
+/* Ends the views of a vCPU that is about to be protected. It goes on with what view 0 showed. */
 void louver_cell_disable(struct kvm_vcpu *vcpu)
 {
 	lockdep_assert_held(&vcpu->mutex);
@@ -195,11 +204,13 @@ void louver_cell_disable(struct kvm_vcpu *vcpu)
 	kvm_mmu_reset_context(vcpu);
 }
 
+/* The most views that a cell can have on this host. */
 int louver_cell_views(void)
 {
 	return louver_host_can_have_cells() ? LOUVER_MAX_CELL_VIEWS : 0;
 }
 
+/* Serves KVM_ENABLE_CAP, whose arguments are the base and the number of views. */
 int louver_cell_enable(struct kvm_vcpu *vcpu, const struct kvm_enable_cap *request)
 {
 	struct louver_vm *vm = to_louver_vm(vcpu->kvm);

@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * The way into the guest and out again:
+ * Takes a protected vCPU into the guest and out again. It runs on one of two EPTs: the user
+ * view, which hides the guest's kernel, or the kernel view. Its skeleton is the few kernel
+ * mappings that the user view keeps, in a window of guest-physical addresses that is its own.
+ * Gates are stubs that change view without a VM exit. KVM calls, in order:
  *
  *	louver_prepare()	before each entry: follow the guest's root and layout
  *	__louver_enter()	with interrupts off: choose the view
@@ -11,8 +14,9 @@
 #define MAX_MISREADS		64
 
 /*
- * Supervisor fetches from a page that is not present. Without NX and SMEP, the
- * error code does not tell a fetch from other accesses, so those exit as well.
+ * Makes only those page faults exit that a missing gate would cause: supervisor fetches from a
+ * page that is not present. Without NX and SMEP, the error code does not tell a fetch from
+ * other accesses, so those exit as well.
  */
 static void match_missing_code(struct kvm_vcpu *vcpu)
 {
@@ -23,7 +27,10 @@ static void match_missing_code(struct kvm_vcpu *vcpu)
 	vmcs_write32(PAGE_FAULT_ERROR_CODE_MATCH, fetch);
 }
 
-/* Loads of the descriptor tables' registers exit if @wanted, but for one that is being stepped. */
+/*
+ * The control for exits on descriptor-table instructions. It is set if @wanted or if KVM needs
+ * it, but not while such an instruction is being single-stepped.
+ */
 static u32 descriptor_exits(struct louver_vcpu *lv, bool wanted)
 {
 	return (wanted || louver_kvm_emulates_umip(lv->vcpu)) && !lv->step.reaches_descriptors ?
@@ -38,7 +45,10 @@ static void set_step_control(struct louver_vcpu *lv)
 		louver_clear_primary_control(lv->vcpu, CPU_BASED_MONITOR_TRAP_FLAG);
 }
 
-/* KVM rewrites some of these as it goes, so they are set before each entry. */
+/*
+ * Sets the VMX controls that views need, or if not @ours takes them out. KVM rewrites some of
+ * them as it goes, so they are set before each entry.
+ */
 static void set_controls(struct louver_vcpu *lv, bool ours)
 {
 	u32 secondary = louver_secondary_controls(lv->vcpu) &
@@ -79,6 +89,7 @@ static void set_gates(struct louver_vcpu *lv, struct louver_gates *gates)
 	louver_restore_lstar(lv->vcpu);
 }
 
+/* Drops the vCPU's gates, and gives it KVM's own VMX controls again. */
 void louver_clear_controls(struct louver_vcpu *lv)
 {
 	lockdep_assert_held(&lv->vm->lock);
@@ -87,14 +98,16 @@ void louver_clear_controls(struct louver_vcpu *lv)
 }
 
 /*
- * The pages that the guest opens to user mode in its kernel half differ from one root to
- * another. Without gates every return exits, so the kernel's own roots need not count.
+ * Whether the skeleton has the user pages of another root. The pages that the guest opens to
+ * user mode in its kernel half differ from one root to another. Without gates every return
+ * exits, so the kernel's own roots need not count.
  */
 static bool has_other_user_pages(struct louver_vcpu *lv)
 {
 	return lv->last_entry != louver_last_entry(lv) && (lv->gates || louver_in_user_mode());
 }
 
+/* Follows the vCPU's root, and builds its skeleton again if need be. Under vm->lock. */
 static void update(struct louver_vcpu *lv, bool rebuild)
 {
 	struct louver_vm *vm = lv->vm;
@@ -121,7 +134,11 @@ static void update(struct louver_vcpu *lv, bool rebuild)
 		louver_copy_user_half(lv);
 }
 
-/* Memory that stays unreadable fails KVM_RUN, as a fault on it would. */
+/*
+ * Has all that was derived from guest memory read again, if it is stale. Returns false once
+ * reads have failed many times running: memory that stays unreadable fails KVM_RUN, as a fault
+ * on it would.
+ */
 static bool can_read_memory(struct louver_vcpu *lv)
 {
 	u64 slots_read = READ_ONCE(lv->vm->slots_read);
@@ -133,8 +150,11 @@ static bool can_read_memory(struct louver_vcpu *lv)
 }
 
 /*
- * The first tests need no lock. Whoever changes their answer stops the vCPUs,
- * and that sends this one through louver_sync() and back here.
+ * Brings the vCPU's tracked root, skeleton and controls up to date before an entry with views.
+ * Called under SRCU, and may sleep.
+ *
+ * The tests for whether there is work need no lock. Whoever changes their answer stops the
+ * vCPUs, and that sends this one through louver_sync() and back here.
  */
 int louver_prepare(struct kvm_vcpu *vcpu)
 {
@@ -156,7 +176,7 @@ int louver_prepare(struct kvm_vcpu *vcpu)
 		lv->boot_updates = 0;
 	}
 
-	/* Only by then has a booting kernel set up all that the skeleton copies. */
+	/* Only at its first process has a booting kernel set up all that the skeleton copies. */
 	first_process = !lv->ran_user && vmx_get_cpl(vcpu) == 3;
 	rebuild = !lv->active || first_process || lv->must_rebuild ||
 		  lv->generation != READ_ONCE(vm->generation) || !louver_has_layout(vcpu, &lv->layout);
@@ -165,21 +185,27 @@ int louver_prepare(struct kvm_vcpu *vcpu)
 	    (louver_revival_is_due(lv) && !lv->root_copy)) {
 		guard(mutex)(&vm->lock);
 
-		/* Then a request is pending, and this entry will be called off. */
+		/* Whoever changed these has left a request, so this entry will be called off. */
 		if (!vm->protected || !vm->has_room)
 			return 0;
 		louver_request_l1_flush(vcpu);
 		lv->ran_user |= first_process;
 		if (first_process)
 			louver_note_first_process(vm);
-		/* Linux changes root thousands of times as it boots, so its reference is sought early. */
+		/*
+		 * Linux changes root thousands of times as it boots, and each exits until its
+		 * reference root (guest/reference.c) is found. So look early.
+		 */
 		if (first_process || louver_search_is_due(lv) ||
 		    (!lv->ran_user && is_power_of_2(++lv->boot_updates)))
 			louver_tracker_start(lv);
 		update(lv, rebuild);
 		if (first_process && vm->required && louver_has_low_supervisor_page(lv))
 			louver_hold_guest(vm);
-		/* A table that could not be read counts as empty, so the next attempt searches again. */
+		/*
+		 * A table that could not be read counts as empty, so the next attempt searches
+		 * again.
+		 */
 		if (first_process && READ_ONCE(vm->slots_read) == LOUVER_MISREAD)
 			lv->ran_user = false;
 	}
@@ -187,6 +213,7 @@ int louver_prepare(struct kvm_vcpu *vcpu)
 	return 0;
 }
 
+/* KVM is flushing the TLB, so the vCPU's copies of its EPT entries may be out of date too. */
 void __louver_flush_tlb(struct louver_vcpu *lv)
 {
 	lv->window.stale = true;
@@ -198,8 +225,9 @@ static void redirect_syscall(struct louver_vcpu *lv)
 }
 
 /*
- * The view follows from the state alone, so a trap needs no handling: user
- * code runs in the user view, and all else, events too, in the kernel view.
+ * Loads the view for this entry. It follows from the vCPU's state alone, so an exit on the way
+ * into or out of the kernel needs no handling: user code runs in the user view, and all else,
+ * injected events too, in the kernel view.
  */
 static void choose_view(struct louver_vcpu *lv)
 {
@@ -223,7 +251,10 @@ static void choose_view(struct louver_vcpu *lv)
 
 	if (lv->syscall_gated)
 		redirect_syscall(lv);
-	/* Otherwise each host interrupt in an exit gate would cost a trap. */
+	/*
+	 * Go back into an exit gate that the vCPU was rolled out of. Otherwise each host
+	 * interrupt in one would cost another exit, at the guest's own return.
+	 */
 	if (lv->gate_rip && !injecting && !vmx_get_cpl(vcpu) &&
 	    kvm_rip_read(vcpu) == lv->origin_rip)
 		kvm_rip_write(vcpu, lv->gate_rip);
@@ -233,7 +264,11 @@ static void choose_view(struct louver_vcpu *lv)
 		louver_mitigate(vcpu, READ_ONCE(lv->vm->mitigations), view);
 }
 
-/* The load of a kernel's IDT is the last moment to give the vCPU its views. */
+/*
+ * Enters a vCPU that runs no kernel which can be isolated. Loads of the IDT exit, since that of
+ * a kernel's is the last moment to give the vCPU its views. If the guest requires protection,
+ * the sentry (sentry.c) makes an entry to user mode exit too.
+ */
 static void enter_without_views(struct louver_vcpu *lv)
 {
 	bool is_watched = louver_is_watched_for_processes(lv);
@@ -241,7 +276,7 @@ static void enter_without_views(struct louver_vcpu *lv)
 	bool needs_sentry = is_watched && vmcs_readl(GUEST_TR_BASE);
 	u32 secondary = louver_secondary_controls(lv->vcpu) & ~SECONDARY_EXEC_DESC;
 
-	/* An event's delivery reads the GDT. */
+	/* An event's delivery reads the GDT, which the sentry takes away. So step it instead. */
 	if (needs_sentry && louver_is_injecting())
 		louver_step(lv, LOUVER_EXIT_DESCRIPTOR);
 	secondary |= descriptor_exits(lv, is_watched || louver_levels(lv->vcpu));
@@ -254,8 +289,9 @@ static void enter_without_views(struct louver_vcpu *lv)
 }
 
 /*
- * The processor writes PEBS records through the guest's page tables, into a buffer that the
- * user view lacks, and the fault would end the guest. KVM gives no guest BTS, which does the same.
+ * Keeps PEBS off while the vCPU has views. The processor writes PEBS records through the
+ * guest's page tables, into a buffer that the user view lacks, and the fault would end the
+ * guest. KVM gives no guest BTS, which does the same.
  */
 void __louver_filter_perf_msrs(struct kvm_vcpu *vcpu, struct perf_guest_switch_msr *msrs, int count)
 {
@@ -300,7 +336,10 @@ void __louver_leave(struct kvm_vcpu *vcpu)
 		louver_unload_copy(lv);
 	if (lv->sysenter_gated)
 		vmcs_writel(GUEST_SYSENTER_EIP, lv->layout.sysenter_eip);
-	/* KVM takes it that CR3 has not changed while its loads exit. */
+	/*
+	 * KVM takes it that CR3 has not changed while its loads exit, but a CR3-target does not
+	 * exit.
+	 */
 	if (lv->targets) {
 		louver_reread_cr3(vcpu);
 		WRITE_ONCE(lv->running_root, louver_current_root(lv->vcpu));

@@ -1,5 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* Handles the VM exits that the views cause, and passes on all others. */
+/*
+ * Handles the VM exits that Louver causes, and returns LOUVER_NOT_OURS for all others.
+ *
+ * Most are violations in one of the two EPTs: the user view, which hides the guest's kernel, or
+ * the kernel view, in which user code cannot run. A crossing between user mode and the kernel
+ * exits unless a gate, a stub with VMFUNC, makes it. Such an exit only has to resume, since
+ * entry.c chooses the view at each entry. The window is the guest-physical range of Louver's
+ * own pages. @in_gate means that the exit came in a gate, and that louver_unwind() has since
+ * moved RIP out of it.
+ */
 #include "run.h"
 
 #define VIOLATION_EXECUTABLE (VMX_EPT_EXECUTABLE_MASK << EPT_VIOLATION_RWX_SHIFT)
@@ -15,7 +24,10 @@ struct violation {
 
 static void count(struct louver_vcpu *lv, int cause)
 {
-	/* A crossing touches only what the guest may know. Any other cause does far more. */
+	/*
+	 * Against L1TF: handling a crossing touches only what the guest may know. Any other
+	 * cause touches far more.
+	 */
 	if (cause != LOUVER_EXIT_ENTRY && cause != LOUVER_EXIT_RETURN)
 		louver_request_l1_flush(lv->vcpu);
 	atomic64_inc(&lv->vm->exits[cause]);
@@ -41,7 +53,7 @@ static int shut_down(struct louver_vcpu *lv)
 	return LOUVER_RESUME;
 }
 
-/* The kernel has reached into the window, for more than to run the gates. */
+/* Handles an access to the window in the kernel view, other than the running of a gate. */
 static int handle_kernel_in_window(struct louver_vcpu *lv, const struct violation *v)
 {
 	bool reads_code = lv->gates &&
@@ -53,7 +65,7 @@ static int handle_kernel_in_window(struct louver_vcpu *lv, const struct violatio
 		lv->must_rebuild = true;
 		return resume(lv, LOUVER_EXIT_READ);
 	}
-	/* The rest is what it would be without us. */
+	/* Any other access does what it would without Louver, where no memory lies there. */
 	return v->in_event ? shut_down(lv) : emulate(lv, LOUVER_EXIT_READ);
 }
 
@@ -65,8 +77,9 @@ static int emulate_port_access(struct louver_vcpu *lv)
 }
 
 /*
- * Our copy of the TSS permits no port, but the guest's may. Wherever the delivery of that #GP
- * exits, even at a GDT that the view has yet to map, KVM must not inject it again.
+ * Whether the exit came in the delivery of a #GP for a process's port I/O. Our copy of the TSS
+ * permits no port, but the guest's may. So wherever that delivery exits, even at a GDT that the
+ * view has yet to map, KVM must not inject the #GP again.
  */
 static bool is_refused_port(struct louver_vcpu *lv, const struct violation *v)
 {
@@ -82,7 +95,10 @@ static int handle_window(struct louver_vcpu *lv, const struct violation *v)
 		return resume(lv, LOUVER_EXIT_ENTRY);
 	if (louver_decode_port_access(lv->vcpu))
 		return emulate_port_access(lv);
-	/* Any other instruction has read a GDT that shares its page with both the IDT and the TSS. */
+	/*
+	 * Any other instruction has read a GDT that shares its page with both the IDT and the
+	 * TSS.
+	 */
 	return emulate(lv, LOUVER_EXIT_DESCRIPTOR);
 }
 
@@ -104,6 +120,10 @@ static int handle_kernel_fetch(struct louver_vcpu *lv, const struct violation *v
 	return resume(lv, LOUVER_EXIT_EXECUTE);
 }
 
+/*
+ * Handles a fetch that the view forbids. Mostly that is a crossing, or kernel code that has not
+ * run before. Otherwise a process is running a frame that was taken for the kernel's.
+ */
 static int handle_fetch(struct louver_vcpu *lv, const struct violation *v, bool overlaid)
 {
 	if (v->view == LOUVER_KERNEL_VIEW)
@@ -118,7 +138,10 @@ static int handle_fetch(struct louver_vcpu *lv, const struct violation *v, bool 
 	return resume(lv, LOUVER_EXIT_EXECUTE);
 }
 
-/* Lets the instruction at RIP see, and be, the guest's own text. */
+/*
+ * Takes the jumps to gates out of the kernel's text, so that the instruction at RIP reads, and
+ * is, the guest's own.
+ */
 static void bypass_patches(struct louver_vcpu *lv)
 {
 	guard(mutex)(&lv->vm->lock);
@@ -134,8 +157,8 @@ static bool permits(const struct louver_mapping *mapping, unsigned long access)
 }
 
 /*
- * The instruction that faulted is no longer at RIP, so it cannot be emulated.
- * Either the page can simply be mapped, or the guest's own code takes over.
+ * Handles an EPT violation in a gate. The instruction that faulted is no longer at RIP, so it
+ * cannot be emulated. Either the page can simply be mapped, or the guest's own code takes over.
  */
 static int handle_gate_violation(struct louver_vcpu *lv, const struct violation *v,
 				 const struct louver_mapping *mapping)
@@ -225,7 +248,10 @@ static int handle_step(struct louver_vcpu *lv)
 	return LOUVER_RESUME;
 }
 
-/* A process's bad index gets #UD, as on stock KVM. In a gate, RIP is no longer at the VMFUNC. */
+/*
+ * Handles a VMFUNC that failed. A process's bad index gets #UD, as on stock KVM. After one in a
+ * gate, RIP is no longer at the VMFUNC, and the guest's own code takes over.
+ */
 static int handle_vmfunc(struct louver_vcpu *lv, bool in_gate)
 {
 	if (!in_gate)
@@ -235,7 +261,10 @@ static int handle_vmfunc(struct louver_vcpu *lv, bool in_gate)
 	return resume(lv, LOUVER_EXIT_VMFUNC);
 }
 
-/* Returns whether the exit was the probe's own, and so needs nothing more. */
+/*
+ * Reports whether an exit gate ran with interrupts on; see emit_probe() in gates/emit.c.
+ * Returns whether the exit was the probe's own, and so needs nothing more.
+ */
 static bool take_probe(struct louver_vcpu *lv)
 {
 	bool interrupts_on = vmx_get_rflags(lv->vcpu) & X86_EFLAGS_IF;
@@ -250,7 +279,10 @@ static bool take_probe(struct louver_vcpu *lv)
 	return is_probe;
 }
 
-/* The faults of match_missing_code(). One in a gate ends the gates: trap mode is always safe. */
+/*
+ * Handles the page faults that match_missing_code() in entry.c makes exit. One in a gate ends
+ * the gates, which is always safe. Any other is the guest's own, and is injected.
+ */
 static int handle_exception(struct louver_vcpu *lv, bool in_gate)
 {
 	struct kvm_vcpu *vcpu = lv->vcpu;
@@ -276,7 +308,7 @@ static int dispatch(struct louver_vcpu *lv, bool in_gate)
 	case EXIT_REASON_EPT_VIOLATION:
 		return handle_violation(lv, in_gate);
 	case EXIT_REASON_EPT_MISCONFIG:
-		/* The copy of an MMIO entry may have outlived KVM's. */
+		/* The vCPU's copy of an MMIO entry may have outlived KVM's. */
 		louver_window_note_fault(lv, vmcs_read64(GUEST_PHYSICAL_ADDRESS));
 		return LOUVER_NOT_OURS;
 	case EXIT_REASON_CR_ACCESS:
@@ -313,6 +345,7 @@ static int dispatch_without_views(struct louver_vcpu *lv)
 	}
 }
 
+/* Sees each exit before KVM does. Returns as an exit handler does, or LOUVER_NOT_OURS. */
 int __louver_handle_exit(struct kvm_vcpu *vcpu, fastpath_t fastpath)
 {
 	struct louver_vcpu *lv = to_louver_vcpu(vcpu);
@@ -332,7 +365,7 @@ int __louver_handle_exit(struct kvm_vcpu *vcpu, fastpath_t fastpath)
 		guard(mutex)(&lv->vm->lock);
 		louver_set_text_reader(lv, 0);
 	}
-	/* A debugger would be rolled back to the same place at each step. */
+	/* Single-stepping through a gate would be rolled back to the same place at each step. */
 	if (lv->gate_rip && (vmx_get_rflags(vcpu) & X86_EFLAGS_TF))
 		bypass_patches(lv);
 

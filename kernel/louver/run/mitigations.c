@@ -1,10 +1,14 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* The later mitigations on the trap path. gates/emit.c has them for the gates. */
+/*
+ * Mitigations for the flaws that came after Meltdown (MDS, TAA, RFDS, BHI and the like), where
+ * the guest crosses between user mode and its kernel by a VM exit. gates/emit.c has them for
+ * the crossings that do not exit.
+ */
 #include "run.h"
 
 /*
- * Runs with interrupts off, before each entry into @view. Any of them may
- * complete a crossing: one that had no gate, or one that left its gate half-way.
+ * Runs the LOUVER_MITIGATE_* @mitigations before an entry into @view. Any entry may complete a
+ * crossing: one that had no gate, or one that left its gate half-way.
  */
 void louver_mitigate(struct kvm_vcpu *vcpu, u32 mitigations, enum louver_view view)
 {

@@ -1,22 +1,26 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * Catches the first process of a required guest whose kernel can have no views,
- * such as one without PAE. Such a kernel cannot be told from a boot loader until
- * it enters user mode, and no VMX control exits on that.
+ * The sentry catches the first process of a guest that requires protection, but whose kernel
+ * cannot be isolated, such as one without PAE. Such a kernel cannot be told from a boot loader
+ * until it enters user mode, and no VMX control exits on that.
  *
- * So for each run the sentry takes away what those entries need: the GDT and LDT
- * for IRET and far returns, and the MSRs' settings for SYSEXIT and SYSRET. Whatever
- * then faults is run again as a step, with the guest's own values. If the step ends
- * in user mode, louver_catch_up() holds the guest before it has run anything there.
+ * So for each run the sentry takes away what an entry to user mode needs: the GDT and LDT for
+ * IRET and far returns, and the MSRs' settings for SYSEXIT and SYSRET. Whatever then faults is
+ * single-stepped, with the guest's own values. If the step ends in user mode, louver_catch_up()
+ * holds the guest before it has run anything there.
  *
- * An IRET to virtual-8086 mode needs none of those. But every IRET unblocks NMIs, so the
- * sentry also blocks them, and asks for an exit as soon as they are unblocked.
+ * An IRET to virtual-8086 mode needs none of those. But every IRET unblocks NMIs, so the sentry
+ * also blocks them, and asks for an exit as soon as they are unblocked.
  *
  * LAR, LSL, VERR and VERW do not fault, so meanwhile they find no descriptor.
  */
 #include "run.h"
 
-/* Without paging there are no supervisor pages, so loaders that use ring 3 may go on. */
+/*
+ * Whether the vCPU must be kept from user mode: its guest requires protection, and it runs no
+ * kernel that can have it. Without paging there are no supervisor pages, so loaders that use
+ * ring 3 may go on.
+ */
 bool louver_is_watched_for_processes(struct louver_vcpu *lv)
 {
 	return READ_ONCE(lv->vm->required) && !lv->in_kernel && is_paging(lv->vcpu) &&
@@ -48,7 +52,10 @@ static void exit_after_iret(struct louver_vcpu *lv, struct louver_sentry *own)
 	louver_set_primary_control(lv->vcpu, CPU_BASED_NMI_WINDOW_EXITING);
 }
 
-/* This and the next bracket the run itself, so the rest of KVM sees only the guest's values. */
+/*
+ * Saves the guest's values, and takes them away. This and louver_lift_sentry() bracket the run
+ * itself, so the rest of KVM sees only the guest's values.
+ */
 void louver_post_sentry(struct louver_vcpu *lv)
 {
 	struct louver_sentry *own = &lv->sentry;

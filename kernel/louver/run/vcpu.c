@@ -1,12 +1,17 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* Keeps one vCPU in step with its VM: it joins, gains and loses its views, and leaves. */
+/*
+ * Keeps one vCPU up with its VM. It gets a struct louver_vcpu when protection comes on, has the
+ * two EPTs (the views) for as long as it runs a kernel that they can isolate, and loses both
+ * when protection goes off. KVM_REQ_LOUVER brings it here.
+ */
 #include "run.h"
 
+/* Whether the root role that KVM is choosing should be that of the views. */
 bool louver_wants_views(struct kvm_vcpu *vcpu)
 {
 	struct louver_vm *vm = to_louver_vm(vcpu->kvm);
 
-	/* The vCPU is new, or its mode is changing. */
+	/* The vCPU is new, or its mode is changing, so have it catch up. */
 	if (vm)
 		kvm_make_request(KVM_REQ_LOUVER, vcpu);
 	return to_louver_vcpu(vcpu) && to_louver_vcpu(vcpu)->in_kernel && louver_levels(vcpu);
@@ -40,7 +45,7 @@ static void attach(struct louver_vm *vm, struct kvm_vcpu *vcpu)
 	louver_anchor(vcpu)->is_hooked = true;
 }
 
-/* The vCPU holds nothing of the VM's by now. */
+/* Frees the vCPU's state. It has given up its roots and its watches on frames by now. */
 void louver_vcpu_free(struct kvm_vcpu *vcpu)
 {
 	struct louver_vcpu *lv = to_louver_vcpu(vcpu);
@@ -67,15 +72,19 @@ static void detach(struct louver_vcpu *lv)
 }
 
 /*
- * A kernel has handed over to firmware or to another kernel, which will
- * overwrite what we know of it unseen. A processor that INIT has reset says
- * nothing of the others, unless it is the one that boots them.
+ * Whether a vCPU's leaving the kernel means that the kernel has handed over to firmware or to
+ * another kernel, which will overwrite what we know of it unseen. A processor that INIT has
+ * reset says nothing of the others, unless it is the one that boots them.
  */
 static bool ends_kernel(struct kvm_vcpu *vcpu)
 {
 	return is_protmode(vcpu) || louver_is_boot_vcpu(vcpu);
 }
 
+/*
+ * Gives the vCPU views, or takes them away, if it has entered or left a kernel that can have
+ * them.
+ */
 static void follow_mode(struct louver_vcpu *lv)
 {
 	struct kvm_vcpu *vcpu = lv->vcpu;
@@ -94,6 +103,12 @@ static void follow_mode(struct louver_vcpu *lv)
 		louver_expect_kernel(vm, true);
 }
 
+/*
+ * Acts on all that the vCPU has yet to notice: signs of a new kernel, protection coming on or
+ * going off, a change of mode, and KVM's writes to guest memory. Holds a guest that requires
+ * protection and is about to run a process without. Called under SRCU, with the vCPU loaded.
+ * Takes vm->lock.
+ */
 void louver_catch_up(struct kvm_vcpu *vcpu)
 {
 	struct louver_vm *vm = to_louver_vm(vcpu->kvm);
@@ -124,6 +139,7 @@ void louver_catch_up(struct kvm_vcpu *vcpu)
 		louver_hold_guest(vm);
 }
 
+/* Serves KVM_REQ_LOUVER: runs an ioctl's job, waits while the VM is held, and catches up. */
 void louver_sync(struct kvm_vcpu *vcpu)
 {
 	struct louver_vm *vm = to_louver_vm(vcpu->kvm);
@@ -136,7 +152,7 @@ void louver_sync(struct kvm_vcpu *vcpu)
 	louver_catch_up(vcpu);
 }
 
-/* Brings a vCPU to where it would be on entering the guest. */
+/* Brings a vCPU's views to where they would be on entering the guest, for an ioctl to use. */
 int louver_settle(struct kvm_vcpu *vcpu)
 {
 	int r;

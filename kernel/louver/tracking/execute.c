@@ -1,14 +1,18 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * Decides which frames are executable in the kernel view.
+ * Decides which frames are executable in the kernel view, the EPT of the guest's kernel. Such a
+ * frame is said to be granted.
  *
- * Any process can enter that view with VMFUNC, and without MBEC the EPT cannot
- * tell it from the kernel. So a frame is granted only when the kernel fetches
- * through a supervisor mapping, and only for as long as that mapping stands.
+ * Any process can enter that view with VMFUNC, and without MBEC the EPT cannot tell it from the
+ * kernel. If the process could run its own code there, it could read the kernel by Meltdown. So
+ * a frame is granted only when the kernel fetches through a supervisor mapping, and only for as
+ * long as that mapping stands. The mapping's tables are watched: write-protected, and checked
+ * again after each write.
  *
- * Old kernels free code and leave it mapped, and a process may then get the
- * frame. So granted frames are read-only, and a write takes the frame back.
- * Only DMA goes unseen, which is why an audit looks for such frames.
+ * Old kernels free code and leave it mapped, and a process may then get the frame. So granted
+ * frames are read-only, and a write takes the frame back. If it was read-only text it becomes a
+ * suspect, which is never again granted along with its neighbours. Only DMA goes unseen, which
+ * is why an audit looks for such frames.
  *
  * With MBEC the EPT itself keeps user pages from running, and nothing is granted.
  */
@@ -20,18 +24,21 @@
 #define MAX_RUN		8192
 #define MAX_SUSPECTS	4096
 
-/* Consecutive pages, within one huge page of addresses and one of frames. */
+/* A run of granted pages, within one huge page of addresses and one of frames. */
 struct louver_grant {
-	struct list_head link, neighbours;
+	struct list_head link, neighbours;	/* in vm->grants, and in its huge page's list */
 	struct hlist_node siblings;	/* under the same top table */
 	u64 address;
 	gfn_t gfn;
 	unsigned int pages;
 	bool read_only;
-	/* By level, and all watched. The top one is what the root links. */
+	/* The tables that map the pages, by level, all watched. The root links the one at @top. */
 	gfn_t tables[PT64_ROOT_MAX_LEVEL + 1];
 	int top;
-	/* If no tracked root links that, the grant lasts while this vCPU keeps its root. */
+	/*
+	 * NULL if a tracked root links that table. Else the grant lasts while this vCPU keeps
+	 * its root.
+	 */
 	struct louver_vcpu *owner;
 };
 
@@ -103,7 +110,10 @@ static struct louver_grant *grant_of(struct louver_vm *vm, gfn_t gfn)
 	return NULL;
 }
 
-/* Only read-only code is granted several @pages at a time. */
+/*
+ * Grants @pages from @at on, and returns whether they were still mapped. Only read-only code is
+ * granted several pages at a time.
+ */
 static bool add_grant(struct louver_vm *vm, const struct cursor *at, unsigned int pages,
 		      struct louver_vcpu *owner)
 {
@@ -135,7 +145,7 @@ static bool add_grant(struct louver_vm *vm, const struct cursor *at, unsigned in
 	return true;
 }
 
-/* Moves a page on. False if the read-only text ends, or does not go on at the next frame. */
+/* Moves @at by a page. False if the read-only text ends, or does not go on at the next frame. */
 static bool advance(struct kvm *kvm, struct cursor *at, int direction)
 {
 	u64 next = at->address + direction * PAGE_SIZE, changed = next ^ at->address;
@@ -152,7 +162,7 @@ static bool advance(struct kvm *kvm, struct cursor *at, int direction)
 	       !at->walk.writable;
 }
 
-/* Moves on to the next grant in the same run of text. Returns the pages between, or zero. */
+/* Moves @at to the next grant in the same run of text. Returns the pages between, or zero. */
 static unsigned int cross_gap(struct louver_vm *vm, struct cursor *at, int direction)
 {
 	for (unsigned int pages = 0; pages < MAX_RUN && advance(vm->kvm, at, direction); pages++) {
@@ -174,10 +184,10 @@ static unsigned int before_suspect(struct louver_vm *vm, gfn_t gfn, unsigned int
 }
 
 /*
- * What lies between two fetches in one unbroken run of the kernel's image is text
- * too, but for the suspects. Granting it spares the guest an exit for each page
- * that it seldom runs. Beyond the last fetch nothing is known: old kernels free
- * the padding after their text, and leave it mapped.
+ * Grants the pages between @at and the next grant in @direction. What lies between two fetches
+ * in one unbroken run of the kernel's image is text too, but for the suspects. Granting it
+ * spares the guest an exit for each page that it seldom runs. Beyond the last fetch nothing is
+ * known: old kernels free the padding after their text, and leave it mapped.
  */
 static void grant_gap(struct louver_vm *vm, struct cursor at, int direction)
 {
@@ -215,7 +225,10 @@ static bool is_in_image(struct louver_vcpu *lv, const struct cursor *at)
 	       handler - gfn_to_gpa(walk.gfn) == at->address - gfn_to_gpa(at->walk.gfn);
 }
 
-/* The kernel has fetched from @address, which the processor translated to @gfn. */
+/*
+ * Handles the kernel's fetch from @address, which the processor translated to @gfn, by granting
+ * the frame if that is safe. Returns what the caller must do next.
+ */
 enum louver_fetch louver_grant(struct louver_vcpu *lv, u64 address, gfn_t gfn)
 {
 	struct cursor at = { address & PAGE_MASK, lv->layout.levels - 1 };
@@ -276,7 +289,7 @@ bool louver_revoke_frame(struct louver_vm *vm, gfn_t gfn)
 	return true;
 }
 
-/* Any frame may have been written. */
+/* For when any frame may have been written: revokes all, and from then on grants no gaps. */
 void louver_suspect_all(struct louver_vm *vm)
 {
 	lockdep_assert_held(&vm->lock);
@@ -291,7 +304,7 @@ void louver_forget_suspects(struct louver_vm *vm)
 	vm->suspect_count = 0;
 }
 
-/* @table is no longer linked from any tracked root. */
+/* Revokes the grants under @table, which is no longer linked from any tracked root. */
 void louver_revoke_table(struct louver_vm *vm, gfn_t table)
 {
 	struct louver_frame *frame;
@@ -304,6 +317,7 @@ void louver_revoke_table(struct louver_vm *vm, gfn_t table)
 	}
 }
 
+/* Revokes the grants that were good only for the vCPU's root. */
 void louver_revoke_own(struct louver_vcpu *lv)
 {
 	lockdep_assert_held(&lv->vm->lock);
@@ -332,6 +346,7 @@ static bool outlives_write(struct kvm *kvm, const struct louver_grant *grant, gf
 	return !depends_on(grant, gfn) || still_mapped(kvm, grant);
 }
 
+/* Revokes the grants that a write to @gfn, or to LOUVER_ANY_GFN, has made unsound. */
 void louver_grants_refresh(struct louver_vm *vm, gfn_t gfn)
 {
 	lockdep_assert_held(&vm->lock);

@@ -1,8 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * Follows the tables that a root links in its kernel half, and hides them from
- * the user view. Where that cannot work, user mode gets a copy of the root
- * instead (copy.c). trackers.c chooses the roots.
+ * Hides the guest's kernel from user mode. A root is a top-level page table of the guest. To
+ * track one is to watch it for writes, and to have the user view (the EPT of user mode) show a
+ * nearly empty stand-in for each table that its kernel half links.
+ *
+ * Where that cannot work, user mode gets a copy of the root instead (memory/copy.c). trackers.c
+ * chooses the roots.
  */
 #include "tracking.h"
 
@@ -35,7 +38,10 @@ static void unlink_table(struct louver_vm *vm, gfn_t gfn, bool hidden)
 		louver_revoke_table(vm, gfn);
 }
 
-/* Links all before unlinking any: a table may only have moved. */
+/*
+ * Brings @root up to date with @entries. Links all new tables before unlinking any old one, so
+ * that a table which has only moved stays hidden throughout.
+ */
 static void relink(struct louver_vm *vm, struct louver_root *root, const u64 *entries, bool copied)
 {
 	bool all = copied != root->copied;
@@ -73,7 +79,10 @@ static bool links_in_kernel_half(const u64 *entries, gfn_t table)
 	return false;
 }
 
-/* A stand-in can only take the place of RAM. */
+/*
+ * Whether a kernel-half entry points to a table outside guest RAM. The EPT cannot replace such
+ * a table, so user mode must run on a copy of this root.
+ */
 static bool links_beyond_ram(struct kvm *kvm, const u64 *entries)
 {
 	for (int slot = 0; slot < LOUVER_KERNEL_SLOTS; slot++) {
@@ -86,9 +95,10 @@ static bool links_beyond_ram(struct kvm *kvm, const u64 *entries)
 }
 
 /*
- * Hiding the kernel half must not take the root itself, or a user table, with
- * it. A copy also leaves out supervisor entries in the lower half. But Linux
- * has those while it calls firmware, so they are no reason to give up gates.
+ * Whether user mode must run on a copy of the root at @gfn. Hiding the kernel half needs four
+ * levels, and must not take the root itself, or a user table, with it. A copy also leaves out
+ * supervisor entries in the lower half. But Linux has those while it calls firmware, so they
+ * are no reason to give up gates, as a copy would.
  */
 static bool needs_copy(struct kvm *kvm, const u64 *entries, gfn_t gfn, unsigned int levels,
 		       bool has_gates)
@@ -123,7 +133,7 @@ static void set_gfn(struct louver_vm *vm, struct louver_root *root, gfn_t gfn)
 	WRITE_ONCE(root->gfn, gfn);
 }
 
-/* Makes @root follow the table at @gfn: a new one, the same one again, or none. */
+/* Makes @root track the table at @gfn: a new one, the same one again, or LOUVER_NO_GFN for none. */
 void louver_root_track(struct louver_vm *vm, struct louver_root *root, gfn_t gfn)
 {
 	u64 *entries __free(kfree) = NULL;
@@ -136,7 +146,7 @@ void louver_root_track(struct louver_vm *vm, struct louver_root *root, gfn_t gfn
 	set_gfn(vm, root, gfn);
 }
 
-/* The root of PAE lies in registers, so there is nothing to watch. */
+/* Tracks the vCPU's PDPTEs. They lie in registers, so there is nothing to watch. */
 void louver_root_track_pae(struct louver_vcpu *lv)
 {
 	u64 *entries __free(kfree) = louver_read_table(lv->vm->kvm, LOUVER_NO_GFN);

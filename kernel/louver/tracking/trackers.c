@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * Chooses the roots to track.
+ * Chooses the roots to track: the guest's top-level page tables whose kernel half roots.c hides
+ * from user mode. There are three ways, called trackers. The reference is the root from which
+ * Linux copies the kernel half of all others.
  *
  * reference	Linux's reference table stands for every root. This costs no exit.
  * cr3		Each load of CR3 exits, and each vCPU tracks the root that it is on.
@@ -12,7 +14,10 @@
 
 #define SEARCH_INTERVAL	(HZ / 4)
 
-/* The address in CR3, if the vCPU must track its own root. PAE's is not a whole page. */
+/*
+ * The root's address in CR3 if the vCPU must track its own root, or INVALID_GPA if the
+ * reference is enough. A PAE root is not a whole page.
+ */
 static inline u64 cr3_to_follow(struct louver_vcpu *lv)
 {
 	if (READ_ONCE(lv->vm->trusted) && !READ_ONCE(lv->own_grants) &&
@@ -22,20 +27,24 @@ static inline u64 cr3_to_follow(struct louver_vcpu *lv)
 	       (lv->layout.levels == PT32E_ROOT_LEVEL ? GENMASK(31, 5) : LOUVER_ADDRESS_MASK);
 }
 
-/* Whenever user mode is seen on a new root, the trust in the reference is put to the test. */
+/* Whether user mode is on a new root, which must be compared with the trusted reference. */
 static inline bool must_check_root(struct louver_vcpu *lv)
 {
 	return READ_ONCE(lv->vm->trusted) && louver_in_user_mode() &&
 	       louver_current_root(lv->vcpu) != lv->checked_root;
 }
 
+/* Whether louver_follow() has work to do. Needs no lock. */
 bool louver_must_follow(struct louver_vcpu *lv)
 {
 	return READ_ONCE(lv->must_follow) || lv->followed_cr3 != cr3_to_follow(lv) ||
 	       must_check_root(lv);
 }
 
-/* A search for the reference fails while the kernel is on a root of its own, so it is repeated. */
+/*
+ * Whether it is time to look for the reference again. A search fails while the kernel is on a
+ * root of its own, so it is repeated from user mode.
+ */
 bool louver_search_is_due(struct louver_vcpu *lv)
 {
 	struct louver_vm *vm = lv->vm;
@@ -57,6 +66,7 @@ static void drop_root(struct louver_vm *vm, struct louver_root *root)
 		louver_root_track(vm, root, LOUVER_NO_GFN);
 }
 
+/* Stops tracking the vCPU's own roots. */
 void louver_unfollow(struct louver_vcpu *lv)
 {
 	lockdep_assert_held(&lv->vm->lock);
@@ -65,7 +75,7 @@ void louver_unfollow(struct louver_vcpu *lv)
 	WRITE_ONCE(lv->must_follow, true);
 }
 
-/* Brings the root to the front. If it is new, it takes the place of the last. */
+/* Brings the root at @gfn to the front of lv->roots. If it is new, it replaces the last. */
 static void follow_table(struct louver_vcpu *lv, gfn_t gfn, bool afresh)
 {
 	int last = lv->vm->tracker == LOUVER_TRACK_TARGETS ? LOUVER_TARGETS - 1 : 0;
@@ -85,7 +95,11 @@ static void follow_table(struct louver_vcpu *lv, gfn_t gfn, bool afresh)
 		root->operand = lv->cr3_operand;
 }
 
-/* Tracks what the vCPU's present root needs. */
+/*
+ * Tracks the vCPU's present root, unless the reference stands for it. Ends the trust in the
+ * reference if user mode is on a root that links more. With @afresh, a known root is read
+ * again.
+ */
 void louver_follow(struct louver_vcpu *lv, bool afresh)
 {
 	gfn_t gfn = louver_current_root(lv->vcpu);
@@ -116,7 +130,11 @@ void louver_follow(struct louver_vcpu *lv, bool afresh)
 	WRITE_ONCE(lv->must_follow, false);
 }
 
-/* Whoever changes what this reads stops the vCPU first, and so it runs again. */
+/*
+ * Sets CR3-load exiting and the CR3-target values, or clears them if not @ours. This needs no
+ * lock: whoever changes what it reads stops the vCPU first, and so it runs again before the
+ * entry.
+ */
 void louver_set_cr3_controls(struct louver_vcpu *lv, bool ours)
 {
 	unsigned int targets = 0, room = 0;
@@ -126,7 +144,7 @@ void louver_set_cr3_controls(struct louver_vcpu *lv, bool ours)
 	else
 		louver_clear_primary_control(lv->vcpu, CPU_BASED_CR3_LOAD_EXITING);
 
-	/* A grant of the vCPU's own, or a copy, is good for one root only. */
+	/* The vCPU's own rights to execute, or its copy of the root, are good for one root only. */
 	if (ours && READ_ONCE(lv->vm->tracker) == LOUVER_TRACK_TARGETS &&
 	    !READ_ONCE(lv->own_grants) && !lv->root_copy)
 		room = min(LOUVER_TARGETS, louver_host_cr3_targets());
@@ -158,6 +176,7 @@ void louver_tracker_start(struct louver_vcpu *lv)
 	WRITE_ONCE(vm->trusted, !vm->reference.copied);
 }
 
+/* Stops trusting and tracking the reference, so that each vCPU follows its own root. */
 void louver_tracker_stop(struct louver_vm *vm)
 {
 	lockdep_assert_held(&vm->lock);
@@ -195,7 +214,7 @@ static void refresh_vcpu(struct louver_vcpu *lv, gfn_t written)
 	}
 }
 
-/* The vCPUs are stopped. */
+/* Rereads each tracked root that lies at @gfn, or all for LOUVER_ANY_GFN. The vCPUs are stopped. */
 void louver_tracker_refresh(struct louver_vm *vm, gfn_t gfn)
 {
 	struct kvm_vcpu *vcpu;

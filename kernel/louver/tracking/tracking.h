@@ -8,7 +8,10 @@
 
 #include "../memory/memory.h"
 
-/* That of the root which the skeleton takes its user pages from. */
+/*
+ * The last entry of the root whose kernel half supplies the pages that stay open to user mode,
+ * such as vsyscall. When it changes, gates/skeleton.c must map those again.
+ */
 static inline u64 louver_last_entry(struct louver_vcpu *lv)
 {
 	return READ_ONCE(lv->vm->trusted) ? READ_ONCE(lv->vm->reference.last_entry) :
@@ -16,6 +19,11 @@ static inline u64 louver_last_entry(struct louver_vcpu *lv)
 }
 
 /* execute.c */
+/*
+ * What to do after a fetch by the kernel. RETRY: just resume. STALE: the guest's tables
+ * disagree with its TLB, so flush that. STEP: the page may not be made executable, so
+ * single-step it.
+ */
 enum louver_fetch { LOUVER_FETCH_RETRY, LOUVER_FETCH_STALE, LOUVER_FETCH_STEP };
 enum louver_fetch louver_grant(struct louver_vcpu *lv, u64 address, gfn_t gfn);
 bool louver_revoke_frame(struct louver_vm *vm, gfn_t gfn);

@@ -1,16 +1,17 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * Lends a stepping vCPU rights to frames that the views withhold: to write a watched
- * frame, or to run a user page in the kernel view.
+ * A loan gives a vCPU that is being single-stepped (step.c) a right that the EPTs withhold: to
+ * write a write-protected frame, or to run a user page in the kernel's EPT.
  *
- * All vCPUs share the views, so the others wait in louver_serve() while a loan lasts.
- * A borrower may halt, or wait for one of them. So they wait only until the loan is
- * due, and then one of them ends it. The borrower just exits and borrows again.
+ * All vCPUs share the EPTs, so the others wait in louver_serve() while a loan lasts. The
+ * borrower may halt, or wait for one of them. So they wait only until the loan is due, and then
+ * one of them ends it. The borrower just exits and borrows again.
  */
 #include "writes.h"
 
 #define LOAN_JIFFIES	2
 
+/* Lends the vCPU LOUVER_LEND_* @rights to @gfn, unless another vCPU has a loan. */
 void louver_lend(struct louver_vcpu *lv, gfn_t gfn, u8 rights)
 {
 	struct louver_vm *vm = lv->vm;
@@ -61,21 +62,27 @@ static void end(struct louver_vm *vm, bool refresh)
 	wake_up_all(&vm->wakeup);
 }
 
-/* Also derives again whatever rests on the frames that may have been written. */
+/* Ends any loan, and derives again whatever rests on the frames that may have been written. */
 void louver_end_loan(struct louver_vm *vm)
 {
 	lockdep_assert_held(&vm->lock);
 	end(vm, true);
 }
 
-/* For a caller that is dropping all that rests on the guest's memory. */
+/*
+ * Ends any loan and derives nothing, for a caller that is dropping all that rests on guest
+ * memory.
+ */
 void louver_drop_loan(struct louver_vm *vm)
 {
 	lockdep_assert_held(&vm->lock);
 	end(vm, false);
 }
 
-/* A loan may have begun since the vCPU last looked. Unless it is due, the vCPU goes back to waiting. */
+/*
+ * Deals with another vCPU's loan, which may have begun since @vcpu left louver_serve(). Ends
+ * the loan if it is due, and otherwise sends @vcpu back to wait.
+ */
 void louver_respect_loan(struct louver_vm *vm, struct kvm_vcpu *vcpu)
 {
 	lockdep_assert_held(&vm->lock);

@@ -1,5 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* Derives again what rests on the guest's memory, once that has changed. */
+/*
+ * Derives again what rests on the guest's memory, once that has changed: which page tables are
+ * hidden, which frames the kernel may run, the gates, and each vCPU's copy of the IDT.
+ */
 #include "writes.h"
 
 static bool holds_an_idt(struct louver_vm *vm, gfn_t gfn)
@@ -27,7 +30,10 @@ static void refresh(struct louver_vm *vm, gfn_t gfn, bool same_kernel)
 		louver_rebuild_windows(vm);
 }
 
-/* Derives again all that depends on a frame which has been written, or on any frame. */
+/*
+ * Stops the vCPUs, and derives again all that depends on @gfn, which has been written.
+ * LOUVER_ANY_GFN means that any frame may have been, even by another kernel.
+ */
 void louver_refresh(struct louver_vm *vm, gfn_t gfn)
 {
 	lockdep_assert_held(&vm->lock);

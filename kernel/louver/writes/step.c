@@ -1,20 +1,24 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * Has the processor itself run an instruction that Louver made exit, and exit
- * again straight after it, by the monitor trap flag. KVM's emulator knows only
- * some instructions, and neither watchpoints nor alignment checks.
+ * A step has the processor itself run an instruction that Louver made exit, and exit again
+ * straight after it, by the monitor trap flag. Emulation would not always do: KVM's emulator
+ * knows only some instructions, and neither watchpoints nor alignment checks.
  *
- * A step lifts only the restriction that caused the exit. It never gives user
- * mode the kernel view, since the processor speculates past the one instruction.
+ * A step lifts only the restriction that caused the exit. Rights to frames are lent for it by
+ * loan.c. It never gives user mode the kernel's EPT, since the processor speculates past the
+ * one instruction.
  */
 #include "writes.h"
 
 /* Enough for a string instruction to fill a page. A longer one exits, and starts a new step. */
 #define MAX_STEPS	PAGE_SIZE
 
-#define PENDING_BREAKPOINT	BIT(12)
+#define PENDING_BREAKPOINT	BIT(12)	/* in GUEST_PENDING_DBG_EXCEPTIONS */
 
-/* An instruction may need several things lifted, one exit after another, so this adds to any step. */
+/*
+ * Begins a step, unless one is under way. An instruction may need several things lifted, one
+ * exit after another, and each then adds to the same step.
+ */
 static void start(struct louver_vcpu *lv, int cause, unsigned int steps, unsigned long rip_mask)
 {
 	if (lv->step.left)
@@ -28,11 +32,13 @@ static void start(struct louver_vcpu *lv, int cause, unsigned int steps, unsigne
 	};
 }
 
+/* Steps one instruction, and counts the exit after it as @cause. */
 void louver_step(struct louver_vcpu *lv, int cause)
 {
 	start(lv, cause, 1, ULONG_MAX);
 }
 
+/* Steps an instruction that reads or loads GDTR, IDTR, LDTR or TR, without its exit. */
 void louver_step_descriptor_access(struct louver_vcpu *lv)
 {
 	louver_step(lv, LOUVER_EXIT_DESCRIPTOR);
@@ -41,7 +47,7 @@ void louver_step_descriptor_access(struct louver_vcpu *lv)
 	vmx_set_rflags(lv->vcpu, vmx_get_rflags(lv->vcpu) | X86_EFLAGS_RF);
 }
 
-/* Lets ring 0 run a page that a process could run too, for as long as it stays there. Needs vm->lock. */
+/* Lets ring 0 run a page that a process could run too, for as long as RIP stays in that page. */
 void louver_step_user_page(struct louver_vcpu *lv, gfn_t gfn)
 {
 	lockdep_assert_held(&lv->vm->lock);
@@ -54,7 +60,7 @@ void louver_step_user_page(struct louver_vcpu *lv, gfn_t gfn)
 	}
 }
 
-/* Lets one instruction, or one event's delivery, write to a read-only frame. Needs vm->lock. */
+/* Lets one instruction, or one event's delivery, write to a read-only frame. */
 void louver_step_store(struct louver_vcpu *lv, gfn_t gfn)
 {
 	lockdep_assert_held(&lv->vm->lock);
@@ -62,7 +68,7 @@ void louver_step_store(struct louver_vcpu *lv, gfn_t gfn)
 	louver_lend(lv, gfn, LOUVER_LEND_WRITE);
 }
 
-/* Needs vm->lock if the vCPU has borrowed frames. */
+/* Ends the vCPU's step, if any, and takes back what was lifted or lent for it. */
 void louver_end_step(struct louver_vcpu *lv)
 {
 	lockdep_assert_held(&lv->vm->lock);
@@ -73,7 +79,10 @@ void louver_end_step(struct louver_vcpu *lv)
 		louver_end_loan(lv->vm);
 }
 
-/* Ends the step if the vCPU has moved on, by the processor or by KVM's own emulation. */
+/*
+ * Ends the step if the vCPU has moved on, by the processor or by KVM's own emulation. Takes
+ * vm->lock to do so.
+ */
 void louver_check_step(struct louver_vcpu *lv)
 {
 	const struct louver_step *step = &lv->step;
@@ -87,8 +96,9 @@ void louver_check_step(struct louver_vcpu *lv)
 }
 
 /*
- * The exit comes before the instruction's own debug traps, which the VMCS then holds.
- * An entry that injects an interrupt would drop them, so they become KVM's to inject.
+ * Queues the stepped instruction's own debug traps. The exit comes before them, and the VMCS
+ * holds them as pending. An entry that injects an interrupt would drop them, so they become
+ * KVM's to inject.
  */
 static void queue_debug_traps(struct kvm_vcpu *vcpu)
 {
@@ -107,7 +117,7 @@ void louver_stepped(struct louver_vcpu *lv)
 	struct louver_step *step = &lv->step;
 
 	queue_debug_traps(lv->vcpu);
-	/* One process's LDT may have the address and size of another's. */
+	/* Map the LDT again: one process's LDT may have the address and size of another's. */
 	if (step->reaches_descriptors && !step->user && lv->layout.ldt.size)
 		lv->must_rebuild = true;
 	if (step->reaches_descriptors && lv->in_kernel != louver_runs_high_kernel(lv->vcpu))

@@ -1,5 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* Carries out a guest's writes to watched frames and to kernel code, and follows them up. */
+/*
+ * Carries out a guest's writes to the frames that Louver has write-protected, and has whatever
+ * was derived from them read again. Those are kernel code, and watched frames: page tables, the
+ * IDT, and text that the gates rest on.
+ */
 #include "writes.h"
 
 static bool is_special(struct louver_vm *vm, gfn_t gfn)
@@ -12,7 +16,11 @@ static bool is_special(struct louver_vm *vm, gfn_t gfn)
 	return special;
 }
 
-/* KVM has written to @gfn for the vCPU, which no EPT sees. This may be called under vm->lock. */
+/*
+ * Notes that KVM has written to @gfn for the vCPU, which no EPT sees. louver_take_writes()
+ * follows it up before the next entry. The emulator calls this under vm->lock, so it must not
+ * take that.
+ */
 void louver_written(struct kvm_vcpu *vcpu, gfn_t gfn)
 {
 	struct louver_vcpu *lv = to_louver_vcpu(vcpu);
@@ -28,7 +36,10 @@ void louver_written(struct kvm_vcpu *vcpu, gfn_t gfn)
 	kvm_make_request(KVM_REQ_LOUVER, vcpu);
 }
 
-/* Under vm->lock. */
+/*
+ * Follows up the writes that louver_written() noted. If too many came, any frame may have
+ * changed.
+ */
 void louver_take_writes(struct louver_vcpu *lv)
 {
 	lockdep_assert_held(&lv->vm->lock);
@@ -52,8 +63,11 @@ static bool runs_from(struct kvm_vcpu *vcpu, gfn_t gfn)
 }
 
 /*
- * Handles an EPT violation by a write to @gfn. No other vCPU runs between the write and
- * what follows from it. If @is_hidden, the view shows a stand-in there, which no loan lifts.
+ * Handles an EPT violation by a write to @gfn, and returns as an exit handler does. No other
+ * vCPU runs between the write and what follows from it. Takes vm->lock.
+ *
+ * If @is_hidden, the user view shows a table of ours in place of the frame. Single-stepping
+ * would not reach the guest's own, so the write is emulated.
  */
 int louver_handle_store(struct louver_vcpu *lv, gfn_t gfn, bool is_hidden)
 {
@@ -65,7 +79,10 @@ int louver_handle_store(struct louver_vcpu *lv, gfn_t gfn, bool is_hidden)
 	int r = LOUVER_RESUME;
 
 	guard(mutex)(&vm->lock);
-	/* Code that writes to itself needs both rights at once, so it cannot simply lose one. */
+	/*
+	 * A write to kernel code just takes away the right to run it. But code that writes to
+	 * its own frame needs both rights at once.
+	 */
 	if (!(by_kernel_code && runs_from(vcpu, gfn)) && louver_revoke_frame(vm, gfn))
 		return LOUVER_RESUME;
 	louver_stop_vcpus(vm);

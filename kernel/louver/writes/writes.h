@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
- * Layer 6: lets a guest write to a frame that the layers below have read, and has them read it again.
+ * Layer 6: lets a guest write to a frame that the layers below have read, and has them read it
+ * again.
  */
 #ifndef LOUVER_WRITES_H
 #define LOUVER_WRITES_H
