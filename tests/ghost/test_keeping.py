@@ -34,7 +34,9 @@ class Imports(Case):
         source, whole = self.new_home("source"), self.unsealed("toy")
         (source / "new").write_text("another")
         for words in (["--backup", self.top / "backup"], ["--from", source]):
-            replaced = json.loads(self.assert_ok(self.bring("toy", "--json", *words)))["replaced"]
+            imported = json.loads(self.assert_ok(self.bring("toy", "--json", *words)))
+            replaced = imported["replaced"]
+            self.assertEqual(imported["replaced_files"], ["new"])
             self.assertNotEqual(self.unsealed("toy"), whole)
             self.assert_ok(self.bring("toy", "--backup", replaced))
             self.assertEqual(self.unsealed("toy"), whole)

@@ -291,6 +291,9 @@ pub fn learn(sealed: Option<&Path>, command: &[OsString]) -> Result<String> {
     // SAFETY: the child allocates before its `exec`, which is sound only if no other thread held a lock at the fork.
     // `learn` is only for a process with one thread, and `louver ghost learn` starts no other.
     let first = Tracee(unsafe { fork() });
+    if first.0 < 0 {
+        return Err(io::Error::last_os_error()).doing("fork");
+    }
     if first.0 == 0 {
         use std::os::unix::process::CommandExt;
         drop(opener);

@@ -56,6 +56,9 @@ impl Render for Vec<Guest> {
 
 impl Render for Imported {
     fn render(&self, out: &mut impl Write) -> Result<()> {
+        for path in &self.replaced_files {
+            writeln!(out, "replaced {path:?}")?;
+        }
         if let Some(path) = &self.replaced {
             writeln!(
                 out,

@@ -90,8 +90,14 @@ pub fn announcement(
     } else {
         ""
     };
+    let is_output_dropped = rules.log.is_none() && !rules.channels.contains(&Channel::Stdout);
+    let dropped = if is_output_dropped {
+        "; its output is dropped"
+    } else {
+        ""
+    };
     format!(
-        "{program}: hidden from this guest: its memory{hidden}; not hidden: {open}its {}; {cache}{unlocked}",
+        "{program}: hidden from this guest: its memory{hidden}; not hidden: {open}its {}{dropped}; {cache}{unlocked}",
         seen.join(", ")
     )
 }

@@ -43,6 +43,8 @@ pub struct Imported {
     pub claim: Option<String>,
     /// A backup of the version before, if the import has replaced or removed a file.
     pub replaced: Option<PathBuf>,
+    /// Those files, from the sealed directory. It is empty if the version before was damaged.
+    pub replaced_files: Vec<String>,
 }
 
 pub enum Export {
@@ -129,20 +131,24 @@ impl Safe {
             .doing(format_args!("write {path:?}"))
     }
 
-    /// A key that `items` lack may be the only copy of it. So the present version is backed up first, even if it is
+    /// The present version's files that `items` lack or change. None if that version cannot be read.
+    fn lost_to(&self, items: &[Item]) -> Option<Vec<String>> {
+        let (old, new) = (self.items().ok()??, files(items));
+        let lost = files(&old)
+            .into_iter()
+            .filter(|(path, bytes)| new.get(path) != Some(bytes));
+        let mut lost =
+            Vec::from_iter(lost.map(|(path, _)| String::from_utf8_lossy(path).into_owned()));
+        lost.sort();
+        Some(lost)
+    }
+
+    /// A file that is `lost` may be the only copy of a key. So the present version is backed up first, even if it is
     /// damaged.
-    fn keep_what_is_lost(&self, items: &[Item]) -> Result<Option<PathBuf>> {
-        let Some(sealed) = self.load()? else {
+    fn keep_what_is_lost(&self, lost: Option<&[String]>) -> Result<Option<PathBuf>> {
+        let Some(sealed) = self.load()?.filter(|_| lost != Some(&[])) else {
             return Ok(None);
         };
-        let new = files(items);
-        if self.items().ok().flatten().is_some_and(|old| {
-            files(&old)
-                .iter()
-                .all(|(path, bytes)| new.get(path) == Some(bytes))
-        }) {
-            return Ok(None);
-        }
         let path = self.replaced_path(self.header().map_or(0, |it| it.version));
         // An import that has failed may have left one of this very version.
         if !read_backup(&path).is_ok_and(|(kept, _)| kept.sealed == sealed) {
@@ -169,8 +175,10 @@ impl Safe {
         let version = self.header().map_or(0, |it| it.version).max(after) + 1;
         let sealed = sealed::seal(&self.key(), self.uid, version, &contents::encode(items)?)?;
         self.check_quota(&sealed)?;
+        let lost = self.lost_to(items);
         let imported = Imported {
-            replaced: self.keep_what_is_lost(items)?,
+            replaced: self.keep_what_is_lost(lost.as_deref())?,
+            replaced_files: lost.unwrap_or_default(),
             claim: self.demand_claim(false)?,
         };
         self.store(&sealed).map(|()| imported)
@@ -293,6 +301,7 @@ impl Safe {
         Ok(Imported {
             claim,
             replaced: None,
+            replaced_files: Vec::new(),
         })
     }
 }
