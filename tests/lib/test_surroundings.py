@@ -1,4 +1,4 @@
-"""The library has its caller's time zone and locale, and no file of its caller's choice."""
+"""The library has its caller's time zone, locale, rounding and stdout, and no file of its caller's choice."""
 
 import shutil
 
@@ -40,6 +40,30 @@ def keep_calling():
 scribe.scribe_leave_last_words()
 threading.Thread(target=keep_calling, daemon=True).start()
 libc.exit(0)
+"""
+LOG = """
+scribe.scribe_log(b"log")
+libc.fflush(None)
+"""
+AFTER_LOG = {"exec": "os.execv('/bin/true', ['true'])", "_exit": "os._exit(0)",
+             "fork": "os.wait() if os.fork() else libc.exit(0)"}
+PRINTING = """
+libc.puts(b"program 0")
+scribe.scribe_say_around(ctypes.CFUNCTYPE(None)(lambda: libc.puts(b"program 2")))
+libc.puts(b"program 4")
+libc.freopen(b"elsewhere", b"w", ctypes.c_void_p.in_dll(libc, "stdout"))
+scribe.scribe_say(5)
+"""
+ROUNDING = """
+libm = ctypes.CDLL("libm.so.6")
+scribe.scribe_divide.restype, scribe.scribe_divide.argtypes = ctypes.c_double, [ctypes.c_double] * 2
+upward, to_nearest, division_by_zero = 0x800, 0, 4
+for mode in upward, to_nearest:
+    libm.fesetround(mode)
+    print(scribe.scribe_divide(1, 3).hex())
+libm.feclearexcept(division_by_zero)
+scribe.scribe_divide(1, 0)
+print(libm.fetestexcept(division_by_zero))
 """
 SQLITE = """
 import os, sqlite3, time
@@ -116,3 +140,35 @@ class Surroundings(Case):
         for script in "scribe.scribe_leave_last_words()", BUSY_END:
             self.assertEqual(self.assert_same(PYTHON, "-c", START + script, protect=[SCRIBE]),
                              ["handler", "destructor"])
+
+    def test_buffered_writes_are_neither_lost_nor_doubled(self):
+        for name, ending in AFTER_LOG.items():
+            with self.subTest(name):
+                home = directory()
+                self.assert_prints(protected(PYTHON, "-c", START + LOG + ending, protect=[SCRIBE], cwd=home))
+                self.assertEqual((home / "log").read_text(), "entry\n")
+
+    def test_buffered_write_that_fails_is_reported(self):
+        result = protected(PYTHON, "-c", START + "print(scribe.scribe_log(b'/dev/full'))", protect=[SCRIBE])
+        self.assert_says(result, 0, "No space left on device")
+        self.assert_prints(result, -2)
+
+    def test_output_goes_where_the_programs_does_and_in_order(self):
+        for launch, rest in (plain, {}), (protected, {"protect": [SCRIBE]}):
+            home = directory()
+            self.assert_prints(launch(PYTHON, "-c", START + PRINTING, cwd=home, **rest),
+                               "program 0", "library 1", "program 2", "library 3", "program 4")
+            self.assertEqual((home / "elsewhere").read_text(), "library 5\n")
+
+    def test_rounding_and_its_flags(self):
+        self.assertEqual(self.assert_same(PYTHON, "-c", START + ROUNDING, protect=[SCRIBE]),
+                         ["0x1.5555555555556p-2", "0x1.5555555555555p-2", "4"])
+
+    def test_home_must_be_the_launchers(self):
+        script = START + "os.environ['HOME'] = '/other'; print(scribe.scribe_has_home())"
+        result = protected(PYTHON, "-c", script, protect=[SCRIBE])
+        self.assert_says(result, 0, 'the caller has set "HOME=/other"')
+        self.assert_prints(result, -2)
+
+    def test_generator_of_its_own_is_named_at_launch(self):
+        self.assert_says(protected("true", protect=[SCRIBE]), 0, "it has a rand() of its own")

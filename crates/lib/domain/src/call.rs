@@ -10,15 +10,16 @@ use std::sync::atomic::Ordering;
 
 use louver_manifest::{Body, Type};
 use louver_marshal::copy::Copier;
+use louver_marshal::floats::FloatMode;
 use louver_marshal::frame::{Values, errno, set_errno};
 use louver_marshal::handles::Use;
 use louver_marshal::wire::{MALFORMED, MAX_BYTES, Put, Reader, Result, TOO_LARGE, tag};
 
-use crate::exposed;
 use crate::instance::{Instance, Worker};
 use crate::references::LibrarySide;
 use crate::streams::Streams;
 use crate::surroundings::Told;
+use crate::{exposed, stdio};
 
 const MAX_DEPTH: usize = 200;
 
@@ -29,7 +30,8 @@ pub fn serve(instance: &'static Instance, worker: &Worker, call: &[u8], reply: &
     }
 }
 
-/// Begins a message that is not a refusal: its tag, and then the handles whose loans the caller may now free.
+/// Begins a message that is not a refusal: its tag, the handles whose loans the caller may now free, and what the
+/// library has printed.
 pub fn start(message: &mut Vec<u8>, tag: u8, worker: &Worker) {
     message.restart(tag);
     for release in worker.releases.borrow_mut().drain(..) {
@@ -37,6 +39,7 @@ pub fn start(message: &mut Vec<u8>, tag: u8, worker: &Worker) {
         message.word(release.token);
     }
     message.push(0);
+    worker.printed.borrow_mut().send(message);
 }
 
 fn check_callbacks(worker: &Worker, function: usize) -> Result<()> {
@@ -53,7 +56,7 @@ fn check_callbacks(worker: &Worker, function: usize) -> Result<()> {
 
 /// Waits until the call may run, and takes its handles.
 fn enter(instance: &Instance, worker: &Worker, uses: &[Use], told: Told) -> Result<()> {
-    let (depth, is_serial) = (worker.depth.get(), instance.library.manifest.serial);
+    let depth = worker.depth.get();
     if depth >= MAX_DEPTH {
         return Err(format!("calls and callbacks nest at most {MAX_DEPTH} deep"));
     }
@@ -64,7 +67,7 @@ fn enter(instance: &Instance, worker: &Worker, uses: &[Use], told: Told) -> Resu
         if shared.is_ending {
             return Err("its caller has ended".into());
         }
-        let may_start = depth > 0 || !(shared.is_held || (is_serial && shared.running > 0));
+        let may_start = depth > 0 || !instance.is_closed(&shared);
         if may_start && shared.handles.acquire(uses, worker.id.get())? {
             break;
         }
@@ -115,6 +118,7 @@ fn try_call(
     check_callbacks(worker, function)?;
     let signature = from.choice(signatures)?;
     let told = Told::read(from)?;
+    let float_mode = FloatMode(from.word()?);
     if signature.has_path {
         // If the caller's directory is out of reach, a relative path must not mean a file in the previous one.
         let _ = std::env::set_current_dir(OsStr::from_bytes(from.run()?))
@@ -134,6 +138,7 @@ fn try_call(
     if copier.side.is_spent {
         start(reply, tag::RETURN, worker);
         reply.extend_from_slice(&0u32.to_le_bytes());
+        reply.word(float_mode.0);
         return copier.send_reply(signature.result.as_ref(), values.result(), reply);
     }
     enter(instance, worker, &uses, told)?;
@@ -141,13 +146,15 @@ fn try_call(
     copier.side.hand_over_gifts();
     copier.side.measure_early(signature, values.arguments());
     set_errno(0);
+    float_mode.adopt();
     // SAFETY: the function must have this signature and get valid arguments. The library has it, as checked above, and
     // the manifest, which is trusted, gives it this signature. Each pointer that the manifest declares is to this
     // side's own copy or thunk, or to an open handle's object, which `enter` keeps other calls from freeing.
     exposed::wanted(signature.exposes_result(), || unsafe {
         values.call(library.functions[function])
     });
-    let errno = errno();
+    let (errno, float_mode) = (errno(), FloatMode::current());
+    let flushed = stdio::flush(worker);
     if uses.iter().any(Use::is_exclusive) {
         let is_ok = !matches!(signature.result, Some(Type::Number(_)))
             || values.result().word() as u32 == 0;
@@ -155,9 +162,10 @@ fn try_call(
         uses.iter()
             .for_each(|used| shared.handles.settle(*used, is_ok, &mut releases));
     }
-    let moved = streams.move_out(instance, worker);
+    let moved = streams.move_out(instance, worker).and(flushed);
     start(reply, tag::RETURN, worker);
     reply.extend_from_slice(&errno.to_le_bytes());
+    reply.word(float_mode.0);
     // A stream lends nothing: its library's messages are constants, which callers read after its end.
     copier.side.uses = uses;
     let stream_uses = copier.side.uses.split_off(lenders);

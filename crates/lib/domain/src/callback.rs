@@ -10,9 +10,9 @@ use louver_marshal::copy::Copier;
 use louver_marshal::frame::{Frame, Values};
 use louver_marshal::wire::{MALFORMED, Put, Reader, Result, tag};
 
-use crate::call;
 use crate::instance::{Instance, WORKER, Worker, die, instance};
 use crate::references::LibrarySide;
+use crate::{call, stdio};
 
 const MAX_CALLBACKS: usize = 1024;
 const THUNK_SIZE: usize = 16;
@@ -80,6 +80,7 @@ fn try_callback(
         instance.library.manifest.level,
     );
     let mut message = Vec::with_capacity(256);
+    stdio::flush(worker)?;
     call::start(&mut message, tag::CALLBACK, worker);
     message.word(number);
     copier.send_call(&mut message)?;

@@ -17,6 +17,7 @@ use louver_manifest::Callback;
 use louver_marshal::handles::{Handles, Release, Thread};
 use louver_marshal::wire::tag;
 
+use crate::stdio::Printed;
 use crate::streams::Home;
 use crate::surroundings::Surroundings;
 use crate::{Library, call};
@@ -70,6 +71,7 @@ pub struct Worker {
     pub releases: RefCell<Vec<Release>>,
     /// The locale that this thread was last given.
     pub locale: Cell<Option<usize>>,
+    pub printed: RefCell<Printed>,
     channel: RefCell<Option<Arc<Channel>>>,
 }
 
@@ -181,6 +183,30 @@ impl Instance {
         }
     }
 
+    /// Whether a thread that is not in the library yet must stay out of it.
+    pub fn is_closed(&self, shared: &Shared) -> bool {
+        shared.is_held || (self.library.manifest.serial && shared.running > 0)
+    }
+
+    /// Runs a function of the library's before or after the worker's call, such as its allocator. That counts as a call,
+    /// so that no fork comes in the middle of it, and a `serial` library never has two threads in it.
+    pub fn as_call<T>(&self, worker: &Worker, work: impl FnOnce() -> T) -> T {
+        if worker.depth.get() > 0 {
+            return work();
+        }
+        let mut shared = self.lock();
+        while self.is_closed(&shared) {
+            shared = self.wait(shared);
+        }
+        shared.running += 1;
+        drop(shared);
+        let result = work();
+        let mut shared = self.lock();
+        shared.running -= 1;
+        self.notify(&shared);
+        result
+    }
+
     pub fn work(&'static self, id: Thread, channel: Arc<Channel>) {
         WORKER.with(|worker| {
             worker.id.set(id);
@@ -215,6 +241,14 @@ impl Instance {
         control: Option<OwnedFd>,
         calls: &'static AtomicU64,
     ) -> &'static Self {
+        INSTANCE.get_or_init(|| Self::new(library, control, calls))
+    }
+
+    pub(super) fn new(
+        library: &'static Library,
+        control: Option<OwnedFd>,
+        calls: &'static AtomicU64,
+    ) -> Self {
         let shared = Shared {
             handles: Handles::new(&library.manifest.kinds),
             callbacks: Vec::new(),
@@ -229,13 +263,13 @@ impl Instance {
             control: control.map(Arc::new),
             channels: HashMap::new(),
         };
-        INSTANCE.get_or_init(|| Self {
+        Self {
             library,
             calls,
             before_reply: OnceLock::new(),
             last_thread: AtomicUsize::new(0),
             shared: Mutex::new(shared),
             changed: Condvar::new(),
-        })
+        }
     }
 }

@@ -6,18 +6,20 @@
 //! the `process` back end an instance is a process of its own (`process`). Under the others it lives in the caller's
 //! process (`keyed`), on a second libc, whose loader runs the program in `bin/louver-host`.
 //!
-//! Read `instance` first, then `call`, which serves one call with the help of `references`, `streams` and
-//! `surroundings`. `callback` is the way back into the program. Then read `process` or `keyed`. `exposed` and `threads`
-//! are small helpers.
+//! Read `instance` first, then `call`, which serves one call with the help of `references`, `streams`, `stdio`
+//! and `surroundings`. `callback` is the way back into the program. Then read `process` or `keyed`, or `detached`,
+//! which serves calls with no process around it. `exposed` and `threads` are small helpers.
 #![allow(unsafe_code)]
 
 mod call;
 mod callback;
+mod detached;
 pub mod exposed;
 mod instance;
 pub mod keyed;
 mod process;
 mod references;
+mod stdio;
 mod streams;
 mod surroundings;
 mod threads;
@@ -31,6 +33,7 @@ use louver_manifest::{Entry, Manifest};
 use louver_marshal::frame::call_with_words;
 use louver_marshal::wire::Result;
 
+pub use detached::Detached;
 pub use instance::BeforeReply;
 pub use process::serve;
 
@@ -55,6 +58,7 @@ impl Library {
     /// calls. The operator vouches for both the library and the manifest.
     pub fn load(manifest: Manifest, file: &Path, back_end: &'static CStr) -> Result<Self> {
         let text = |bytes: &[u8]| CString::new(bytes).map_err(|error| error.to_string());
+        stdio::capture_stdout();
         // SAFETY: the path is a C string that outlives the call. `dlopen` runs the library's constructors, which are
         // trusted: the operator has chosen this library, and the domain exists to run it.
         let loaded =
@@ -76,6 +80,19 @@ impl Library {
             // SAFETY: `loaded` is a handle from `dlopen` that is never closed, and `name` is a C string.
             Ok(unsafe { libc::dlsym(loaded, name.as_ptr()) } as u64)
         };
+        // SAFETY: each address is that of the library's own function of that name, and the operator vouches that the
+        // manifest is true of it.
+        unsafe { Self::of_functions(manifest, find) }
+    }
+
+    /// A library whose functions `find` gives by name, with 0 for one that it lacks. It is set up as for `load`.
+    ///
+    /// # Safety
+    /// Each function must stay loaded for good, and the manifest must be true of it.
+    pub unsafe fn of_functions(
+        manifest: Manifest,
+        find: impl Fn(&str) -> Result<u64>,
+    ) -> Result<Self> {
         let mut symbols = HashMap::new();
         for name in manifest.symbols() {
             match find(name)? {

@@ -87,8 +87,7 @@ impl Instance {
             Err(busy())
         };
         // SAFETY: the child has only this thread, so it must need no lock that another held. This thread holds the
-        // instance's lock, no other is counted in `running`, and glibc sees to its own locks. A worker that is copying
-        // a gift may still be in the library's allocator, which `running` does not count.
+        // instance's lock, no other is counted in `running`, and glibc sees to its own locks.
         let theirs = sockets.and_then(|(ours, theirs)| match unsafe { libc::fork() } {
             -1 => Err(io::Error::last_os_error()),
             0 => {

@@ -54,7 +54,9 @@ impl<'w> LibrarySide<'w> {
 
     fn free(&self, address: u64) {
         let library = self.instance.library;
-        (library.manifest.allocator.iter()).for_each(|it| _ = library.call(&it.free, &[address]));
+        if let Some(allocator) = &library.manifest.allocator {
+            (self.instance).as_call(self.worker, || library.call(&allocator.free, &[address]));
+        }
     }
 
     fn receive_handle(&mut self, ty: &'static Handle, token: u64) -> Result<u64> {
@@ -100,7 +102,8 @@ impl<'w> LibrarySide<'w> {
     fn copy_of(&self, bytes: &[u8]) -> Result<u64> {
         let library = self.instance.library;
         let block = (library.manifest.allocator.as_ref()).map_or(0, |it| {
-            library.call(&it.allocate, &[bytes.len() as u64 + 1])
+            let allocate = || library.call(&it.allocate, &[bytes.len() as u64 + 1]);
+            self.instance.as_call(self.worker, allocate)
         });
         // SAFETY: the block must have room for the bytes and a NUL, which is the size that the library's allocator was
         // asked for. Nothing is written if it is null.

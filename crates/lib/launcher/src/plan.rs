@@ -119,7 +119,7 @@ fn read(source: &Path) -> Result<(Protected, Manifest)> {
             found
         }
     };
-    let direct_calls = variables.is_empty() && !variables::uses_zone_or_locale(&file)?;
+    let direct_calls = variables.is_empty() && !variables::needs_messages(&file)?;
     let protected = Protected {
         name: manifest.name.clone(),
         manifest: text,

@@ -15,7 +15,7 @@ use walkdir::WalkDir;
 use crate::error::refuse;
 use crate::plan::{Plan, Protected};
 use crate::rights::User;
-use crate::{Backend, Result, locate};
+use crate::{Backend, Result, locate, variables};
 
 const WRITE: u32 = 0o2;
 const ANY_ACCESS: u32 = 0o7;
@@ -220,9 +220,12 @@ pub fn make(plan: &Plan, library: &Protected, manifest: &Manifest) -> Result<Pro
         ""
     };
     let undeclared = describe_undeclared(&library.undeclared(manifest)?);
+    let generator = variables::generator(&library.file)?
+        .map(|name| format!("; it has a {name}() of its own, which the program cannot seed"));
+    let generator = generator.unwrap_or_default();
     Ok(Promise {
         line: format!(
-            "{}: {} back end: {level}{warning}{undeclared}",
+            "{}: {} back end: {level}{warning}{generator}{undeclared}",
             library.name, plan.backend
         ),
         resists_hostile_caller: flaw.is_none(),

@@ -14,6 +14,7 @@
 #![allow(unsafe_code)]
 
 pub mod copy;
+pub mod floats;
 pub mod frame;
 pub mod handles;
 pub mod memory;

@@ -114,7 +114,7 @@ extern "C" fn in_child() {
             link.put(Box::new(Channel::open(control::take_answer(&socket)?)?));
             Ok(link.adopt(socket))
         });
-        *each.connection = joined.unwrap_or_else(|error| Connection::Lost(error.to_string()));
+        *each.connection = joined.unwrap_or_else(|error| link.lose(&error));
     }
 }
 

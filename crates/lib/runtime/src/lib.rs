@@ -30,6 +30,7 @@ use std::sync::atomic::Ordering;
 use louver_crossing::stub::{LOAD_GATE, Place, StubHeader};
 use louver_manifest::{Body, Callback, Manifest, Signature};
 use louver_marshal::copy::Copier;
+use louver_marshal::floats::FloatMode;
 use louver_marshal::frame::{Frame, Values, errno, set_errno};
 use louver_marshal::wire::{MAX_BYTES, Put, Reader, Result, TOO_LARGE, about, tag};
 
@@ -69,6 +70,23 @@ fn umask() -> u32 {
     digits
         .and_then(|digits| u32::from_str_radix(digits.trim(), 8).ok())
         .unwrap_or(0o077)
+}
+
+/// Prints to the program's `stdout` what the library has printed to its own.
+fn print(bytes: &[u8], is_flushed: bool) {
+    unsafe extern "C" {
+        static stdout: *mut libc::FILE;
+    }
+    if bytes.is_empty() {
+        return;
+    }
+    // SAFETY: `bytes` is readable for its length. `stdout` is the stream that the library would have used without us.
+    unsafe {
+        libc::fwrite(bytes.as_ptr().cast(), 1, bytes.len(), stdout);
+        if is_flushed {
+            libc::fflush(stdout);
+        }
+    }
 }
 
 impl Stub {
@@ -153,6 +171,7 @@ impl Stub {
         message.extend_from_slice(&(function as u16).to_le_bytes());
         message.push(variant as u8);
         surroundings::tell(&self.manifest, &mut message);
+        message.word(FloatMode::current().0);
         if signature.has_path {
             message.run(
                 std::env::current_dir()
@@ -177,6 +196,7 @@ impl Stub {
                 return Err(String::from_utf8_lossy(from.0).into());
             }
             references::take_releases(self, &mut from)?;
+            print(from.run()?, from.flag()?);
             if tag == tag::CALLBACK {
                 // The library waits for an answer, and can get none.
                 message = self
@@ -186,6 +206,7 @@ impl Stub {
             }
             let errno =
                 i32::from_le_bytes([from.byte()?, from.byte()?, from.byte()?, from.byte()?]);
+            FloatMode(from.word()?).adopt();
             copier.side.free_gifts();
             let received =
                 copier.receive_reply(signature.result.as_ref(), values.result(), &mut from);

@@ -135,6 +135,12 @@ impl Link {
         Connection::Open(socket)
     }
 
+    /// In the child of a fork, which has no instance. The socket is about to be closed, and its number may be reused.
+    pub fn lose(&self, why: &io::Error) -> Connection {
+        self.descriptor.store(-1, Ordering::Relaxed);
+        Connection::Lost(why.to_string())
+    }
+
     pub fn open_channel(&self, connection: &mut Connection) -> io::Result<Box<Channel>> {
         match connection {
             Connection::NotYet => {
@@ -223,7 +229,7 @@ impl Link {
     /// No later call reaches the library, and its instance ends.
     pub fn sever(&self) {
         self.is_severed.store(true, Ordering::Relaxed);
-        if matches!(self.place, Place::Process(_)) {
+        if self.descriptor.load(Ordering::Relaxed) >= 0 {
             let _ = shutdown(self.socket(), Shutdown::Both);
         }
     }

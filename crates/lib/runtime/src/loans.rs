@@ -12,7 +12,7 @@ use std::io;
 use std::path::Path;
 use std::sync::Once;
 
-use rustix::fs::{self, FallocateFlags, Mode, OFlags};
+use rustix::fs::{self, Mode, OFlags};
 use rustix::mm::ProtFlags;
 use rustix::process::{Resource, getrlimit};
 
@@ -60,7 +60,7 @@ fn map_temporary_file(directory: &Path, size: usize) -> io::Result<Mapping> {
         return Err(io::ErrorKind::Unsupported.into());
     }
     // A full disk must show now, and not as SIGBUS in a later store.
-    fs::fallocate(&file, FallocateFlags::empty(), 0, size as u64)?;
+    nix::fcntl::posix_fallocate(&file, 0, size as i64)?;
     Mapping::of_file(&file, size, ProtFlags::READ | ProtFlags::WRITE)
 }
 

@@ -1,0 +1,165 @@
+//! What must hold of `louver lib` whatever a hostile caller sends: the library gets only calls that its manifest
+//! allows, and no reply shows its memory.
+//!
+//! The real check of calls, `louver_domain::Detached`, serves `oracle`, a library that aborts at any breach. An input
+//! of `check` is a *session*: a caller's messages, one after another. `messages` writes valid ones. The program in
+//! `bin/` feeds `check` from libFuzzer, and this crate's tests from fixed seeds.
+#![allow(unsafe_code)]
+
+pub mod messages;
+mod oracle;
+
+use louver_domain::{Detached, Library};
+use louver_manifest::{Level, Manifest};
+use louver_marshal::copy::{Copier, Side};
+use louver_marshal::frame::{Frame, Values};
+use louver_marshal::memory::Scope;
+use louver_marshal::wire::{Reader, Result};
+use std::sync::LazyLock;
+
+/// Tokens are random, so a session names the Nth that it has got by these bytes and then N.
+pub const TOKEN: [u8; 7] = *b"<token>";
+/// Separates the messages of a session.
+pub const SEPARATOR: &[u8] = b"\n--\n";
+/// A token's top byte.
+const TOKEN_MARK: u64 = 0x4c;
+
+fn parse_manifest() -> Manifest {
+    Manifest::parse(include_bytes!("oracle.toml")).expect("the oracle's manifest")
+}
+
+pub static MANIFEST: LazyLock<Manifest> = LazyLock::new(parse_manifest);
+
+thread_local! {
+    static INSTANCE: Detached = {
+        // SAFETY: the oracle's functions are part of this program, and `oracle.toml` describes them.
+        let library = unsafe { Library::of_functions(parse_manifest(), |name| Ok(oracle::find(name))) };
+        Detached::new(Box::leak(Box::new(library.expect("the oracle"))))
+    };
+}
+
+fn words(bytes: &[u8]) -> impl Iterator<Item = u64> {
+    bytes
+        .windows(8)
+        .flat_map(<[u8; 8]>::try_from)
+        .map(u64::from_le_bytes)
+}
+
+fn with_tokens(message: &[u8], tokens: &[u64]) -> Vec<u8> {
+    let mut filled = message.to_vec();
+    for (at, window) in message.windows(8).enumerate() {
+        if let Some(token) = tokens
+            .get(usize::from(window[7]))
+            .filter(|_| window[..7] == TOKEN)
+        {
+            filled[at..at + 8].copy_from_slice(&token.to_le_bytes());
+        }
+    }
+    filled
+}
+
+/// Serves a caller's messages, and returns the replies.
+pub fn serve_all<'a>(messages: impl Iterator<Item = &'a [u8]>) -> Vec<Vec<u8>> {
+    let mut tokens = Vec::new();
+    let serve = |message: &[u8]| {
+        let message = with_tokens(message, &tokens);
+        let reply = INSTANCE.with(|instance| instance.serve(&message));
+        // A caller may get back what it has sent itself.
+        let is_new = |word: &u64| !words(&message).any(|sent| sent == *word);
+        assert!(
+            !words(&reply)
+                .filter(|it| oracle::is_address(*it))
+                .any(|it| is_new(&it)),
+            "a reply holds an address"
+        );
+        let new_token = words(&reply)
+            .filter(|it| it >> 56 == TOKEN_MARK && it % 16 == 0 && !tokens.contains(it))
+            .last();
+        tokens.extend(new_token.filter(is_new));
+        reply
+    };
+    let replies = Vec::from_iter(messages.map(serve));
+    INSTANCE.with(Detached::end_caller);
+    assert_eq!(
+        oracle::open_objects(),
+        0,
+        "an object has outlived its caller"
+    );
+    replies
+}
+
+struct NoReferences;
+
+impl<'m> Side<'m> for NoReferences {
+    fn send(
+        &mut self,
+        _: &'m louver_manifest::Reference,
+        _: u64,
+        _: Scope<'m>,
+        _: &mut Vec<u8>,
+    ) -> Result<()> {
+        unreachable!("the callback `fill` has only buffers and numbers")
+    }
+
+    fn receive(
+        &mut self,
+        _: &'m louver_manifest::Reference,
+        _: Scope<'m>,
+        _: &mut Reader,
+    ) -> Result<u64> {
+        unreachable!("the callback `fill` has only buffers and numbers")
+    }
+}
+
+/// Takes `answer` as the caller's to the callback `fill`, which gets 16 bytes and a number in the middle of secrets.
+/// Returns those 16 bytes, unless the answer is refused.
+pub fn answer_callback(answer: &[u8]) -> Result<[u8; 16]> {
+    let callback = MANIFEST
+        .callbacks
+        .iter()
+        .find(|it| it.name == "fill")
+        .expect("the callback");
+    let mut memory = [oracle::SECRET; 6];
+    let start = memory.as_mut_ptr().expose_provenance() as u64;
+    let mut frame = Frame::default();
+    frame.integers[..3].copy_from_slice(&[start + 8, 16, start + 32]);
+    let values = Values::new(&callback.signature);
+    values.take_arguments(&frame);
+
+    let mut copier = Copier::for_callback(NoReferences, &values, Level::HostileCaller);
+    let mut message = Vec::new();
+    copier.send_call(&mut message)?;
+    assert!(
+        !shows_secret(&message),
+        "a callback sees what its buffer held"
+    );
+    let taken = copier.receive_reply(
+        callback.signature.result.as_ref(),
+        values.result(),
+        &mut Reader(answer),
+    );
+    assert_eq!([memory[0], memory[3], memory[5]], [oracle::SECRET; 3]);
+    assert_eq!(memory[4][2..], oracle::SECRET[2..]);
+    taken.map(|()| memory[1..3].concat().try_into().expect("two words"))
+}
+
+fn shows_secret(bytes: &[u8]) -> bool {
+    bytes.windows(3).any(|it| it == &oracle::SECRET[..3])
+}
+
+/// Panics if the session, or its bytes as the answer to a callback, gets past the manifest. Returns the replies.
+pub fn check(session: &[u8]) -> Vec<Vec<u8>> {
+    let _ = answer_callback(session);
+    let mut rest = Some(session);
+    let replies = serve_all(std::iter::from_fn(|| {
+        let all = rest?;
+        let end = all.windows(SEPARATOR.len()).position(|it| it == SEPARATOR);
+        rest = end.map(|end| &all[end + SEPARATOR.len()..]);
+        Some(&all[..end.unwrap_or(all.len())])
+    }));
+    assert!(
+        shows_secret(session) || !replies.iter().any(|it| shows_secret(it)),
+        "a reply shows the library's memory"
+    );
+    replies
+}
