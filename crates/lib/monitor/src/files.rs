@@ -8,6 +8,7 @@ use louver_sys::errno;
 use louver_sys::memory::Memory;
 
 use crate::broker::{Broker, Buffer, Request};
+use crate::life::Served;
 use crate::memory::Reach;
 
 /// More is a short read or write.
@@ -117,14 +118,6 @@ fn forbid_waiting(number: i64, arguments: &mut [u64; 6]) -> bool {
     arguments[1] != asked
 }
 
-pub enum Answer {
-    Given(Result<u64>),
-    /// The call is to be made anew in a moment.
-    Later,
-    /// The broker has gone.
-    Never,
-}
-
 fn buffer(reach: Reach, shape: Shape, address: u64, length: u64) -> Result<Option<Buffer>> {
     let (bytes, room) = match shape {
         _ if address == 0 => return Ok(None),
@@ -199,9 +192,9 @@ pub fn serve(
     broker: Option<&mut Broker>,
     number: i64,
     mut arguments: [u64; 6],
-) -> Answer {
+) -> Served {
     let Some(broker) = broker else {
-        return Answer::Never;
+        return Served::Crashed;
     };
     let would_wait = forbid_waiting(number, &mut arguments);
     let outcome = match [SYS_writev, SYS_pwritev].contains(&number) {
@@ -209,8 +202,8 @@ pub fn serve(
         false => forward(reach, broker, number, arguments),
     };
     match outcome.as_ref().map_err(|error| error.raw_os_error()) {
-        Err(Some(EAGAIN)) if would_wait => Answer::Later,
-        Err(None) => Answer::Never,
-        _ => Answer::Given(outcome),
+        Err(Some(EAGAIN)) if would_wait => Served::Later,
+        Err(None) => Served::Crashed,
+        _ => Served::Answer(outcome),
     }
 }

@@ -2,21 +2,21 @@
 
 mod briefing;
 pub mod broker;
-pub mod files;
+mod files;
 pub mod gate;
 pub mod helper;
 pub mod kernel;
+pub mod life;
 mod locks;
 pub mod memory;
 pub mod opener;
 pub mod ranges;
 pub mod sites;
-pub mod slots;
+mod slots;
 pub mod start;
 
 use std::io::{self, Result};
 use std::ops::Range;
-use std::time::Duration;
 
 pub use louver_crossing::PATIENCE_TO_END;
 use louver_sys::{PAGE, errno};
@@ -27,9 +27,6 @@ pub const READ: u64 = libc::PROT_READ as u64;
 pub const WRITE: u64 = libc::PROT_WRITE as u64;
 pub const EXECUTE: u64 = libc::PROT_EXEC as u64;
 pub const ANONYMOUS: u64 = (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE) as u64;
-
-/// For a call to return, before a handler runs.
-pub const PATIENCE_OF_A_HANDLER: Duration = Duration::from_secs(1);
 
 /// Turns an errno, which would only be returned to the program, into the end of it.
 pub fn vital<T>(outcome: Result<T>, what: &str) -> Result<T> {

@@ -118,14 +118,6 @@ impl Reach {
         Ok(calls)
     }
 
-    pub fn report_calls(self, used: usize, name: &str) -> Result<()> {
-        match self.take_calls(used)? {
-            0 => {}
-            calls => louver_crossing::say(format_args!("{name}: served {calls} calls")),
-        }
-        Ok(())
-    }
-
     /// In the child of a fork, which lacks the threads that were in calls.
     pub fn after_fork(self, used: usize, has_broker: bool, counts_calls: bool) -> Result<()> {
         if !has_broker {

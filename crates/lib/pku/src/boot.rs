@@ -8,9 +8,9 @@ use libc::*;
 use louver_crossing::keys::{self, MONITOR_KEY, PROGRAM_RIGHTS, REGION};
 use louver_crossing::say;
 use louver_elf::Elf;
-use louver_monitor::broker::Broker;
+use louver_monitor::life::Stopped;
 use louver_monitor::memory::heap;
-use louver_monitor::ranges::Ranges;
+
 use louver_monitor::start::{LOADER, STACK_SIZE, randomised};
 use louver_monitor::{ANONYMOUS, EXECUTE, READ, WRITE, gate, pages, vital};
 use louver_sys::memory::Memory;
@@ -20,7 +20,7 @@ use louver_sys::{PAGE, errno};
 use crate::GADGET;
 use crate::code::{Area, areas};
 use crate::signals::SCRATCH;
-use crate::space::{Domain, Turn};
+use crate::space::Turn;
 
 const PKEY_DISABLE_ACCESS: u64 = 1;
 const LONG_MODE: u64 = 0x33;
@@ -88,9 +88,7 @@ impl Turn<'_> {
     }
 
     fn allocate(&mut self, domain: usize, size: u64) -> Result<Range<u64>> {
-        let range = self
-            .domain(domain)
-            .free
+        let range = self.space.free[domain]
             .take(pages(0, size)?.end)
             .ok_or(errno(ENOMEM))?;
         self.protect(domain, &range, READ | WRITE).map(|()| range)
@@ -158,7 +156,7 @@ impl Turn<'_> {
         );
 
         let (entry, headers) = self.map_loader(domain)?;
-        self.domain(domain).free.take(PAGE);
+        self.space.free[domain].take(PAGE);
         let top = self.allocate(domain, STACK_SIZE)?.end;
         (self.reach(domain)).prepare_first_slot(&self.setup.briefing, top, entry, headers)?;
         let switch = gate::Switch::Keys(self.setup.rights[domain]);
@@ -185,17 +183,11 @@ impl Turn<'_> {
             ));
             return Err(errno(EPERM));
         }
-        if self.space.domains[domain].is_some() {
-            return Err(errno(EEXIST));
-        }
-        let mut free = Ranges::default();
-        free.insert(&randomised(heap(domain))?);
-        self.space.domains[domain] = Some(Domain {
-            broker: Some(Broker::connect(&library.address)?),
-            parting: None,
-            free,
-            slots_used: 1,
-        });
+        let broker = self.connect(domain)?;
+        self.space.free[domain].insert(&randomised(heap(domain))?);
+        *self.space.domains[domain].broker() = Some(broker);
+        // Before it is built, so that one which is left half built cannot be opened again.
+        self.space.domains[domain].mark_open();
         vital(self.build_domain(domain), "set up a domain")
     }
 }

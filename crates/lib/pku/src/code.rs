@@ -114,8 +114,7 @@ impl Turn<'_> {
         const JC_TO_END_XOR_EDX: [u8; 4] = [0x72, 0x07, 0x31, 0xd2];
         let page = match domain_at(site) {
             Some(domain) => {
-                self.domain(domain)
-                    .free
+                self.space.free[domain]
                     .take(PAGE)
                     .ok_or(errno(ENOMEM))?
                     .start

@@ -3,14 +3,16 @@
 use std::io::{self, Result};
 use std::time::Instant;
 
-use louver_crossing::keys::{self, PROGRAM_RIGHTS, outcome};
-use louver_monitor::slots::Seen;
-use louver_monitor::{PATIENCE_TO_END, gate};
+use louver_crossing::keys::PROGRAM_RIGHTS;
+use louver_monitor::broker::Broker;
+use louver_monitor::life::{Life, Outside, Stopped};
+use louver_monitor::memory::Reach;
+use louver_monitor::{Briefing, PATIENCE_TO_END};
 use louver_sys::trace::stop::NO_SYSCALL;
 use louver_sys::trace::tracee::{Registers, Tracee};
 
 use crate::GADGET;
-use crate::space::{Domain, Setup, Space, Turn, Verdict, Whose};
+use crate::space::{Setup, Space, Turn, Verdict, Whose};
 
 /// The kernel's own numbers for a system call that a signal has interrupted.
 const RESTARTS: std::ops::RangeInclusive<i64> = -514..=-512;
@@ -18,55 +20,70 @@ const RESTART_BLOCK: i64 = -516;
 
 impl Space {
     /// For the child of a fork.
-    pub fn copy_for(&mut self, child: Tracee, setup: &Setup) -> Result<Self> {
-        let mut copy = Self {
+    pub fn copy_for(&self, child: Tracee, setup: &Setup) -> Result<Self> {
+        let copy = Self {
             is_guarded: self.is_guarded,
             was_dumpable: self.was_dumpable,
             code: self.code.clone(),
+            free: self.free.clone(),
             ..Self::default()
         };
-        for (index, domain) in self.domains.iter_mut().enumerate() {
-            let Some(domain) = domain else { continue };
-            let broker = domain.broker.as_mut().and_then(|broker| broker.fork().ok());
-            let reach = setup.reach(child, index);
-            reach.after_fork(
-                domain.slots_used,
-                broker.is_some(),
-                setup.briefing.counts_calls,
-            )?;
-            let free = domain.free.clone();
-            copy.domains[index] = Some(Domain {
+        for (domain, life) in self
+            .domains
+            .iter()
+            .enumerate()
+            .filter(|(_, it)| it.is_open())
+        {
+            let broker = life.with_broker(Broker::fork).ok();
+            copy.domains[domain].inherit(
+                life,
                 broker,
-                parting: None,
-                free,
-                ..*domain
-            });
+                setup.reach(child, domain),
+                &setup.briefing,
+            )?;
         }
         Ok(copy)
     }
 }
 
-impl Turn<'_> {
-    fn is_in_gate(&self, domain: usize) -> bool {
-        self.reach(domain).is_in_gate(self.stop.registers.rip)
+impl Stopped for Turn<'_> {
+    fn briefing(&self) -> &Briefing {
+        &self.setup.briefing
     }
 
-    fn own_slot(&mut self, domain: usize) -> Result<Seen> {
-        let Registers { rip, fs_base, .. } = self.stop.registers;
-        (self.reach(domain)).slot_of(self.domain(domain).slots_used, rip, fs_base)
+    fn lives(&self) -> &[Life] {
+        &self.space.domains
     }
 
-    /// It goes on in the gate, as its caller, with no register of the domain's.
-    fn take_out(&mut self, domain: usize, slot: &Seen, entry: u64, outcome: u64) -> Result<()> {
+    fn reach(&self, domain: usize) -> Reach {
+        self.setup.reach(self.stop.tracee, domain)
+    }
+
+    fn place(&self) -> (u64, u64) {
+        (self.stop.registers.rip, self.stop.registers.fs_base)
+    }
+
+    fn is_librarys(&self) -> bool {
+        self.thread.is_librarys
+    }
+
+    fn go_on(
+        &mut self,
+        Outside {
+            rip,
+            rsp,
+            fs_base,
+            r11,
+        }: Outside,
+    ) -> Result<()> {
         let Registers {
             cs, ss, gs_base, ..
         } = self.stop.registers;
-        let [rsp, fs_base] = slot.caller();
         self.stop.registers = Registers {
-            rip: keys::slice(domain) + keys::GATE + entry,
+            rip,
             rsp,
             fs_base,
-            r11: outcome,
+            r11,
             orig_rax: NO_SYSCALL,
             cs,
             ss,
@@ -77,62 +94,45 @@ impl Turn<'_> {
         self.end_deferral()
     }
 
-    /// A slot's thread has exited, and the thread that was lent to it goes back.
-    pub fn retire(&mut self, domain: usize) -> Result<Verdict> {
-        let slot = self.own_slot(domain)?;
-        self.take_out(domain, &slot, gate::RETURN, outcome::BUSY)?;
-        slot.retire().map(|()| Verdict::Go)
+    fn end_thread(&mut self) {
+        self.stop.answer(libc::SYS_exit as u64);
+        self.stop.registers.rip = GADGET;
     }
+}
 
-    pub fn evict(&mut self, domain: usize) -> Result<Verdict> {
-        if self.thread.is_librarys {
-            self.stop.answer(libc::SYS_exit as u64);
-            self.stop.registers.rip = GADGET;
-        } else {
-            let slot = self.own_slot(domain)?;
-            self.take_out(domain, &slot, gate::RETURN, outcome::CRASHED)?;
-            slot.lose()?;
-        }
-        Ok(Verdict::Go)
-    }
-
+impl Turn<'_> {
     /// Hangs up on the broker of each crashed domain that is empty. Returns whether to look again, since a
     /// thread that was in the gate at the crash has gone on, in or out.
     pub fn sweep(&mut self) -> Result<bool> {
         let Some(until) = self.space.sweeps_until else {
             return Ok(false);
         };
-        for index in self.space.open_domains() {
-            let (reach, domain) = (self.reach(index), self.domain(index));
-            if domain.parting.is_some() && !reach.has_call(domain.slots_used)? {
-                domain.parting = None;
-            }
+        let mut is_left = false;
+        for domain in self.open_domains() {
+            is_left |=
+                self.space.domains[domain].has_crashed() && !self.hang_up_if_empty(domain)?;
         }
-        let is_left = (self.space.domains.iter().flatten()).any(|it| it.parting.is_some());
         self.space.sweeps_until = is_left.then_some(until);
         Ok(is_left && Instant::now() < until)
     }
 
     /// No call enters it again. The other threads in it are evicted at their next stops.
     pub fn crash(&mut self, domain: usize) -> Result<Verdict> {
-        self.reach(domain).set_bar(outcome::CRASHED)?;
-        if let Some(broker) = self.domain(domain).broker.take() {
-            self.domain(domain).parting = Some(broker);
+        if self.mark_crashed(domain)? {
             self.space.sweeps_until = Some(Instant::now() + PATIENCE_TO_END);
             self.halt_others()?;
         }
-        self.evict(domain)
+        self.evict(domain).map(|()| Verdict::Go)
     }
 
-    pub fn must_be_evicted(&self, domain: usize) -> bool {
-        let is_exiting =
-            self.thread.is_librarys && self.stop.registers.rip.wrapping_sub(GADGET) <= 2;
-        self.space.has_crashed(domain) && !self.is_in_gate(domain) && !is_exiting
+    /// Whether `end_thread` has already sent this thread to its exit.
+    pub fn is_exiting(&self) -> bool {
+        self.thread.is_librarys && self.stop.registers.rip.wrapping_sub(GADGET) <= 2
     }
 
     /// Its signals have waited long enough. It takes them outside, and then asks to go back.
     fn suspend(&mut self, domain: usize) -> Result<()> {
-        let (slot, mut inside) = (self.own_slot(domain)?, self.stop.registers);
+        let mut inside = self.stop.registers;
         let result = inside.rax.cast_signed();
         if inside.orig_rax != NO_SYSCALL && (RESTARTS.contains(&result) || result == RESTART_BLOCK)
         {
@@ -146,9 +146,7 @@ impl Turn<'_> {
         self.thread
             .suspended
             .push((domain, inside, self.stop.tracee.extended()?));
-        self.take_out(domain, &slot, gate::GO_BACK, 0)?;
-        self.stop.registers.rsp = self.stop.registers.rsp.wrapping_sub(gate::STACK_GAP);
-        Ok(())
+        self.leave_for_signal(domain)
     }
 
     pub fn go_back(&mut self) -> Result<Verdict> {
@@ -156,11 +154,10 @@ impl Turn<'_> {
             .ok_or_else(|| io::Error::other("it has no call to go back to"))?;
         self.stop.registers = registers;
         self.stop.tracee.set_extended(extended)?;
-        if self.space.has_crashed(domain) {
-            self.evict(domain)
-        } else {
-            Ok(Verdict::Go)
+        if self.space.domains[domain].has_crashed() {
+            self.evict(domain)?;
         }
+        Ok(Verdict::Go)
     }
 
     pub fn on_pause(&mut self, whose: Whose) -> Result<Verdict> {
@@ -183,15 +180,6 @@ impl Turn<'_> {
         Ok(Verdict::Go)
     }
 
-    fn set_bars(&self, bar: u64) -> Result<()> {
-        let mut alive = self
-            .space
-            .open_domains()
-            .into_iter()
-            .filter(|domain| !self.space.has_crashed(*domain));
-        alive.try_for_each(|domain| self.reach(domain).set_bar(bar))
-    }
-
     /// Before something that ends all threads: whether no call would be cut short, or it is too late.
     pub fn may_end(&mut self) -> Result<bool> {
         if self.thread.is_vforked {
@@ -204,31 +192,18 @@ impl Turn<'_> {
         let must_wait = self.space.threads.len() > 1
             && self.thread.suspended.is_empty()
             && Instant::now() < deadline;
-        self.set_bars(outcome::DECLINED)?;
-        let open = || {
-            self.space
-                .domains
-                .iter()
-                .enumerate()
-                .filter_map(|(index, it)| Some((index, it.as_ref()?)))
-        };
-        for (index, domain) in open().filter(|(_, domain)| must_wait && domain.broker.is_some()) {
-            if self.reach(index).has_call(domain.slots_used)? {
-                return Ok(false);
-            }
+        self.admit_calls(false)?;
+        if must_wait && self.has_calls()? {
+            return Ok(false);
         }
-        for (index, domain) in open().filter(|_| self.setup.briefing.counts_calls) {
-            let name = &self.setup.briefing.libraries[index].name;
-            self.reach(index).report_calls(domain.slots_used, name)?;
-        }
-        Ok(true)
+        self.report_calls().map(|()| true)
     }
 
     /// An exec has failed, or a signal was not fatal after all.
     pub fn live_on(&mut self) -> Result<Verdict> {
         if !self.thread.is_vforked {
             self.space.ends_by = None;
-            self.set_bars(0)?;
+            self.admit_calls(true)?;
         }
         Ok(Verdict::Go)
     }

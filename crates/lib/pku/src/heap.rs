@@ -11,6 +11,7 @@ use louver_sys::{PAGE, errno};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
 use crate::space::Turn;
+use louver_monitor::life::Stopped;
 use louver_monitor::{EXECUTE, READ, WRITE, pages, vital};
 
 /// In the upper half of the domain's books.
@@ -63,7 +64,7 @@ impl Turn<'_> {
     /// The one moment when a library's descriptor is in the program's table. No other thread runs
     /// then, but for one in an exec, which closes it.
     fn map_file(&mut self, domain: usize, mut arguments: [u64; 6]) -> Result<u64> {
-        let file = self.broker(domain)?.lend(arguments[4])?;
+        let file = self.space.domains[domain].with_broker(|broker| broker.lend(arguments[4]))?;
         self.halt_others()?;
         let mut opened = Vec::new();
         let mapped = self
@@ -95,13 +96,11 @@ impl Turn<'_> {
         }
         let range = match is_fixed {
             true => self.reach(domain).own_range(start, length)?,
-            false => self
-                .domain(domain)
-                .free
+            false => self.space.free[domain]
                 .take(pages(0, length)?.end)
                 .ok_or(errno(ENOMEM))?,
         };
-        self.domain(domain).free.remove(&range);
+        self.space.free[domain].remove(&range);
         let arguments = [
             range.start,
             range.end - range.start,
@@ -139,7 +138,7 @@ impl Turn<'_> {
     pub fn unmap(&mut self, domain: usize, range: &Range<u64>) -> Result<()> {
         self.space.code.changing.remove(range);
         self.renew(range)
-            .map(|()| self.domain(domain).free.insert(range))
+            .map(|()| self.space.free[domain].insert(range))
     }
 
     pub fn protect(&mut self, domain: usize, range: &Range<u64>, access: u64) -> Result<()> {

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use louver_crossing::{keys, say};
 use louver_monitor::helper::Line;
+use louver_monitor::life::Stopped;
 use louver_monitor::{Briefing, PATIENCE_TO_END};
 use louver_sys::errno;
 use louver_sys::trace::events::{Event, Events};
@@ -40,11 +41,11 @@ impl Turn<'_> {
         }
         match (event, self.whose()?) {
             (Event::Clone { .. }, _) => Ok(Verdict::Go),
-            (_, Whose::Domain(domain)) if self.must_be_evicted(domain) => {
+            (_, Whose::Domain(domain)) if self.must_be_evicted(domain) && !self.is_exiting() => {
                 if let Event::Signal(signal) = event {
                     self.stop.swallow(signal);
                 }
-                self.evict(domain)
+                self.evict(domain).map(|()| Verdict::Go)
             }
             (Event::Trap, Whose::Program) => self.on_programs_call(),
             (Event::Trap, Whose::Domain(domain)) => self.on_domains_call(domain),
@@ -93,7 +94,7 @@ impl Monitor {
         }
         let space = match has(libc::CLONE_VM) {
             true => Ok(space.clone()),
-            false => (space.borrow_mut().copy_for(child, &self.setup))
+            false => (space.borrow().copy_for(child, &self.setup))
                 .map(|copy| Rc::new(RefCell::new(copy))),
         };
         match space {

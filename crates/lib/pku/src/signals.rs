@@ -11,7 +11,8 @@ use louver_sys::{PAGE, errno};
 use crate::GADGET;
 use crate::faults::Fault;
 use crate::space::{Deferral, Turn, Verdict, Whose, is_near_region};
-use louver_monitor::{PATIENCE_OF_A_HANDLER, PATIENCE_TO_END, vital};
+use louver_monitor::life::{Stopped, patience};
+use louver_monitor::vital;
 
 /// It has the monitor's key.
 pub const SCRATCH: u64 = GADGET + PAGE;
@@ -37,7 +38,7 @@ impl Turn<'_> {
 
     pub fn post_notices(&self) -> Result<()> {
         let is_wanted = !self.space.deferring.is_empty();
-        (self.space.open_domains().into_iter()).try_for_each(|domain| {
+        (self.open_domains().into_iter()).try_for_each(|domain| {
             self.stop
                 .tracee
                 .write_words(keys::slice(domain) + keys::NOTICE, &[is_wanted.into()])
@@ -51,12 +52,7 @@ impl Turn<'_> {
             .tracee
             .set_mask(mask | all_but_faults() | bit(signal))?;
         if self.thread.deferral.is_none() && !self.thread.is_librarys {
-            let until = Instant::now()
-                + if self.is_fatal(signal) {
-                    PATIENCE_TO_END
-                } else {
-                    PATIENCE_OF_A_HANDLER
-                };
+            let until = Instant::now() + patience(self.is_fatal(signal));
             self.thread.deferral = Some(Deferral { mask, until });
             self.space.deferring.insert(self.stop.tracee);
             self.post_notices()?;
@@ -78,7 +74,7 @@ impl Turn<'_> {
         if self.space.is_guarded && is_near_region(self.stop.registers.rsp, 0) {
             return Err(io::Error::other("its stack points into a domain"));
         }
-        if !self.space.open_domains().is_empty() && self.is_fatal(signal) {
+        if !self.open_domains().is_empty() && self.is_fatal(signal) {
             self.thread.expects_to_die = true;
             if !self.may_end()? {
                 return Ok(Verdict::Wait);

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use louver_crossing::keys::{self, KEYED_DOMAINS, REGION};
 use louver_monitor::Briefing;
-use louver_monitor::broker::Broker;
+use louver_monitor::life::Life;
 use louver_monitor::memory::{MARGIN, Reach, heap};
 use louver_monitor::ranges::Ranges;
 use louver_sys::trace::stop::Stop;
@@ -27,15 +27,6 @@ pub struct Code {
     pub is_known_to_be_slow: bool,
 }
 
-pub struct Domain {
-    /// None once it has crashed.
-    pub broker: Option<Broker>,
-    /// After a crash, until no call runs. Hanging up releases its locks.
-    pub parting: Option<Broker>,
-    pub free: Ranges,
-    pub slots_used: usize,
-}
-
 #[derive(Default)]
 pub struct Space {
     /// Without this it has no keys and can have no domain, so its memory is its own affair.
@@ -49,7 +40,9 @@ pub struct Space {
     pub still: HashSet<Tracee>,
     pub deferring: HashSet<Tracee>,
     pub code: Code,
-    pub domains: [Option<Domain>; KEYED_DOMAINS],
+    pub domains: [Life; KEYED_DOMAINS],
+    /// What is unused of each domain's heap.
+    pub free: [Ranges; KEYED_DOMAINS],
     /// After a crash, its threads are looked at until then, or until that domain is empty.
     pub sweeps_until: Option<Instant>,
     /// When the process may end, whatever is still in a domain.
@@ -127,20 +120,6 @@ impl Setup {
     }
 }
 
-impl Space {
-    pub fn open_domains(&self) -> Vec<usize> {
-        (0..KEYED_DOMAINS)
-            .filter(|index| self.domains[*index].is_some())
-            .collect()
-    }
-
-    pub fn has_crashed(&self, domain: usize) -> bool {
-        self.domains[domain]
-            .as_ref()
-            .is_none_or(|it| it.broker.is_none())
-    }
-}
-
 impl Turn<'_> {
     /// Only PKRU tells. Any thread can jump to any code.
     pub fn whose(&self) -> Result<Whose> {
@@ -150,7 +129,7 @@ impl Turn<'_> {
         }
         let rights = self.stop.tracee.extended()?.rights();
         match self.setup.rights.iter().position(|each| *each == rights) {
-            Some(domain) if self.space.domains[domain].is_some() => Ok(Whose::Domain(domain)),
+            Some(domain) if self.space.domains[domain].is_open() => Ok(Whose::Domain(domain)),
             _ if rights & PRIVATE_KEYS == PRIVATE_KEYS => Ok(Whose::Program),
             _ => Err(std::io::Error::other(
                 "it has tried to change its own rights",
@@ -160,20 +139,6 @@ impl Turn<'_> {
 
     pub fn set_rights(&self, rights: u32) -> Result<()> {
         (self.stop.tracee).set_extended(self.stop.tracee.extended()?.with_rights(rights))
-    }
-
-    pub fn domain(&mut self, index: usize) -> &mut Domain {
-        self.space.domains[index]
-            .as_mut()
-            .expect("`whose` has checked it")
-    }
-
-    pub fn reach(&self, domain: usize) -> Reach {
-        self.setup.reach(self.stop.tracee, domain)
-    }
-
-    pub fn broker(&mut self, domain: usize) -> Result<&mut Broker> {
-        (self.domain(domain).broker.as_mut()).ok_or(louver_sys::errno(libc::EIO))
     }
 
     /// Until this turn ends.

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, mpsc};
 
 use libc::*;
 use louver_monitor::broker::Broker;
+use louver_monitor::life::{Life, Stopped};
 use louver_monitor::vital;
 use louver_sys::errno;
 
@@ -154,7 +155,7 @@ impl Thread {
         // A call that a handler has interrupted goes on only in the parent.
         self.visit = Visit::default();
         for (index, broker) in brokers.into_iter().enumerate() {
-            if let Some(old) = lock(&cell.domains[index].broker).take() {
+            if let Some(old) = cell.domains[index].broker().take() {
                 cell.descriptors.close(old.0.as_raw_fd());
                 mem::forget(old);
             }
@@ -168,7 +169,7 @@ impl Thread {
     fn fork(&mut self, request: Request) -> Result<u64> {
         let (cell, extended) = (self.cell, self.vcpu.extended()?);
         let _sole = cell.take_descriptors();
-        let mut lines = Vec::from_iter(cell.domains.iter().map(|domain| lock(&domain.broker)));
+        let mut lines = Vec::from_iter(cell.domains.iter().map(Life::broker));
         let brokers = Vec::from_iter(lines.iter_mut().map(|line| line.as_mut()?.fork().ok()));
         let held = (
             lines,

@@ -5,12 +5,14 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use louver_crossing::keys::{self, outcome};
-use louver_monitor::slots::Seen;
-use louver_monitor::{PATIENCE_OF_A_HANDLER, PATIENCE_TO_END, gate, vital};
+use louver_crossing::keys;
+use louver_monitor::life::{Life, Outside, Stopped, patience};
+use louver_monitor::memory::Reach;
+use louver_monitor::{Briefing, PATIENCE_TO_END, vital};
 
 use crate::interrupts::{Alarm, KICK};
 use crate::lock;
+use crate::space::PROGRAM;
 use crate::stub::Frame;
 use crate::thread::Thread;
 use crate::vcpu::Extended;
@@ -55,80 +57,69 @@ impl Visit {
     }
 }
 
-impl Thread {
-    fn own_slot(&self, domain: usize) -> Result<Seen> {
-        let Frame { rip, fs_base, .. } = self.task.frame;
-        self.reach(domain)
-            .slot_of(self.cell.domains[domain].slots_used(), rip, fs_base)
+impl Stopped for Thread {
+    fn briefing(&self) -> &Briefing {
+        &self.cell.briefing
     }
 
-    /// It goes on in the gate, as its caller, with no register of the domain's.
-    fn take_out(&mut self, domain: usize, entry: u64, outcome: u64) -> Result<Seen> {
-        let slot = self.own_slot(domain)?;
-        let [rsp, fs_base] = slot.caller();
-        let (rip, gs_base) = (
-            keys::slice(domain) + keys::GATE + entry,
-            self.task.frame.gs_base,
-        );
+    /// The child of a vfork has none: it only borrows its parent's memory.
+    fn lives(&self) -> &[Life] {
+        if self.task.is_vforked {
+            &[]
+        } else {
+            &self.cell.domains
+        }
+    }
+
+    fn reach(&self, domain: usize) -> Reach {
+        let is_callers: fn(u64, u64) -> bool =
+            |start, size| start.saturating_add(size) <= PROGRAM.end;
+        Reach {
+            thread: self.task.id.0,
+            domain,
+            is_callers: self.cell.briefing.libraries[domain]
+                .sees_caller
+                .then_some(is_callers),
+        }
+    }
+
+    fn place(&self) -> (u64, u64) {
+        (self.task.frame.rip, self.task.frame.fs_base)
+    }
+
+    fn is_librarys(&self) -> bool {
+        self.task.is_librarys
+    }
+
+    fn go_on(&mut self, outside: Outside) -> Result<()> {
         self.task.frame = Frame {
-            rip,
-            rsp,
-            fs_base,
-            gs_base,
+            rip: outside.rip,
+            rsp: outside.rsp,
+            fs_base: outside.fs_base,
+            gs_base: self.task.frame.gs_base,
             ..Frame::default()
         };
-        *self.task.frame.register(libc::REG_R11) = outcome;
+        *self.task.frame.register(libc::REG_R11) = outside.r11;
         self.visit.sleep = None;
         vital(
             self.vcpu.set_extended(&Extended::cleared()),
             "clear its registers",
         )
-        .map(|()| slot)
     }
 
-    /// A slot's thread has exited, and the thread that was lent to it goes back.
-    pub fn retire(&mut self, domain: usize) -> Result<()> {
-        self.take_out(domain, gate::RETURN, outcome::BUSY)?.retire()
+    fn end_thread(&mut self) {
+        self.leave_threads();
     }
+}
 
-    fn evict(&mut self, domain: usize) -> Result<()> {
-        if self.task.is_librarys {
-            self.leave_threads();
-        } else {
-            self.take_out(domain, gate::RETURN, outcome::CRASHED)?
-                .lose()?;
-        }
-        self.hang_up_if_empty(domain).map(drop)
-    }
-
-    /// That releases its locks, so nothing may run in it any more.
-    fn hang_up_if_empty(&self, domain: usize) -> Result<bool> {
-        let record = &self.cell.domains[domain];
-        let is_empty = record.own_threads.load(SeqCst) == 0
-            && !self.reach(domain).has_call(record.slots_used())?;
-        if is_empty {
-            record.hang_up();
-        }
-        Ok(is_empty)
-    }
-
-    /// A crash has the last word, whichever comes first.
-    pub fn bar(&self, domain: usize, bar: u64) -> Result<()> {
-        self.reach(domain).set_bar(bar)?;
-        match self.cell.domains[domain].has_crashed() {
-            true => self.reach(domain).set_bar(outcome::CRASHED),
-            false => Ok(()),
-        }
-    }
-
+impl Thread {
     /// No call enters it again, and the other threads in it are evicted.
     pub fn crash(&mut self, domain: usize) -> Result<()> {
-        let is_new = !self.cell.domains[domain].crashed.swap(true, SeqCst);
-        self.bar(domain, outcome::CRASHED)?;
+        let is_new = self.mark_crashed(domain)?;
         self.evict(domain)?;
         // A kick may find a thread in the gate, which then goes on, in or out.
         let deadline = Instant::now() + PATIENCE_TO_END;
-        while is_new && !self.hang_up_if_empty(domain)? && Instant::now() < deadline {
+        while !self.hang_up_if_empty(domain)? && is_new && Instant::now() < deadline {
             (lock(&self.cell.threads).iter()).for_each(|thread| thread.send(KICK));
             if self.visit.has_suspended_call() {
                 break;
@@ -145,8 +136,7 @@ impl Thread {
             extended: self.vcpu.extended()?,
             sleep: self.visit.sleep,
         };
-        self.take_out(domain, gate::GO_BACK, 0)?;
-        self.task.frame.rsp = self.task.frame.rsp.wrapping_sub(gate::STACK_GAP);
+        self.leave_for_signal(domain)?;
         self.visit.suspended.push(inside);
         Ok(())
     }
@@ -162,12 +152,7 @@ impl Thread {
         if let Some(deferral) = &self.visit.deferral {
             return Ok(deferral.until);
         }
-        let is_fatal = lock(&self.task.actions).is_fatal(signal);
-        let patience = if is_fatal {
-            PATIENCE_TO_END
-        } else {
-            PATIENCE_OF_A_HANDLER
-        };
+        let patience = patience(lock(&self.task.actions).is_fatal(signal));
         let (until, alarm) = (
             Instant::now() + patience,
             Alarm::new(&self.control, patience)?,
@@ -181,15 +166,15 @@ impl Thread {
         Ok(until)
     }
 
-    /// Before each entry. In a gate, a slot may be half taken, so that is left to finish.
+    /// Before each entry.  It evicts the thread from a crashed domain, or takes it out for a signal that is due.
     pub fn attend_to_domain(&mut self) -> Result<()> {
         if let Some(domain) = self.domain() {
-            let is_in_gate = self.reach(domain).is_in_gate(self.task.frame.rip);
-            if self.cell.domains[domain].has_crashed() && !is_in_gate {
+            if self.must_be_evicted(domain) {
                 self.evict(domain)?;
+                self.hang_up_if_empty(domain)?;
             } else if let Some(signal) = self.control.caught_signal()
                 && self.defer(domain, signal)? <= Instant::now()
-                && !is_in_gate
+                && !self.is_in_gate(domain)
             {
                 self.suspend(domain)?;
             }

@@ -10,9 +10,10 @@ use std::time::{Duration, Instant};
 
 use libc::*;
 use louver_cell::handover::{Handover, Program};
-use louver_crossing::keys::outcome;
+
 use louver_crossing::say;
 use louver_monitor::PATIENCE_TO_END;
+use louver_monitor::life::Stopped;
 use louver_sys::errno;
 use louver_sys::trace::stop::bit;
 
@@ -51,38 +52,14 @@ pub fn abandon_at_once(message: &str) -> ! {
 }
 
 impl Thread {
-    fn open_domains(&self) -> impl Iterator<Item = usize> {
-        let all = self.cell.domains.iter().enumerate();
-        all.filter(|(_, domain)| domain.is_open() && !self.task.is_vforked)
-            .map(|(index, _)| index)
-    }
-
-    fn set_bars(&self, bar: u64) -> Result<()> {
-        self.open_domains()
-            .try_for_each(|domain| self.bar(domain, bar))
-    }
-
     /// Before something that ends all threads: waits until no call would be cut short, or it is too late.
     fn finish_calls(&self) -> Result<()> {
-        self.set_bars(outcome::DECLINED)?;
+        self.admit_calls(false)?;
         let deadline = Instant::now() + PATIENCE_TO_END;
-        for index in self.open_domains() {
-            let (domain, reach) = (&self.cell.domains[index], self.reach(index));
-            while !self.visit.has_suspended_call()
-                && !domain.has_crashed()
-                && Instant::now() < deadline
-                && reach.has_call(domain.slots_used())?
-            {
-                std::thread::sleep(Duration::from_millis(1));
-            }
-            if self.cell.briefing.counts_calls {
-                reach.report_calls(
-                    domain.slots_used(),
-                    &self.cell.briefing.libraries[index].name,
-                )?;
-            }
+        while !self.visit.has_suspended_call() && Instant::now() < deadline && self.has_calls()? {
+            std::thread::sleep(Duration::from_millis(1));
         }
-        Ok(())
+        self.report_calls()
     }
 
     pub fn die_of(&self, signal: i32) -> Result<()> {
@@ -202,6 +179,6 @@ impl Thread {
         set_host_mask(u64::MAX);
         let caught = self.control.caught_signal();
         set_host_mask(caught.map_or(self.task.host_mask(), |_| !bit(KICK)));
-        self.set_bars(0).and(failure)
+        self.admit_calls(true).and(failure)
     }
 }

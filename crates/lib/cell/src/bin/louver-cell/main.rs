@@ -35,8 +35,8 @@ use louver_crossing::say;
 use louver_monitor::Briefing;
 
 use descriptors::Descriptors;
-use domains::Domain;
 use interrupts::Control;
+use louver_monitor::life::Life;
 use space::Space;
 use thread::Thread;
 
@@ -46,7 +46,7 @@ pub struct Cell {
     executable: PathBuf,
     kvm: i32,
     descriptors: Descriptors,
-    domains: Vec<Domain>,
+    domains: Vec<Life>,
     space: Mutex<Space>,
     threads: Mutex<Vec<Arc<Control>>>,
 }
@@ -83,11 +83,7 @@ fn start() -> std::result::Result<Thread, (i32, String)> {
         executable,
         kvm: number,
         descriptors,
-        domains: briefing
-            .libraries
-            .iter()
-            .map(|_| Domain::default())
-            .collect(),
+        domains: briefing.libraries.iter().map(|_| Life::default()).collect(),
         space: Mutex::new(space),
         threads: Mutex::new(vec![control.clone()]),
         briefing,
