@@ -1,4 +1,7 @@
-//! How a program gets into a cell: from the launcher, and again at each exec.
+//! How a program gets into a *cell*, a VM without a kernel: from the launcher, and again at each exec. The host never
+//! executes the program's file. It executes `louver-cell`, the cell's monitor, which maps that file itself. The
+//! program's environment travels with the rest of a `Handover` in a memfd, so that it cannot steer the monitor's
+//! loader.
 #![allow(unsafe_code)]
 
 use std::ffi::{CString, OsStr, OsString};
@@ -157,7 +160,8 @@ impl Departure {
 }
 
 impl Handover {
-    /// The files must stay open until the departure. The first holds secrets, so no call of the program's may run meanwhile.
+    /// The files must stay open until the departure. The first holds secrets, so no call of the program's may run
+    /// meanwhile.
     pub fn prepare(
         briefing: &Briefing,
         kvm: RawFd,
@@ -217,7 +221,8 @@ impl Handover {
         }
         process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
         let mut text = Vec::new();
-        // SAFETY: `prepare` has left all three open for this, and nothing else here knows of them.
+        // SAFETY: each descriptor must be open and have no other owner. `prepare` left these three, all different, open
+        // across the exec. The new monitor calls this once, as it starts, and adopts each once.
         let adopt = |number| unsafe { OwnedFd::from_raw_fd(number) };
         File::from(adopt(number)).read_to_end(&mut text)?;
         let handover: Self = serde_json::from_slice(&text)?;
@@ -243,7 +248,8 @@ pub fn enter(
         environment,
         true,
     )?;
-    // SAFETY: the first undoes what Rust's start-up has done, and the second gets the departure's own arguments.
+    // SAFETY: SIG_DFL installs no handler, and only undoes Rust's ignoring of SIGPIPE. `execve` needs a C string and
+    // two lists that end in null, and `go` passes those of `departure`, which outlives the call.
     Err(departure.go(|[path, arguments, environment, ..]| unsafe {
         libc::signal(libc::SIGPIPE, libc::SIG_DFL);
         libc::syscall(libc::SYS_execve, path, arguments, environment);

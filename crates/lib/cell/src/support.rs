@@ -1,4 +1,5 @@
-//! Whether this machine's KVM can run a cell.
+//! Whether this machine's KVM can run a *cell*, the VM without a kernel in which `pagetable` and `vmfunc` run the
+//! program. The launcher opens /dev/kvm here, so the program's user need not be able to.
 #![allow(unsafe_code)]
 
 use std::fs::{self, File};
@@ -14,7 +15,8 @@ const KVM_GET_API_VERSION: u64 = 0xae00;
 const KVM_CHECK_EXTENSION: u64 = 0xae03;
 
 fn ask_kvm(kvm: &File, request: u64, argument: u32) -> i32 {
-    // SAFETY: both requests take a number.
+    // SAFETY: the request must not take its argument for a pointer. The two that this file makes, KVM_GET_API_VERSION
+    // and KVM_CHECK_EXTENSION, take a number and touch no memory.
     unsafe { libc::ioctl(kvm.as_raw_fd(), request, u64::from(argument)) }
 }
 

@@ -1,4 +1,6 @@
-//! What the launcher tells a back end's monitor of the libraries that it must keep apart.
+//! What the launcher tells a *monitor*, which supervises the program, of the libraries that it must keep apart. Each
+//! library gets a *domain*, a part of the program's address space that the program cannot reach. A briefing travels as
+//! JSON, and in a cell it is handed on at each exec.
 
 use std::ffi::OsString;
 use std::fmt;

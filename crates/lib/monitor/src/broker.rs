@@ -1,4 +1,8 @@
-//! The process that holds a domain's descriptors, as the library's user, and the monitor's line to it.
+//! A *broker* is the process that makes a protected library's system calls on files. It runs as the library's user and
+//! holds the library's descriptors, which the program could use if they were in its own table.
+//!
+//! Both ends of the socket are here: the monitor holds a `Broker`, and the broker's process runs `serve`. The broker
+//! trusts the monitor, whose `files` module chooses the calls and copies their buffers.
 
 use std::fs::File;
 use std::io::{self, Read, Result, Write};
@@ -25,7 +29,7 @@ const LINE_DESCRIPTOR: i32 = 1000;
 
 pub struct Buffer {
     pub bytes: Vec<u8>,
-    /// How many come back.
+    /// How many bytes come back.
     pub room: usize,
 }
 
@@ -74,7 +78,7 @@ fn read_bytes(line: &mut UnixStream, count: usize) -> Result<Vec<u8>> {
     line.read_exact(&mut bytes).map(|()| bytes)
 }
 
-/// It must not pass for the errno of the call.
+/// A failure of the socket must not pass for the errno of the library's call.
 fn lost(error: io::Error) -> io::Error {
     io::Error::other(format!("a library's broker has gone: {error}"))
 }
@@ -201,7 +205,9 @@ impl Request {
             }
         }
         let [a, b, c, d, e, g] = self.arguments;
-        // SAFETY: the monitor sends only calls that it knows, with a buffer for each pointer that is not null.
+        // SAFETY: the call must write only to memory that is meant for it. The monitor sends only calls that
+        // `files::shapes` knows, with a large enough buffer for each pointer that is not null, and those arguments now
+        // point to the buffers. Pointers within an ioctl's buffer are not checked: there the library is trusted.
         match unsafe { libc::syscall(self.number, a, b, c, d, e, g) } {
             -1 => (-i64::from(
                 io::Error::last_os_error()
@@ -244,7 +250,7 @@ impl Broker {
         ))
     }
 
-    /// It shares the open files, as a child does.
+    /// Has the broker fork, for a child of the program's. The new broker shares the open files, as a child does.
     pub fn fork(&mut self) -> Result<Self> {
         Request::plain(FORK, 0).write(&mut self.0)?;
         control::take_answer(&self.0).map(|line| Self(line.into()))
@@ -265,7 +271,7 @@ pub fn moved_away(line: OwnedFd) -> OwnedFd {
     rustix::io::fcntl_dupfd_cloexec(&line, LINE_DESCRIPTOR).unwrap_or(line)
 }
 
-/// Until the monitor hangs up, which it does only when nothing runs in the domain any more.
+/// Serves requests until the monitor hangs up, which it does only when nothing runs in the domain any more.
 #[allow(unsafe_code)]
 pub fn serve(
     monitor: OwnedFd,
@@ -285,9 +291,12 @@ pub fn serve(
                 }
                 forked => control::answer(&line, forked.map(|(_, (_, theirs))| theirs.into()))?,
             },
-            // Closing a copy of it would drop the library's locks on that file.
+            // The descriptor is sent without a duplicate, since closing one would drop the library's locks on that
+            // file.
             LEND => {
-                // SAFETY: a number that is not open only makes this fail.
+                // SAFETY: the number must not be -1, which the mask rules out, and should stay open while it is
+                // borrowed. This thread closes nothing meanwhile, and a number that was never open only makes the send
+                // fail.
                 let file =
                     unsafe { BorrowedFd::borrow_raw(request.arguments[0] as i32 & i32::MAX) };
                 control::send(&line, b"+", Some(file.as_fd()))

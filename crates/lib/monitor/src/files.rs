@@ -1,4 +1,6 @@
-//! Has a domain's broker make its system calls on files, so that the program has none of its descriptors.
+//! Serves a protected library's system calls on files, in the monitor. Each call's buffers are copied out of the
+//! library's memory and sent to its *broker*, the process that holds its descriptors, and the results are copied back.
+//! So the program has none of those descriptors. A call that `shapes` does not list fails.
 
 use std::io::Result;
 
@@ -11,7 +13,7 @@ use crate::broker::{Broker, Buffer, Request};
 use crate::life::Served;
 use crate::memory::Reach;
 
-/// More is a short read or write.
+/// A request for more bytes becomes a short read or write.
 const MAX_TRANSFER: u64 = 1 << 26;
 const STAT: Shape = Shape::Out(size_of::<stat>());
 const STATFS: Shape = Shape::Out(size_of::<statfs>());
@@ -78,7 +80,7 @@ fn shapes(number: i64, command: u64) -> Option<Vec<Shape>> {
         SYS_readlinkat => vec![N, Path, Read],
         SYS_fcntl if LOCKS.contains(&(command as i32)) => vec![N, N, InOut(size_of::<flock>())],
         SYS_fcntl if PLAIN_FCNTLS.contains(&(command as i32)) => vec![],
-        // Its number holds the size. A pointer within that would mean nothing to the broker.
+        // An ioctl's number holds its buffer's size. A pointer within that buffer is not translated for the broker.
         SYS_ioctl if command as u32 >> 30 != 0 => {
             let (size, is_written_only) =
                 ((command >> 16) as usize & 0x3fff, command as u32 >> 30 == 1);

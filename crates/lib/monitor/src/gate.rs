@@ -1,9 +1,12 @@
-//! The page of code through which a thread enters and leaves a domain.
+//! Generates a *gate*: the page of code through which a thread enters and leaves a *domain*, the memory of one
+//! protected library. On the way in it changes the thread's rights, claims a *slot* (a stack and TLS in the domain),
+//! and moves onto that. On the way out it clears registers and undoes all three. The monitor places a copy in each
+//! domain.
 //!
-//! A jump may land on any byte of it, with anything in the registers. So each WRPKRU or VMFUNC is followed
-//! by a check against a constant, and a cell's stub knows each `syscall` that may switch by its address.
-//! All after that takes only the domain's own memory on trust. A check that fails faults, and the
-//! monitor ends the thread's stay.
+//! The program is hostile: a jump may land on any byte of a gate, with anything in the registers. So each WRPKRU or
+//! VMFUNC is followed by a check against a constant, and the ring 0 code of a cell knows each `syscall` that may switch
+//! page tables by its address. The code after a switch trusts only the domain's own memory. A check that fails faults,
+//! which brings the thread to the monitor.
 #![allow(unsafe_code)]
 
 use std::arch::global_asm;
@@ -71,7 +74,7 @@ global_asm!(
     ".endif",
     ".endm",
 
-    // R10 is only a hint until its bit is won.
+    // R10 comes from the caller. The mask keeps it among the slots, and only winning `is_free` claims one.
     ".macro claim_slot how",
     "and r10d, {slot_mask}",
     "add r10, [rip + .Lslots\\how]",

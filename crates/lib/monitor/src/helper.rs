@@ -1,4 +1,6 @@
-//! Starts the launcher's helpers, and lets each hear from it. They talk in lines, on standard input.
+//! Starts the launcher's helper processes, such as pku's monitor, by running `louver` again. A `Line` is the socket
+//! between the two, which the helper finds as its standard input. The launcher sends one line of JSON, the helper's
+//! *orders*. After that, either side sends an empty line for success, or a line that says what is wrong.
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
@@ -28,7 +30,7 @@ impl Line {
                 .args(words)
                 .stdin(OwnedFd::from(theirs)),
         );
-        // It leaves at once, so that the program has no child that it does not know of.
+        // The child forks and exits at once, so that the program has no child that it does not know of.
         // If SIGCHLD is ignored, the wait ends in an error.
         let _ = command.spawn()?.wait();
         drop(command);

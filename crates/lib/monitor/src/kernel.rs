@@ -1,4 +1,7 @@
-//! A domain's libc takes itself for a process's only one. This is the kernel that humours it.
+//! Answers the system calls with which a protected library's own libc would change the whole process. That libc takes
+//! itself for the only one, but the process is the program's, so the monitor pretends that such calls have worked. A
+//! `clone` may make a *slot* in place of a thread: a stack and TLS that run only while a thread of the program is lent
+//! to them.
 
 use std::io::Result;
 use std::mem::offset_of;
@@ -36,7 +39,7 @@ pub const HARMLESS: [i64; 23] = [
     SYS_getrusage,
     SYS_prlimit64,
 ];
-/// Those that a program may use.
+/// The `prctl` options that a program may use.
 pub const HARMLESS_PRCTLS: [i32; 14] = [
     PR_SET_PDEATHSIG,
     PR_GET_PDEATHSIG,
@@ -57,7 +60,8 @@ pub const ARCH_SET_FS: u64 = 0x1002;
 const SIGACTION_SIZE: usize = 32;
 
 impl Reach {
-    /// Locks know their owner by this. The caller's own would let it pass for the owner on another thread.
+    /// Makes up a thread id for a slot, by which locks know their owner. With the id of the calling thread, the program
+    /// could pass for a lock's owner on another slot.
     pub(super) fn new_thread_id(self) -> Result<u32> {
         const ABOVE_ALL_PIDS: u64 = 1 << 22;
         let place = self.at(keys::BOOKS + offset_of!(Books, last_id) as u64);
@@ -66,7 +70,8 @@ impl Reach {
         Ok((ABOVE_ALL_PIDS + number % (u64::from(FUTEX_TID_MASK) - ABOVE_ALL_PIDS)) as u32)
     }
 
-    /// Other processes may share its locks. Two domains with n slots in all have an id in common n times in a billion.
+    /// Starts the ids at a random number, since other processes may share the library's locks. Two domains with n slots
+    /// in all have an id in common n times in a billion.
     pub(super) fn seed_thread_ids(self) -> Result<()> {
         let seed = louver_sys::random()?;
         self.write(
@@ -93,7 +98,7 @@ impl Reach {
         })
     }
 
-    /// When its loader has set one up.
+    /// Records slot 0's TLS, once the domain's loader has set one up.
     pub fn set_first_tls(self, tls: u64) -> Result<()> {
         self.write_words(self.slot_field(0, offset_of!(Slot, tls)), &[tls])
     }

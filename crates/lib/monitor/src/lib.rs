@@ -1,4 +1,10 @@
-//! What a monitor does for a domain in the program's own address space, under pku and in a cell alike.
+//! What a *monitor*, which supervises a program, does for each *domain*: the part of the program's address space that
+//! holds one protected library and a libc of its own. The monitors of `pku` and of a *cell* (a VM without a kernel)
+//! share this code. `louver_crossing::keys` has a domain's layout.
+//!
+//! Read `life` first, then `gate`, `memory`, `slots`, `start` and `kernel`. A library's calls on files go through
+//! `files` to `broker`, which uses `locks` and `opener`. `briefing` and `helper` connect the launcher to the processes
+//! that it starts. `sites` and `ranges` stand alone.
 
 mod briefing;
 pub mod broker;
@@ -28,7 +34,7 @@ pub const WRITE: u64 = libc::PROT_WRITE as u64;
 pub const EXECUTE: u64 = libc::PROT_EXEC as u64;
 pub const ANONYMOUS: u64 = (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE) as u64;
 
-/// Turns an errno, which would only be returned to the program, into the end of it.
+/// Turns an errno, which would only be returned to the program, into an error that ends the program.
 pub fn vital<T>(outcome: Result<T>, what: &str) -> Result<T> {
     outcome.map_err(|error| match error.raw_os_error() {
         Some(number) if number != libc::ESRCH => {

@@ -1,5 +1,8 @@
-//! A domain's robust mutexes, which the kernel does not know of. Its broker maps the files that hold them too,
-//! and does the kernel's part when the domain has gone.
+//! Releases a protected library's robust mutexes when their owner dies. The kernel cannot, since it is given no robust
+//! list, and the library's thread ids are made up.
+//!
+//! This runs in the library's *broker*, the process that makes its calls on files and outlives the program. The broker
+//! maps the files that hold the mutexes too, and marks each with FUTEX_OWNER_DIED as the kernel would.
 #![allow(unsafe_code)]
 
 use std::collections::HashSet;
@@ -17,10 +20,10 @@ use rustix::thread::futex;
 use crate::pages;
 
 struct Mapping {
-    /// In the domain.
+    /// Where the library has the file mapped. `own` is the broker's mapping of the same bytes.
     range: Range<u64>,
     own: *mut u8,
-    /// The offsets of the mutexes that it has tried to lock.
+    /// The offsets of the mutexes that the library has tried to lock.
     mutexes: HashSet<usize>,
 }
 
@@ -32,7 +35,8 @@ pub struct Locks {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: nothing refers to it any more.
+        // SAFETY: nothing may refer to the pages afterwards. `share` mapped exactly this length at `own` for this
+        // `Mapping` alone, and `release` keeps no reference beyond its own borrow.
         let _ = unsafe {
             mm::munmap(
                 self.own.cast(),
@@ -44,7 +48,8 @@ impl Drop for Mapping {
 
 impl Locks {
     pub fn share(&mut self, [start, length, file, offset, ..]: [u64; 6]) -> Result<()> {
-        // SAFETY: a number that is not open only makes this fail.
+        // SAFETY: the number must not be -1, which the mask rules out, and should stay open while it is borrowed. This
+        // thread closes nothing meanwhile, and a number that was never open only makes `fstat` fail.
         let file = unsafe { BorrowedFd::borrow_raw(file as i32 & i32::MAX) };
         let range = pages(start, length)?;
         if FileType::from_raw_mode(fstat(file)?.st_mode).is_file() {
@@ -52,7 +57,7 @@ impl Locks {
                 (range.end - range.start) as usize,
                 ProtFlags::READ | ProtFlags::WRITE,
             );
-            // SAFETY: a new mapping.
+            // SAFETY: without MAP_FIXED the kernel picks free addresses, so no memory in use is replaced.
             let own = unsafe {
                 mm::mmap(
                     ptr::null_mut(),
@@ -96,19 +101,20 @@ impl Locks {
     fn release(&self, is_dead: impl Fn(u32) -> bool) {
         for mapping in &self.mappings {
             for offset in &mapping.mutexes {
-                // SAFETY: it is an aligned word of the mapping, which all use atomically.
+                // SAFETY: the word must be aligned, mapped and used only atomically. `watch` admits only multiples of 4
+                // within the mapping, which lives as long as `self`, and libc uses a mutex's futex word atomically.
                 let word = unsafe { AtomicU32::from_ptr(mapping.own.add(*offset).cast()) };
                 let _ = word.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |held| {
                     is_dead(held & libc::FUTEX_TID_MASK)
                         .then_some(held & libc::FUTEX_WAITERS | libc::FUTEX_OWNER_DIED)
                 });
-                // It may also have died between unlocking and waking, or just after it was woken.
+                // Wake in any case: a thread may have died between unlocking and waking, or just after it was woken.
                 let _ = futex::wake(word, futex::Flags::empty(), i32::MAX as u32);
             }
         }
     }
 
-    /// Its id may soon be another thread's.
+    /// Releases the mutexes of a thread that has ended, since its id may soon be another thread's.
     pub fn end_thread(&mut self, owner: u32) {
         if self.owners.remove(&owner) {
             self.release(|each| each == owner);

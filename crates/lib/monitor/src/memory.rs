@@ -1,4 +1,7 @@
-//! The memory that a monitor may reach for a domain.
+//! Which memory a monitor may touch on behalf of a *domain*, the part of a process that holds one protected library.
+//! The monitor's own accesses ignore protection keys and a cell's page tables, so an address that a library supplies
+//! goes through `Reach::check` first. That allows the domain's heap and, if the library sees its caller, the program's
+//! memory.
 
 use std::io::Result;
 use std::ops::Range;
@@ -9,7 +12,8 @@ use louver_sys::memory::Memory;
 
 use crate::pages;
 
-/// Beside a slice's end. A signal's frame, or the bytes beside a page, must not reach across it.
+/// The gap left at the end of a domain's addresses. A signal's frame, or the bytes beside a page, must not reach across
+/// it.
 pub const MARGIN: u64 = 1 << 16;
 
 pub fn heap(domain: usize) -> Range<u64> {
@@ -21,7 +25,7 @@ pub fn heap(domain: usize) -> Range<u64> {
 pub struct Reach {
     pub thread: i32,
     pub domain: usize,
-    /// If it sees its caller: whether a range is that one's.
+    /// If the library sees its caller: a test of whether a start and a size lie in the caller's memory.
     pub is_callers: Option<fn(u64, u64) -> bool>,
 }
 
@@ -32,7 +36,7 @@ impl Memory for Reach {
 }
 
 impl Reach {
-    /// Of an offset in its slice.
+    /// The address of an offset in the domain.
     pub fn at(self, offset: u64) -> u64 {
         keys::slice(self.domain) + offset
     }
@@ -54,7 +58,7 @@ impl Reach {
         (self.check(address, size as u64)).and_then(|()| self.read(address, size))
     }
 
-    /// Pages that it may map or unmap.
+    /// The pages of that range, if the domain may map or unmap them.
     pub fn own_range(self, start: u64, length: u64) -> Result<Range<u64>> {
         let (range, heap) = (pages(start, length)?, heap(self.domain));
         (heap.start <= range.start && range.end <= heap.end && length > 0)

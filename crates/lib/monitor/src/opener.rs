@@ -1,4 +1,6 @@
-//! A process that keeps the launcher's privileges. It opens existing files for a library that is starting.
+//! The *opener*, a process that keeps the launcher's privileges, and opens existing files for a library that is
+//! starting. The library's *broker*, which makes its calls on files as its own user, asks after EACCES, and gives up
+//! its `Opener` once the library has started. Only absolute paths are opened, and nothing is created or truncated.
 
 use std::io::{Read, Result, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
@@ -25,7 +27,7 @@ fn open_for(mut broker: &UnixStream) -> Result<OwnedFd> {
 }
 
 impl Opener {
-    /// It ends when the last copy of this is dropped.
+    /// Forks the opener, which ends when the last copy of the returned socket is closed.
     pub fn start() -> Result<Self> {
         let (ours, theirs) = control::pair()?;
         if !fork()? {

@@ -1,4 +1,6 @@
-//! Finds the bytes with which code could change its own rights, wherever a jump could land.
+//! Finds the byte sequences with which code could change its own rights: WRPKRU, XRSTOR and VMFUNC. A jump can land
+//! within an instruction, so every offset counts. pku's monitor searches all code before it becomes executable, and
+//! `louver lib scan` searches files.
 
 use std::fmt;
 

@@ -1,4 +1,6 @@
-//! The monitor's part in a domain's slots and door.
+//! How a monitor reads and writes a domain's slots and door, which lie in the program's process. A *domain* holds one
+//! protected library. A *slot* is a stack and TLS there, on which a thread of the program runs during a call, and the
+//! *door* says whether a thread may enter. `life` decides when to do each of these things.
 
 use std::io::{self, Result};
 use std::mem::offset_of;
@@ -25,7 +27,7 @@ impl Seen {
         self.reach.write_words(self.address + offset as u64, &[0])
     }
 
-    /// It is neither free nor lost.
+    /// Whether a thread runs on the slot. One word holds both `is_free` and `is_lost`, and neither may be set.
     fn is_taken(&self) -> bool {
         self.word(offset_of!(Slot, is_free)) == 0 && self.word(offset_of!(Slot, tls)) != 0
     }
@@ -35,13 +37,13 @@ impl Seen {
         [offset_of!(Slot, caller_stack), offset_of!(Slot, caller_tls)].map(|it| self.word(it))
     }
 
-    /// No thread will ever leave it.
+    /// Marks the slot as one that no thread will ever leave, so that nobody waits for it.
     pub fn lose(&self) -> Result<()> {
         self.reach
             .write(self.address + offset_of!(Slot, is_lost) as u64, &[1])
     }
 
-    /// Its own thread has exited.
+    /// Marks the slot as unused, after the libc thread that it stands for has exited.
     pub fn retire(&self) -> Result<()> {
         self.clear(offset_of!(Slot, direct_count))?;
         self.clear(offset_of!(Slot, tls))?;
@@ -71,7 +73,7 @@ impl Reach {
         rip.wrapping_sub(self.at(keys::GATE)) < PAGE
     }
 
-    /// That of a thread in the domain.
+    /// Finds the slot of a thread in the domain, by the thread's TLS.
     pub fn slot_of(self, used: usize, rip: u64, tls: u64) -> Result<Seen> {
         let is_own = |slot: &Seen| slot.is_taken() && slot.word(offset_of!(Slot, tls)) == tls;
         (self.slots(used)?.into_iter().find(is_own))
@@ -103,7 +105,7 @@ impl Reach {
         )
     }
 
-    /// Returns how many there were.
+    /// Resets the domain's counts of calls, and returns their sum.
     pub fn take_calls(self, used: usize) -> Result<u64> {
         let counter = self.at(keys::BOOKS + offset_of!(Books, calls) as u64);
         let [mut calls] = self.words(counter)?;
@@ -128,7 +130,8 @@ impl Reach {
             if slot.is_taken() {
                 slot.lose()?;
             } else if slot.word(offset_of!(Slot, tls)) != 0 {
-                // Its parent's slot keeps the old one. Slot 0 has none until its loader has run.
+                // The slot gets a new thread id, since the parent's keeps the old. Slot 0 has none until its loader has
+                // run.
                 let place = slot.word(offset_of!(Slot, tid_address));
                 let _ = self.checked_write(place, &self.new_thread_id()?.to_le_bytes());
             }

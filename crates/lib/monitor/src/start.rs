@@ -1,4 +1,6 @@
-//! What a loader finds as it starts, in a domain or in a cell's program.
+//! Builds what Linux gives a new program: a stack with arguments, environment and auxiliary vector. A monitor needs one
+//! for the loader of each *domain* (a protected library with a libc of its own), and for the program itself in a *cell*
+//! (a VM without a kernel), since no exec starts either.
 
 use std::ffi::OsString;
 use std::io::Result;
@@ -52,7 +54,8 @@ pub fn first_stack(top: u64, lists: [Vec<OsString>; 2], facts: &[(u64, u64)]) ->
 }
 
 impl Reach {
-    /// Its loader, which is mapped, then starts when the program first resumes slot 0.
+    /// Writes the first stack of a domain whose loader is mapped. The loader starts when the program first resumes slot
+    /// 0.
     pub fn prepare_first_slot(
         self,
         briefing: &Briefing,

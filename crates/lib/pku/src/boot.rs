@@ -1,4 +1,7 @@
-//! Prepares a new image for domains, and a domain for its first entry.
+//! Prepares each new image, and each *domain*: the memory of one protected library, with a loader and libc of its own.
+//! After an exec, before the first instruction, the monitor reserves the region in which all domains lie, allocates the
+//! keys, and inspects the image's code. A domain is mapped later, when the program asks for it. The monitor does both
+//! by making the stopped thread run system calls.
 
 use std::io::{self, Result};
 use std::ops::Range;
@@ -38,7 +41,7 @@ impl Turn<'_> {
         self.stop.tracee.poke(GADGET, SYSCALL_INSTRUCTION)
     }
 
-    /// In the vDSO. The image's own pages could be changed through their files.
+    /// Finds a `syscall` instruction in the vDSO. The image's own pages could be changed through their files.
     fn kernels_gadget(&self) -> Result<u64> {
         let tracee = self.stop.tracee;
         let found = areas(tracee)?
@@ -94,7 +97,7 @@ impl Turn<'_> {
         self.protect(domain, &range, READ | WRITE).map(|()| range)
     }
 
-    /// Returns its entry, and the address and number of its program headers.
+    /// Copies the loader into the domain. Returns its entry, and the address and number of its program headers.
     fn map_loader(&mut self, domain: usize) -> Result<(u64, (u64, u64))> {
         let bytes = std::fs::read(LOADER)?;
         let image = Elf::parse(&bytes).map_err(io::Error::other)?.image();
@@ -168,7 +171,7 @@ impl Turn<'_> {
         )
     }
 
-    /// Its loader starts when the program first resumes slot 0.
+    /// Sets a domain up. Its loader starts when the program first resumes slot 0.
     pub fn open_domain(&mut self, domain: usize) -> Result<()> {
         let library = self
             .setup

@@ -1,5 +1,9 @@
-//! The only way for bytes to become executable. They are copied, the copy is inspected, and pages
-//! that nothing else has ever referred to take the place of the old ones.
+//! The only way for bytes to become executable under pku. Code with a WRPKRU or XRSTOR in it could open any protection
+//! key. So the monitor copies the bytes, inspects the copy, and puts it in pages that nothing else has ever referred
+//! to, which take the place of the old ones. No file, alias or other thread can change code after its inspection.
+//!
+//! The known sequences of glibc are rewritten. A page with any other, a *stray* one, stays without PROT_EXEC, and
+//! `faults` runs it a step at a time.
 
 use std::io::Result;
 use std::ops::Range;
@@ -17,7 +21,7 @@ use crate::space::{Turn, domain_at, is_near_region, key_at};
 
 const STAGING: u64 = REGION.start + (1 << 21);
 const MAX_CODE: u64 = 1 << 30;
-/// Of a sequence, less one.
+/// How many bytes of a sequence can lie beyond the edge of a page.
 const EDGE: usize = 2;
 
 /// How glibc's loader restores vector registers after a lazy binding, and after it has allocated a thread's variables.
@@ -78,7 +82,8 @@ impl Turn<'_> {
         .map(drop)
     }
 
-    /// It is left with no access. Only for the region, which has no holes for others to fill.
+    /// Replaces the range with new pages that have no access. Only for the region, which has no holes for others to
+    /// fill.
     pub fn renew(&mut self, range: &Range<u64>) -> Result<()> {
         let arguments = [
             range.start,
@@ -137,7 +142,8 @@ impl Turn<'_> {
         jump(site, page)
     }
 
-    /// Only sites whose meaning is certain. `is_loader` is for code that no thread has run yet, in a new image or domain.
+    /// Rewrites only sites whose meaning is certain. `is_loader` is for code that no thread has run yet, in a new image
+    /// or domain.
     fn rewrite(&mut self, start: u64, code: &mut [u8], is_loader: bool) {
         for (at, kind) in Vec::from_iter(sequences(code)) {
             let replacement = match kind {

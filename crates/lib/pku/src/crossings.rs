@@ -1,4 +1,6 @@
-//! Takes threads out of a domain when its gate cannot, and keeps them out.
+//! Takes threads out of a *domain*, a protected library's memory, when they cannot leave by its *gate*, the code that
+//! switches rights: after a crash, or for a signal that can wait no longer. Also keeps them out while the process ends,
+//! and copies the domains' records at a fork. `louver_monitor::life` has the rules, and this is their ptrace side.
 
 use std::io::{self, Result};
 use std::time::Instant;
@@ -116,7 +118,7 @@ impl Turn<'_> {
         Ok(is_left && Instant::now() < until)
     }
 
-    /// No call enters it again. The other threads in it are evicted at their next stops.
+    /// Marks the domain as crashed, so no call enters it again. Its other threads are evicted at their next stops.
     pub fn crash(&mut self, domain: usize) -> Result<Verdict> {
         if self.mark_crashed(domain)? {
             self.space.sweeps_until = Some(Instant::now() + PATIENCE_TO_END);
@@ -130,7 +132,7 @@ impl Turn<'_> {
         self.thread.is_librarys && self.stop.registers.rip.wrapping_sub(GADGET) <= 2
     }
 
-    /// Its signals have waited long enough. It takes them outside, and then asks to go back.
+    /// Takes a thread out of its call, since its signals have waited long enough. It handles them, and asks to go back.
     fn suspend(&mut self, domain: usize) -> Result<()> {
         let mut inside = self.stop.registers;
         let result = inside.rax.cast_signed();

@@ -1,4 +1,7 @@
-//! The faults that are of the monitor's own making: code that changes, and code that must be stepped.
+//! Handles the SIGSEGVs that the monitor has caused by withholding an access, so that the program does not see them. A
+//! *changing* page was asked to be both writable and executable: it is one at a time, and is inspected whenever it
+//! becomes code. A *vetted* page has bytes that could change PKRU: it runs a step at a time, with the other threads
+//! halted and PKRU checked after each instruction.
 
 use std::io::{self, Result};
 
@@ -19,7 +22,7 @@ const MAX_STEPS: usize = 4096;
 
 pub enum Fault {
     Mended,
-    /// It came while stepping, and its own stop is past.
+    /// This signal came while stepping, and its own stop is past.
     Met(i32),
     Foreign,
 }

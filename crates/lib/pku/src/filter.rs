@@ -1,4 +1,6 @@
-//! The seccomp filter. Of x86-64's calls it only chooses what the monitor hears of, and refuses none itself.
+//! The seccomp filter that the launcher installs before it runs the program. Of x86-64's calls it refuses none itself,
+//! and only chooses those that stop for the monitor. From the region that holds the protected libraries, that is all
+//! but `HARMLESS`. From elsewhere, it is those that `program` lists, and those that make code or come near the region.
 
 use std::io;
 
@@ -71,7 +73,7 @@ fn build() -> Code {
 
 #[allow(unsafe_code)]
 pub fn install() -> io::Result<()> {
-    // SAFETY: it takes numbers.
+    // SAFETY: `personality` takes a number and touches no memory. The inner call only asks for the current value.
     if unsafe { personality(personality(0xffff_ffff) as c_ulong & !(READ_IMPLIES_EXEC as c_ulong)) }
         < 0
     {

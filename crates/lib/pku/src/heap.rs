@@ -1,4 +1,6 @@
-//! A domain's own mmap. All that it maps lies in its slice, and has its key before it has any access.
+//! Serves `mmap`, `munmap` and `mprotect` for a *domain*, the memory of one protected library. The monitor picks the
+//! addresses, so all that a library maps lies in its domain's range. Each mapping is made without access, and gets the
+//! domain's key together with its access, so the program can never touch it.
 
 use std::io::Result;
 use std::ops::Range;

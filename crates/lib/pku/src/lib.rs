@@ -1,5 +1,11 @@
-//! The pku back end's monitor: a process that traces the program, and decides each system call
-//! that could undo a protection key. docs/lib/pku.md has the design.
+//! The pku back end's *monitor*: a process that traces the program, and decides each system call that could undo a
+//! protection key. Each library lives in a *domain*, memory of the program's process that has a key of its own. The
+//! program is not trusted. The launcher calls `start_monitor` and then `submit`, and the monitor's process runs
+//! `attend`. docs/lib/pku.md has the design.
+//!
+//! Read `space` and `monitor` first, for the state and the loop. `filter` picks the calls that stop, `program` and
+//! `library` decide them, and `boot` and `heap` lay memory out. `code` and `faults` keep code from changing its own
+//! rights. `signals` and `crossings` deal with calls that are interrupted.
 
 mod boot;
 mod code;
@@ -30,7 +36,7 @@ const LEAST_KERNEL: (u32, u32) = (6, 12);
 #[allow(unsafe_code)]
 fn enabled_state() -> u64 {
     if is_x86_feature_detected!("xsave") {
-        // SAFETY: it runs only where there is XSAVE.
+        // SAFETY: XGETBV needs XSAVE, enabled by the kernel, which the test above has found. XCR0 then always exists.
         unsafe { std::arch::x86_64::_xgetbv(0) }
     } else {
         0

@@ -1,4 +1,5 @@
-//! What a domain may ask of the kernel.
+//! Decides the system calls that a thread makes with the rights of a *domain*, that is, of a protected library. Calls
+//! on memory are kept within the domain's heap. Most others go to `louver_monitor::life`, which the cells share.
 
 use std::io::Result;
 

@@ -1,4 +1,6 @@
-//! The monitor's loop. It has one thread, so one stop is dealt with at a time.
+//! The main loop of the monitor, the process that traces the program and all that it starts. Each ptrace stop becomes a
+//! `Turn`, which ends in a `Verdict` on how the thread goes on. The monitor has one thread, so one stop is dealt with
+//! at a time. A thread that must wait stays stopped, and is looked at again about every millisecond.
 
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};

@@ -1,4 +1,7 @@
-//! What the program may ask of the kernel.
+//! Decides the system calls that the program makes with its own rights, and lists those that the seccomp filter must
+//! stop. The program is hostile, and much of the kernel ignores protection keys. So a call is refused if it could reach
+//! or remap the *region*, in which all protected libraries lie, or make code that has not been inspected. Decisions
+//! rest on registers, since other threads can change memory.
 
 use std::io::Result;
 
@@ -98,7 +101,7 @@ impl Turn<'_> {
             .map(|()| start)
     }
 
-    /// It runs within this turn, so that its pages cannot become code on the way.
+    /// Runs an mremap while the monitor serves nobody else, so that its pages cannot become code on the way.
     fn remap(&mut self, arguments: [u64; 6]) -> Result<u64> {
         let [start, old_length, length, flags, target, _] = arguments;
         let end = start.saturating_add(old_length.max(1));
@@ -118,7 +121,7 @@ impl Turn<'_> {
         self.stop.call(SYS_mremap, &arguments)
     }
 
-    /// None if it may run as it is.
+    /// The result of a call on memory, or None if the call may run as it is.
     fn on_memory(&mut self, number: i64, arguments: [u64; 6]) -> Option<Result<u64>> {
         let [start, length, access, ..] = arguments;
         #[allow(non_upper_case_globals)]

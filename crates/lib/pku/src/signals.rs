@@ -1,4 +1,6 @@
-//! No handler runs, and no frame is written, with a domain's rights or in its memory.
+//! Sees to it that no signal handler runs, and no frame is written, with a protected library's rights or in its memory.
+//! A signal for a thread that is in a library is *deferred*: blocked until the thread leaves, or until `crossings`
+//! takes it out. A signal's frame holds PKRU and the program can forge one, so PKRU is set anew after each `sigreturn`.
 
 use std::io::{self, Result};
 use std::time::Instant;
@@ -14,7 +16,7 @@ use crate::space::{Deferral, Turn, Verdict, Whose, is_near_region};
 use louver_monitor::life::{Stopped, patience};
 use louver_monitor::vital;
 
-/// It has the monitor's key.
+/// A page for results that the program must not forge. It has the monitor's key.
 pub const SCRATCH: u64 = GADGET + PAGE;
 
 fn is_stack_near_region([start, flags, size]: [u64; 3]) -> bool {
@@ -22,7 +24,7 @@ fn is_stack_near_region([start, flags, size]: [u64; 3]) -> bool {
 }
 
 impl Turn<'_> {
-    /// A wrong answer costs only time, or a call that is cut short.
+    /// Whether the signal would end the process. A wrong answer costs only time, or a call that is cut short.
     fn is_fatal(&self, signal: i32) -> bool {
         let status =
             std::fs::read(format!("/proc/{}/status", self.stop.tracee.0)).unwrap_or_default();

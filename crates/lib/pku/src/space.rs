@@ -1,4 +1,6 @@
-//! What the monitor knows of each thread, and of the memory that threads share.
+//! What pku's monitor knows of each traced `Thread`, and of each address `Space` that threads share. A `Turn` joins the
+//! two while the monitor deals with one stop, and most of this crate is its methods. A *domain* is one protected
+//! library's part of a space, and a thread is in it whenever its PKRU is that domain's.
 
 use std::collections::{BTreeSet, HashSet};
 use std::io::Result;
@@ -29,9 +31,9 @@ pub struct Code {
 
 #[derive(Default)]
 pub struct Space {
-    /// Without this it has no keys and can have no domain, so its memory is its own affair.
+    /// Whether the image was prepared for domains. If not, it has no keys, so its memory is its own affair.
     pub is_guarded: bool,
-    /// This image or an earlier one was. An inode of /proc's from then would still lead to its memory.
+    /// Whether this image or an earlier one was dumpable. An inode of /proc's from then would still lead to its memory.
     pub was_dumpable: bool,
     /// Set while a turn needs the other threads halted. If that is cut short, none of them may go on.
     pub is_unsafe: bool,
@@ -121,7 +123,7 @@ impl Setup {
 }
 
 impl Turn<'_> {
-    /// Only PKRU tells. Any thread can jump to any code.
+    /// Whether the thread runs as the program or in a domain. Only PKRU tells, since any thread can jump to any code.
     pub fn whose(&self) -> Result<Whose> {
         const PRIVATE_KEYS: u32 = keys::PROGRAM_RIGHTS;
         if !self.space.is_guarded {
@@ -141,7 +143,7 @@ impl Turn<'_> {
         (self.stop.tracee).set_extended(self.stop.tracee.extended()?.with_rights(rights))
     }
 
-    /// Until this turn ends.
+    /// Stops the other threads of this address space, until this turn ends.
     pub fn halt_others(&mut self) -> Result<()> {
         let own = self.stop.tracee;
         self.space.is_unsafe = true;

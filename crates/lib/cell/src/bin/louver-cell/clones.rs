@@ -1,4 +1,6 @@
-//! New threads and processes.
+//! Serves `clone`, `fork` and `vfork` in a cell. A new thread is a thread of the monitor's with a vCPU of its own. A
+//! fork forks the monitor, and the child makes a new VM, since KVM serves only the process that made one. The child of
+//! a vfork borrows its parent's vCPU. A protected library may only start threads.
 
 use std::io::{self, Result};
 use std::mem;
@@ -61,7 +63,7 @@ impl Request {
 }
 
 impl Thread {
-    /// Returns whether it could. Linux ignores a failure too.
+    /// Writes a thread id where a clone has asked for it. Returns whether it could. Linux ignores a failure too.
     pub fn put_id(&self, address: Option<u64>, id: i32) -> bool {
         let written = address.map(|address| match self.domain() {
             Some(domain) => self.reach(domain).checked_write(address, &id.to_le_bytes()),
@@ -177,7 +179,8 @@ impl Thread {
             lock(&cell.threads),
             lock(&self.task.actions),
         );
-        // SAFETY: glibc sees to its own locks.
+        // SAFETY: the child has only this thread, so it must need no lock that another thread held. This thread holds
+        // all of the monitor's, and glibc's `fork` sees to its own, such as malloc's.
         let child = unsafe { libc::fork() };
         let error = io::Error::last_os_error();
         drop(held);
@@ -203,7 +206,8 @@ impl Thread {
     #[allow(unsafe_code)]
     fn vfork(&mut self, request: Request) -> Result<u64> {
         extern "C" fn run_child(argument: *mut c_void) -> i32 {
-            // SAFETY: the parent is suspended until this process has gone, or has other memory.
+            // SAFETY: the pointer must be valid, and nothing else may use what it points to. It is `argument` below, on
+            // the stack of a parent that CLONE_VFORK suspends until this process has exited or has other memory.
             let (thread, request) = unsafe { &mut *argument.cast::<(&mut Thread, Request)>() };
             thread.control.uses_descriptors.store(false, SeqCst);
             thread.start_as(*request);
@@ -218,7 +222,9 @@ impl Thread {
         let top = stack.spare_capacity_mut().as_mut_ptr_range().end;
         let descriptors = &self.cell.descriptors;
         let mut argument = (&mut *self, request);
-        // SAFETY: the stack and the argument outlive the child's use of them.
+        // SAFETY: the child needs a stack of its own and a valid argument, for as long as it shares our memory. `top`
+        // is the aligned end of `stack`, and CLONE_VFORK keeps this call from returning until the child is done with
+        // both.
         let child = descriptors.with_use(&control, || unsafe {
             libc::clone(
                 run_child,

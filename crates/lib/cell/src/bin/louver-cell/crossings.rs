@@ -1,4 +1,6 @@
-//! Takes threads out of a domain when its gate cannot, and keeps their signals until they are out.
+//! Takes threads out of a *domain*, a protected library's memory, when they cannot leave by its *gate*, the code that
+//! switches page tables: after a crash, or for a signal that can wait no longer. Until then, a signal is kept for the
+//! thread's return from its call. `louver_monitor::life` has the rules, and this is the cell's side of them.
 
 use std::io::{self, Result};
 use std::sync::atomic::AtomicU32;
@@ -35,13 +37,14 @@ struct Suspended {
 pub struct Visit {
     deferral: Option<Deferral>,
     suspended: Vec<Suspended>,
-    /// What is left of one that was interrupted.
+    /// What is left of a library's sleep that was interrupted.
     pub sleep: Option<[u64; 2]>,
 }
 
 #[allow(unsafe_code)]
 fn notice(domain: usize) -> &'static AtomicU32 {
-    // SAFETY: an open domain has that page for good, since neither side may unmap it.
+    // SAFETY: the word must stay mapped, and the monitor must use it only atomically. Callers name a domain that a
+    // thread has entered, so this page is mapped. It lies outside all that the program or the library may unmap.
     unsafe { &*std::ptr::with_exposed_provenance((keys::slice(domain) + keys::NOTICE) as usize) }
 }
 
@@ -113,7 +116,7 @@ impl Stopped for Thread {
 }
 
 impl Thread {
-    /// No call enters it again, and the other threads in it are evicted.
+    /// Marks the domain as crashed, so no call enters it again, and evicts the threads in it.
     pub fn crash(&mut self, domain: usize) -> Result<()> {
         let is_new = self.mark_crashed(domain)?;
         self.evict(domain)?;
@@ -129,7 +132,7 @@ impl Thread {
         Ok(())
     }
 
-    /// It takes its signal outside, and then asks to go back.
+    /// Takes the thread out of its call. It handles its signal outside, and then asks to go back.
     fn suspend(&mut self, domain: usize) -> Result<()> {
         let inside = Suspended {
             frame: self.task.frame,
@@ -166,7 +169,7 @@ impl Thread {
         Ok(until)
     }
 
-    /// Before each entry.  It evicts the thread from a crashed domain, or takes it out for a signal that is due.
+    /// Runs before each VM entry. Evicts the thread from a crashed domain, or takes it out for a signal that is due.
     pub fn attend_to_domain(&mut self) -> Result<()> {
         if let Some(domain) = self.domain() {
             if self.must_be_evicted(domain) {

@@ -1,6 +1,8 @@
-//! The monitor's descriptors are in the program's table. Those that last are marked, and no call of the
-//! program's may name them. Linux gives a new one the lowest free number, which such a call could be naming
-//! already. So the monitor opens a file only while no thread is in a call that takes a descriptor or a path.
+//! Keeps the program from using the descriptors of the cell's monitor, with which it shares a process and so a table.
+//!
+//! Those that last, such as KVM's, are *marked*, and no call of the program's may name them. A new one is not marked
+//! yet, and Linux gives it the lowest free number, which such a call could be naming already. So the monitor opens a
+//! file only while it holds a `SoleUse`, when no thread is in a call that takes a descriptor or a path.
 
 use std::io::Result;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
@@ -33,7 +35,8 @@ pub struct SoleUse<'a> {
 }
 
 impl SoleUse<'_> {
-    /// If the program has closed it, a library's file could get that number, and the monitor's messages with it.
+    /// Fills descriptor 2 if it is closed, or a library's file could get that number, and the monitor's messages with
+    /// it.
     fn plug_standard_error(&mut self) -> Result<()> {
         while rustix::io::fcntl_getfd(rustix::stdio::stderr()).is_err() {
             (self.plugs).push(open("/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?);
@@ -90,7 +93,8 @@ impl Descriptors {
             0,
             0,
         ];
-        // SAFETY: it only makes a descriptor.
+        // SAFETY: `host_call` must leave the monitor's memory and descriptors intact. F_DUPFD_CLOEXEC takes no pointer,
+        // and only fills a number that was free.
         let copy = unsafe { host_call(libc::SYS_fcntl, arguments) };
         // Only the program itself can make this fail, by lowering the limit meanwhile.
         let _ = setrlimit(Resource::Nofile, limit);
@@ -103,17 +107,19 @@ impl Descriptors {
         Ok(copy as RawFd)
     }
 
-    /// Once it is marked, only in the new child of a fork: a child of a vfork would still have it, and shares the marks.
+    /// Closes a descriptor from `keep`. Once it is marked, do so only in the new child of a fork: a child of a vfork
+    /// would still have it, and shares the marks.
     #[allow(unsafe_code)]
     pub fn close(&self, number: RawFd) {
-        // SAFETY: its owner has given it up.
+        // SAFETY: nothing may use or close the number afterwards. Each caller passes one from `keep` that has no owner
+        // yet, or whose owner it forgets without dropping.
         unsafe { libc::close(number) };
         if let Some(word) = self.marked.get(number as usize / 64) {
             word.fetch_and(!(1 << (number % 64)), SeqCst);
         }
     }
 
-    /// For a call of the program's. It must check its descriptors within this.
+    /// Runs a call of the program's while the monitor opens no file. `work` must check the call's descriptors itself.
     pub fn with_use<T>(&self, control: &Control, work: impl FnOnce() -> T) -> T {
         control.uses_descriptors.store(true, SeqCst);
         while self.is_wanted.load(SeqCst) {
@@ -128,7 +134,7 @@ impl Descriptors {
 }
 
 impl Cell {
-    /// Calls that are blocked on a descriptor start anew afterwards.
+    /// Waits until no thread is in a call on descriptors. Calls that are blocked in one start anew afterwards.
     pub fn take_descriptors(&self) -> SoleUse<'_> {
         let mut sole = SoleUse {
             descriptors: &self.descriptors,

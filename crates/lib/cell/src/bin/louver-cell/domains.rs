@@ -1,4 +1,6 @@
-//! Sets a domain up, and serves its system calls.
+//! Sets up a *domain*, the part of a cell that holds one protected library with a libc of its own, and serves the
+//! system calls that are made in it. Calls on memory, sleeps and harmless calls are served here. The rest go to
+//! `louver_monitor::life`, which pku shares.
 
 use std::io::Result;
 
@@ -26,7 +28,8 @@ use crate::{image, lock, stub};
 
 #[allow(unsafe_code)]
 fn advise(start: u64, size: u64, advice: i32) -> Result<u64> {
-    // SAFETY: each caller's range is a domain's.
+    // SAFETY: `host_call` must leave the monitor's memory intact. Both callers name pages of a domain that they have
+    // just mapped, with advice that discards nothing in this process.
     unsafe { host_call(SYS_madvise, [start, size, advice as u64, 0, 0, 0]) }
 }
 
@@ -34,13 +37,14 @@ impl Thread {
     /// The same line, on a descriptor that the program's own calls cannot touch.
     #[allow(unsafe_code)]
     fn kept(&self, broker: &Broker) -> Result<Broker> {
-        // SAFETY: the descriptor must be open and have no other owner. `keep` has just made it, and only marks its number.
+        // SAFETY: the descriptor must be open and have no other owner. `keep` has just made it, and only marks its
+        // number.
         Ok(Broker(unsafe {
             UnixStream::from_raw_fd(self.cell.descriptors.keep(&broker.0)?)
         }))
     }
 
-    /// Last, since nothing can enter without it.
+    /// Maps the code by which threads enter the domain. This comes last, since nothing can enter without it.
     fn place_gate(&self, space: &mut Space, reach: Reach) -> Result<()> {
         let (abilities, domain, start) =
             (space.machine.abilities, reach.domain, reach.at(keys::GATE));
@@ -88,7 +92,7 @@ impl Thread {
         Ok(())
     }
 
-    /// Its loader starts when the program first resumes slot 0.
+    /// Sets a domain up. Its loader starts when the program first resumes slot 0.
     pub fn open_domain(&self, domain: usize) -> Result<()> {
         if self.task.is_vforked {
             return Err(errno(EINVAL));
@@ -128,7 +132,8 @@ impl Thread {
             .take()
             .map_or_else(|| reach.words(time), Ok)?;
         let place = exposed(&raw mut left);
-        // SAFETY: it reads and writes only that time.
+        // SAFETY: `pass` needs pointers that are fit for the call. Both point to `left`, a local with the layout of a
+        // timespec, which the kernel reads and may overwrite.
         let slept = unsafe { self.pass(SYS_clock_nanosleep, [clock, 0, place, place, 0, 0]) };
         slept.inspect_err(|error| {
             self.visit.sleep = (error.raw_os_error() == Some(RESTART)).then_some(left)

@@ -1,4 +1,6 @@
-//! How a thread or a process ends, or becomes another program.
+//! How a thread or a process in a cell ends, or becomes another program. An exit, an exec or a fatal signal first waits
+//! a while for calls into protected libraries to return, so that none is cut short. `abandon` is for the monitor's own
+//! failures, and waits for nothing.
 #![allow(unsafe_code)]
 
 use std::ffi::OsString;
@@ -29,7 +31,8 @@ const MAX_TEXTS: usize = 2 << 20;
 fn raise(signal: i32) -> ! {
     set_host_action(signal, Some((SIG_DFL as u64, 0)));
     set_host_mask(!bit(signal));
-    // SAFETY: they take numbers. The first process of a namespace ignores the signal.
+    // SAFETY: these calls take only numbers, and no handler runs, since the action is now the default. `_exit` is
+    // reached only in the first process of a PID namespace, which ignores the signal.
     unsafe {
         syscall(SYS_tkill, gettid(), signal);
         _exit(128 + signal)
@@ -71,7 +74,7 @@ impl Thread {
     pub fn exit_all(&self, status: u64) -> Result<u64> {
         self.finish_calls()?;
         self.control.is_leaving.store(true, SeqCst);
-        // SAFETY: it does not return.
+        // SAFETY: `_exit` takes a number and ends the process, without running any more of the monitor's code.
         unsafe { _exit(status as i32) }
     }
 
@@ -99,7 +102,7 @@ impl Thread {
         let address = Some(self.task.tid_address).filter(|it| *it != 0);
         if self.put_id(address, 0) {
             let arguments = [self.task.tid_address, FUTEX_WAKE as u64, 1, 0, 0, 0];
-            // SAFETY: waking touches no memory.
+            // SAFETY: `host_call` must leave the monitor's memory intact. FUTEX_WAKE uses the address only as a key.
             let _ = unsafe { host_call(SYS_futex, arguments) };
         }
         lock(&self.cell.space).machine.idle.push(self.vcpu);
@@ -169,7 +172,8 @@ impl Thread {
             self.control.set_mask(self.task.mask | bit(KICK))?;
             Err(departure.go(|call| {
                 self.control.is_leaving.store(true, SeqCst);
-                // SAFETY: its arguments are the departure's own.
+                // SAFETY: `execve` needs a C string and two lists that end in null. `go` passes those of `departure`,
+                // which outlives the call. If the call fails, it has changed no memory or descriptor.
                 let failure = unsafe { self.control.call(SYS_execve, call) };
                 self.control.is_leaving.store(false, SeqCst);
                 failure

@@ -1,4 +1,6 @@
-//! A signal's frame on the program's stack, laid out as Linux does. It names no view, so a forged one gains nothing.
+//! Writes a signal's frame on the program's stack, laid out as Linux does, and reads it back at `sigreturn`. A cell has
+//! no kernel to do so. The frame does not say which *view*, or page table, the thread runs in, so a forged one cannot
+//! lead into a protected library.
 
 use std::io::Result;
 

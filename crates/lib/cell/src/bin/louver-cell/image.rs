@@ -1,4 +1,6 @@
-//! Maps an ELF file as a kernel would.
+//! Maps an ELF file and its first stack as a kernel would, since a cell has none. The monitor does so for the program
+//! and its loader, and for the loader of each protected library. A `view` says for whom: 0 is the program, and each
+//! library's is one more than its domain's number.
 
 use std::ffi::{CString, OsStr, OsString};
 use std::fs::File;

@@ -1,5 +1,9 @@
-//! The host's signals, as the monitor takes them. A handler only leaves a note, and stops the thread's vCPU
-//! or its system call.
+//! The host's signals, as the cell's monitor takes them. The one handler, `catch`, only leaves a note in the thread's
+//! `Control`, and stops the thread's vCPU or its system call. The thread's loop later delivers the signal to the
+//! program. A *kick* is a signal of the monitor's own, which only brings a thread back to that loop.
+//!
+//! A signal that came just before a blocking call would wait for as long as that call does. So `louver_call` tests for
+//! a note first, and the handler calls the call off if it interrupts between that test and the `syscall`.
 #![allow(unsafe_code)]
 
 use std::arch::global_asm;
@@ -33,7 +37,7 @@ pub struct Control {
     /// It holds no lock, has no change half made, and is about to exit or exec.
     pub is_leaving: AtomicBool,
     needs_attention: AtomicBool,
-    /// All but `KICK` is blocked for as long as it holds one.
+    /// The `Info` of a signal that awaits delivery. All signals but `KICK` are blocked for as long as there is one.
     caught: [AtomicU64; 16],
 }
 
@@ -72,20 +76,24 @@ unsafe extern "C" {
     static louver_restorer: u8;
 }
 
+/// Makes a system call on the host, which no signal calls off.
+///
 /// # Safety
-/// The call must leave the monitor's memory and descriptors as its code expects them.
+/// Each pointer among the arguments must be valid for what the call does with it. The call must not overwrite or unmap
+/// memory that the monitor relies on, nor close or replace a descriptor that it owns.
 pub unsafe fn host_call(number: i64, [a, b, c, d, e, f]: [u64; 6]) -> Result<u64> {
-    // SAFETY: by our caller.
+    // SAFETY: this function's contract says that the call, with these arguments, leaves the monitor's memory and
+    // descriptors intact.
     match unsafe { syscall(number, a, b, c, d, e, f) } {
         -1 => Err(io::Error::last_os_error()),
         result => Ok(result.cast_unsigned()),
     }
 }
 
-/// Returns the old one.
+/// Sets this thread's signal mask on the host, and returns the old one.
 pub fn set_host_mask(mask: u64) -> u64 {
     let mut old = 0u64;
-    // SAFETY: it reads one word and writes another.
+    // SAFETY: the kernel reads 8 bytes from `mask` and writes 8 to `old`, which are both local words.
     unsafe { syscall(SYS_rt_sigprocmask, SIG_SETMASK, &mask, &mut old, 8) };
     old
 }
@@ -102,25 +110,32 @@ pub fn set_host_action(signal: i32, new: Option<(u64, u64)>) -> u64 {
         ]
     });
     let (new, mut old) = (new.as_ref().map_or(ptr::null(), ptr::from_ref), [0u64; 4]);
-    // SAFETY: both are the kernel's struct. The handler is `catcher`, or none.
+    // SAFETY: `new` is null or, like `old`, four local words, which is the kernel's struct sigaction. Every caller
+    // passes SIG_DFL, SIG_IGN or `catcher()`, which is fit to be a handler, and the restorer only calls `sigreturn`.
     unsafe { syscall(SYS_rt_sigaction, signal, new, &mut old, 8) };
     old[0]
 }
 
+/// The handler of every signal that the monitor catches.
+///
+/// # Safety
+/// Only the kernel may call this, as an SA_SIGINFO handler with all signals blocked.
 unsafe extern "C" fn catch(signal: i32, info: &Info, context: &mut ucontext_t) {
     if [SIGSEGV, SIGBUS, SIGILL, SIGFPE].contains(&signal) && info[1] as i32 > 0 {
-        // It is the monitor's own, and comes again.
+        // The fault is the monitor's own. It comes again when this returns, and is then fatal.
         set_host_action(signal, Some((SIG_DFL as u64, 0)));
         return;
     }
     let Some((control, exit_flag)) = CURRENT.get() else {
         return;
     };
-    // SAFETY: `become_current` has kept it alive.
+    // SAFETY: the `Control` must be alive. `CURRENT` owns a count of its `Arc`, which only this thread gives up, in
+    // `forget_current`, with all signals blocked.
     let control = unsafe { &*control };
     if signal != KICK {
         (control.caught.iter().zip(info)).for_each(|(place, word)| place.store(*word, SeqCst));
-        // SAFETY: the kernel's mask is the first word of libc's.
+        // SAFETY: the write must stay within the kernel's frame, whose mask is shorter than libc's `sigset_t`. That
+        // mask is exactly this first, aligned word.
         unsafe {
             (&raw mut context.uc_sigmask)
                 .cast::<u64>()
@@ -144,7 +159,8 @@ pub fn catcher() -> u64 {
 /// All signals must be blocked.
 pub fn forget_current() {
     if let Some((control, _)) = CURRENT.take() {
-        // SAFETY: `become_current` has made it.
+        // SAFETY: the pointer must come from `Arc::into_raw`, and be used up once. `become_current` made it so, and
+        // `take` has just removed the only copy.
         drop(unsafe { Arc::from_raw(control) });
     }
 }
@@ -174,25 +190,27 @@ impl Control {
     }
 
     pub fn send(&self, signal: i32) {
-        // SAFETY: it takes numbers.
+        // SAFETY: `tkill` takes two numbers, and touches no memory.
         unsafe { syscall(SYS_tkill, self.id.load(SeqCst), signal) };
     }
 
-    /// It fails with `RESTART` if the thread is needed first.
+    /// Makes a system call on the host, but fails with `RESTART` if a signal or a kick comes before it starts.
     ///
     /// # Safety
-    /// As for `host_call`.
+    /// As for `host_call`: the call's pointers must be valid, and it must leave the monitor's memory and descriptors
+    /// intact.
     pub unsafe fn call(&self, number: i64, arguments: [u64; 6]) -> Result<u64> {
-        // SAFETY: by our caller.
+        // SAFETY: `louver_call` follows the C ABI, reads only the flag and the array, and makes at most this one system
+        // call, which this function's contract says leaves the monitor's memory and descriptors intact.
         outcome(unsafe { louver_call(&self.needs_attention, number, &arguments) })
     }
 
-    /// If it succeeds, no signal has been caught under the old one.
+    /// Sets this thread's signal mask on the host. If that succeeds, no signal has been caught under the old mask.
     pub fn set_mask(&self, mask: u64) -> Result<()> {
         if self.caught_signal().is_some() {
             return Err(io::Error::from_raw_os_error(RESTART));
         }
-        // SAFETY: it reads one word.
+        // SAFETY: the call only reads 8 bytes from `mask`, which outlives it. The pointer for the old mask is null.
         unsafe {
             self.call(
                 SYS_rt_sigprocmask,
@@ -209,7 +227,8 @@ pub struct Alarm(i32);
 impl Alarm {
     pub fn new(control: &Control, delay: Duration) -> Result<Self> {
         let times = [0, 10_000_000, delay.as_secs(), delay.subsec_nanos().into()];
-        // SAFETY: the event is plain data, and the calls get what they read and write.
+        // SAFETY: all zeroes are a valid `sigevent`. `timer_create` reads `event` and writes the int `id`, and
+        // `timer_settime` reads `times`, which has the layout of an itimerspec. All three outlive the calls.
         unsafe {
             let (mut event, mut id): (sigevent, i32) = (mem::zeroed(), 0);
             (event.sigev_notify, event.sigev_signo) = (SIGEV_THREAD_ID, KICK);
@@ -233,7 +252,7 @@ impl Alarm {
 
 impl Drop for Alarm {
     fn drop(&mut self) {
-        // SAFETY: it takes a number.
+        // SAFETY: `timer_delete` takes the id of the timer that this `Alarm` has made, and touches no memory.
         unsafe { syscall(SYS_timer_delete, self.0) };
     }
 }

@@ -1,4 +1,6 @@
-//! The VM. It has too few physical addresses for all of the host's, so each GiB gets some when it is first touched.
+//! The cell's KVM VM: its CPUID, its memory slots and its vCPUs. The program's memory is the monitor's own process's,
+//! but the VM has too few physical addresses for all of that, so each GiB gets a memory slot when it is first touched.
+//! What ring 3 may reach of it is decided by the page tables, which `space` fills.
 #![allow(unsafe_code)]
 
 use std::collections::HashMap;
@@ -36,10 +38,11 @@ pub struct Machine {
     pub idle: Vec<Vcpu>,
 }
 
-/// Its descriptor survives an exec.
+/// Moves /dev/kvm to a descriptor that the program cannot name, and that survives an exec.
 pub fn keep_kvm(file: OwnedFd, descriptors: &Descriptors) -> Result<(Kvm, RawFd)> {
     let number = descriptors.keep(&file)?;
-    // SAFETY: `keep` has made it for us.
+    // SAFETY: the descriptor must be open, and `Kvm` its only owner. `keep` has just made it, as a copy of /dev/kvm's.
+    // The number that is returned too serves only to hand it on at an exec.
     unsafe {
         rustix::io::fcntl_setfd(BorrowedFd::borrow_raw(number), rustix::io::FdFlags::empty())?;
         Ok((Kvm::from_raw_fd(number), number))
@@ -53,7 +56,7 @@ fn new_vm(kvm: &Kvm, descriptors: &Descriptors) -> Result<VmFd> {
             made => break made?,
         }
     };
-    // SAFETY: `keep` has made it for us.
+    // SAFETY: the descriptor must be a VM's, with no other owner. `keep` has just made it, as a copy of `vm`'s.
     Ok(unsafe { kvm.create_vmfd_from_rawfd(descriptors.keep(&vm)?) }?)
 }
 
@@ -121,7 +124,9 @@ impl Machine {
             memory_size: size,
             userspace_addr: host,
         };
-        // SAFETY: it is the pool or the vDSO, or lies below all that is the monitor's.
+        // SAFETY: the guest can reach this memory, so Rust must assume nothing of it. It is part of the pool, which is
+        // all atomics, or the vDSO, or a GiB below all that is the monitor's. Each slot has a GiB of the cell to
+        // itself.
         Ok(unsafe { self.vm.set_user_memory_region(region) }?)
     }
 
@@ -137,7 +142,7 @@ impl Machine {
         (self.places.iter()).try_for_each(|(host, place)| self.add_memory(*place, GIB, *host))
     }
 
-    /// Its physical address in the cell.
+    /// The physical address in the cell of a host address. Adds a memory slot for its GiB if there is none.
     pub fn place_of(&mut self, address: u64) -> Result<u64> {
         let (host, first) = (address / GIB * GIB, tables::root_in_cell(self.views));
         if !self.places.contains_key(&host) {
@@ -164,7 +169,8 @@ impl Machine {
         self.vcpus.push(-1);
         let number = descriptors.keep(&made)?;
         self.vcpus[index as usize] = number;
-        // SAFETY: `keep` has made it for us.
+        // SAFETY: the descriptor must be a vCPU's, with no other owner. `keep` has just made it, as a copy of `made`'s.
+        // `renew` closes it through `self.vcpus` only once this owner is forgotten.
         let file = unsafe { self.vm.create_vcpu_from_rawfd(number) }?;
         file.set_cpuid2(&self.cpuid)?;
         crate::vcpu::use_hosts_tsc(&file)?;

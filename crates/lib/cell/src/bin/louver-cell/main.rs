@@ -1,8 +1,18 @@
-//! The monitor of a cell: a VM with no kernel, in whose ring 3 a Linux program runs. docs/lib/cells.md has the design.
+//! The monitor of a *cell*: a VM with no kernel, in whose ring 3 a Linux program runs. Each protected library has a
+//! *domain* there, a range of addresses that only its own *view*, or page table, maps. docs/lib/cells.md has the
+//! design.
 //!
-//! It shares a process with the program. Each address in the cell is the same address here, and each of
-//! the program's threads is a thread of the monitor's with a vCPU. The program is hostile, so no system
-//! call of its may name the monitor's memory or descriptors, or a domain's.
+//! The monitor shares a process with the program. Each address in the cell is the same address here, and each of the
+//! program's threads is a thread of the monitor's with a vCPU. The program is hostile, so no system call of its may
+//! name the monitor's memory or descriptors, or a domain's.
+//!
+//! Read `thread` first, for the loop, and then:
+//!
+//! - The VM: `stub`, `vcpu`, `machine`, `tables` and `space`.
+//! - The program's start: `image` and `vdso`.
+//! - Its system calls: `program`, `shapes`, `nested`, `descriptors`, `mappings`, `clones` and `ends`.
+//! - Signals: `interrupts`, `signals` and `frames`.
+//! - Libraries: `domains` and `crossings`.
 #![no_main]
 
 mod clones;
@@ -93,7 +103,8 @@ fn start() -> std::result::Result<Thread, (i32, String)> {
 
 #[allow(unsafe_code)]
 fn exit_thread() -> Result<()> {
-    // SAFETY: the other threads use nothing on this one's stack.
+    // SAFETY: SYS_exit ends this thread alone, and runs no destructors. The other threads borrow nothing from its
+    // stack, since the `Cell` that they share is leaked on the heap.
     unsafe { libc::syscall(libc::SYS_exit, 0) };
     Err(io::Error::last_os_error())
 }

@@ -1,4 +1,6 @@
-//! The system calls that change what is mapped.
+//! Serves `mmap`, `brk` and the other system calls that change what is mapped in a cell. The monitor picks or checks
+//! each address, so that the program changes only its own range, and a protected library only its own heap. `space`
+//! then makes the change.
 
 use std::io::Result;
 use std::ops::Range;
@@ -41,7 +43,7 @@ impl Thread {
         }
     }
 
-    /// Its descriptor has been checked.
+    /// Serves `mmap`. The caller has checked that the thread may use the descriptor.
     pub fn map(&self, [start, length, access, flags, file, offset]: [u64; 6]) -> Result<u64> {
         let mut space = lock(&self.cell.space);
         let range = self.place(&space, start, length, flags)?;
@@ -85,7 +87,7 @@ impl Thread {
         space.remap(&old, &new).map(|()| new.start)
     }
 
-    /// It fails by returning the old break.
+    /// Serves `brk`, which fails by returning the old break.
     pub fn move_break(&self, wanted: u64) -> u64 {
         let mut space = lock(&self.cell.space);
         let Range { start, end } = space.program_break;
@@ -114,7 +116,8 @@ impl Thread {
         if let length @ 1.. = length.saturating_add(start % PAGE) {
             self.own_range(start / PAGE * PAGE, length)?;
         }
-        // SAFETY: the range is its own.
+        // SAFETY: `pass` needs pointers that are the calling code's own. The range is empty, or `own_range` has found
+        // it to be so. The only other pointer is mincore's result, which `on_programs_call` has checked.
         unsafe { self.pass(number, arguments) }
     }
 }

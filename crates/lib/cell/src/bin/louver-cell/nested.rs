@@ -1,5 +1,6 @@
-//! The system calls whose arguments point to further pointers or descriptors. Other threads can change those,
-//! so the kernel gets a copy that has been checked.
+//! The program's system calls whose arguments point to further pointers or descriptors, such as `readv` and `sendmsg`.
+//! The host's kernel would follow those into the monitor's memory, or a protected library's. Other threads can change
+//! them after a check, so the kernel gets a copy that has been checked.
 #![allow(unsafe_code)]
 
 use std::io::Result;
@@ -48,7 +49,9 @@ impl Thread {
     pub fn transfer(&self, number: i64, mut arguments: [u64; 6]) -> Result<u64> {
         let vectors = self.vectors(arguments[1], arguments[2])?;
         arguments[1] = exposed(vectors.as_ptr());
-        // SAFETY: it only reads the copy, whose pointers are the program's.
+        // SAFETY: `pass` needs the program's own pointers and descriptors, or checked copies. The kernel only reads
+        // `vectors`, in which each buffer that is not empty starts in the program's memory. `with_file` checks the
+        // file.
         self.with_file(arguments[0], || unsafe { self.pass(number, arguments) })
     }
 
@@ -63,7 +66,7 @@ impl Thread {
         })
     }
 
-    /// The kernel walks them in the same way, and refuses what is malformed.
+    /// Checks a message's control data. The kernel walks it in the same way, and refuses what is malformed.
     fn check_control(&self, mut control: &[u8]) -> Result<()> {
         while let Some(header) = control.first_chunk::<CONTROL_HEADER>() {
             let [size, kind]: [u64; 2] = zerocopy::transmute!(*header);
@@ -97,7 +100,9 @@ impl Thread {
         message.header[CONTROL] = exposed(control.as_ptr());
         self.with_file(socket, || {
             self.check_control(&control)?;
-            // SAFETY: it only reads the copies.
+            // SAFETY: `pass` needs the program's own pointers and descriptors, or checked copies. The kernel only reads
+            // our copies of the header, the vectors and the control data, whose other pointers and descriptors have
+            // been checked.
             unsafe {
                 self.pass(
                     SYS_sendmsg,
@@ -107,7 +112,7 @@ impl Thread {
         })
     }
 
-    /// It sends only the first, which its callers must expect.
+    /// Serves `sendmmsg`, but sends only the first message, which that call's users must expect.
     pub fn send_many(&self, [socket, address, count, flags, ..]: [u64; 6]) -> Result<u64> {
         if count as u32 == 0 {
             return Ok(0);
@@ -122,7 +127,9 @@ impl Thread {
         let mut message = self.message(address)?;
         pointer(message.header[CONTROL])?;
         let arguments = [socket, exposed(&raw mut message.header), flags, 0, 0, 0];
-        // SAFETY: it writes to the header's numbers, and through pointers that are the program's.
+        // SAFETY: `pass` needs the program's own pointers and descriptors, or checked copies. The kernel writes sizes
+        // and flags to our copy of the header. The name, buffers and control data have been checked to be the
+        // program's.
         let size = self.with_file(socket, || unsafe { self.pass(SYS_recvmsg, arguments) })?;
         self.task
             .give(address + 8 * NAME_SIZE as u64, &[message.header[NAME_SIZE]])?;
@@ -141,11 +148,12 @@ impl Thread {
         };
         (arguments[1..5].iter().chain(&mask[..1])).try_for_each(|each| pointer(*each).map(drop))?;
         arguments[5] = exposed(&mask);
-        // SAFETY: it only reads the copy, and all else is the program's.
+        // SAFETY: `pass` needs the program's own pointers, or checked copies. The kernel only reads `mask`, our copy.
+        // The pointer in it, the three sets and the timeout have just been checked to be the program's.
         unsafe { self.pass(SYS_pselect6, arguments) }
     }
 
-    /// Around the monitor's own.
+    /// Closes the program's descriptors in that range, and skips the monitor's.
     pub fn close_range(&self, first: u64, last: u64, flags: u64) -> Result<u64> {
         let (mut first, last) = (first & 0xffff_ffff, last & 0xffff_ffff);
         if first > last || flags as u32 & !CLOSE_RANGE_CLOEXEC != 0 {
@@ -160,7 +168,8 @@ impl Thread {
                 .chain([last + 1])
             {
                 if first < end {
-                    // SAFETY: none of them is the monitor's.
+                    // SAFETY: `pass` must close no descriptor of the monitor's. This range lies between two marked
+                    // ones, and within `with_descriptors` the monitor has no others.
                     unsafe { self.pass(SYS_close_range, [first, end - 1, flags, 0, 0, 0]) }?;
                 }
                 first = first.max(end + 1);

@@ -1,4 +1,6 @@
-//! What the program may ask of the kernel. All that is not named here or in `shapes` is absent.
+//! Dispatches the system calls that the program makes in a cell. The monitor serves those on memory, signals and
+//! threads itself, and passes others to the host's kernel once it has checked their pointers and descriptors. A call
+//! that is not named here or in `shapes` is *absent*: it fails as on a kernel that lacks it.
 
 use std::io::Result;
 use std::os::unix::ffi::OsStrExt;
@@ -72,7 +74,8 @@ impl Thread {
         })
     }
 
-    /// `check` is for each pointer.
+    /// Passes a call that `shapes` knows to the host. `check` must refuse each pointer that is not the calling code's
+    /// own.
     #[allow(unsafe_code)]
     pub fn pass_plain(
         &self,
@@ -93,7 +96,9 @@ impl Thread {
                     _ => {}
                 }
             }
-            // SAFETY: each pointer and each descriptor is the caller's.
+            // SAFETY: `pass` needs the calling code's own pointers and descriptors. `shape` says which arguments those
+            // are, and the loop has checked each. The memory that they point to holds no others that the kernel would
+            // use.
             unsafe { self.pass(number, arguments) }
         };
         match shape.bytes().any(|kind| matches!(kind, b'f' | b's')) {
@@ -114,7 +119,7 @@ impl Thread {
         Ok(0)
     }
 
-    /// The kernel would name the monitor.
+    /// Answers a `readlink` of /proc/self/exe, for which the kernel would name the monitor.
     fn read_own_link(&self, [path, buffer, size]: [u64; 3]) -> Option<Result<u64>> {
         self.task
             .text(path, PATH_MAX as usize)

@@ -1,4 +1,6 @@
-//! The system calls that the host's kernel can make as they are, once their arguments have been checked.
+//! The system calls that the host's kernel can make for a cell as they are, each with its *shape*: which arguments are
+//! pointers, descriptors or paths. `pass_plain` checks exactly those. So a letter that is missing here would let the
+//! program reach the memory or descriptors of the monitor, or of a protected library.
 
 use libc::*;
 use louver_monitor::kernel::HARMLESS_PRCTLS;
@@ -147,7 +149,7 @@ pub fn of(number: i64, arguments: &[u64; 6]) -> Option<&'static str> {
     })
 }
 
-/// Its fourth argument is a time or a count, and its fifth may be unused.
+/// The shape of `futex`, whose fourth argument is a time or a count, and whose fifth may be unused.
 fn futex(operation: i32) -> &'static str {
     match operation & FUTEX_CMD_MASK {
         FUTEX_WAKE | FUTEX_WAKE_BITSET | FUTEX_UNLOCK_PI | FUTEX_TRYLOCK_PI => "p",

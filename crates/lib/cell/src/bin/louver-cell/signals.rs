@@ -1,4 +1,6 @@
-//! The program's handlers, masks and signal stack. The host's kernel still queues each signal, and picks its thread.
+//! The program's signal handlers, masks and signal stack, which the cell's monitor keeps in a kernel's place. The
+//! host's kernel still queues each signal, and picks its thread. `interrupts` catches it there, and `deliver` then ends
+//! the process, or has `frames` enter the program's handler.
 
 use std::io::Result;
 use std::sync::{Arc, Mutex};

@@ -1,4 +1,6 @@
-//! What is mapped in the cell, and which view may have it. The host has each mapping at the same address.
+//! What is mapped in the cell, and which *view* may reach it. A view is a page table: 0 is the program's, and each
+//! *domain*, which holds one protected library, has its own. The host has each mapping at the same address. Page tables
+//! are filled at faults, by `mend`, with no more than `rights` allows, so that function is what isolates a library.
 
 use std::collections::BTreeMap;
 use std::io::{self, Result};
@@ -202,7 +204,9 @@ impl Space {
         assert!(range.start < range.end && range.end <= keys::slice(MAX_DOMAINS));
         self.tables.clear(range);
         let [a, b, c, d] = rest;
-        // SAFETY: nothing of the monitor's is in the range.
+        // SAFETY: `host_call` must leave the monitor's memory intact. The assertion keeps the range below the end of
+        // the last domain, and `check_monitor_is_apart` has found the monitor far above that. The target of an mremap,
+        // which is in `rest`, is a range of the program's.
         unsafe { host_call(number, [range.start, range.end - range.start, a, b, c, d]) }?;
         self.record(range, access);
         Ok(())

@@ -1,5 +1,7 @@
-//! All that runs in ring 0. It leaves each system call, fault and interrupt in a frame for the monitor,
-//! and halts. Only a gate's request for another page table is served without an exit.
+//! The *stub*: all the code that runs in a cell's ring 0, with its GDT and IDT. At each system call, fault and
+//! interrupt it saves the registers in a `Frame` and halts, and the monitor does the rest. One request is served
+//! without an exit: that of a *gate*, the code that enters and leaves a protected library, for another page table. The
+//! stub grants it only if it comes from the address that was registered for its number.
 #![allow(unsafe_code)]
 
 use std::arch::global_asm;
@@ -185,7 +187,7 @@ pub fn install(pool: Pool) {
     }
 }
 
-/// Its map of ports lies beyond its end, so ring 3 may use none.
+/// Writes a vCPU's TSS. Its map of ports lies beyond its end, so ring 3 may use none.
 pub fn install_tss(pool: Pool, area: u64) {
     let top = KERNEL + area + AREA_SIZE;
     pool.store(area + TSS_STACK - 4, &[top << 32, top >> 32]);

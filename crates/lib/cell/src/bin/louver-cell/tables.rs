@@ -1,7 +1,8 @@
-//! A page table for each view, filled as it faults.
+//! The cell's page tables: one for each *view*, that is, for the program and for each protected library. The monitor
+//! writes them from outside, in the `Pool`, and fills them as they fault.
 //!
-//! Nothing here flushes a TLB. Whoever takes an entry away then changes the host's mapping too, for which
-//! KVM flushes. And no address ever passes from one owner to another, so a stale entry could give nothing away.
+//! Nothing here flushes a TLB. Whoever takes an entry away then changes the host's mapping too, for which KVM flushes.
+//! And no address ever passes from one owner to another, so a stale entry could give nothing away.
 
 use std::io::{self, Result};
 use std::ops::Range;
@@ -53,7 +54,8 @@ impl Pool {
             ProtFlags::READ | ProtFlags::WRITE,
             MapFlags::PRIVATE | MapFlags::NORESERVE,
         );
-        // SAFETY: a new mapping of zeroes, which is never unmapped.
+        // SAFETY: the kernel picks free addresses, so nothing is replaced, and the advice changes no contents. The
+        // mapping is aligned, a GiB of zeroes, and never unmapped, so it is a valid `'static` slice of atomics.
         unsafe {
             let start = mm::mmap_anonymous(std::ptr::null_mut(), GIB as usize, access, flags)?;
             // It fails where there are no huge pages.

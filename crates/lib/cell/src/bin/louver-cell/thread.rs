@@ -1,4 +1,6 @@
-//! One thread's life: it runs in the cell, stops, and is served.
+//! The loop of one thread in a cell: run its vCPU until it stops at a system call, a fault or a signal, serve that, and
+//! run again. Each of the program's threads is one `Thread`, on a thread of the monitor's. Its *view*, the page table
+//! that it has stopped in, says whether it acts as the program or in a *domain*, as a protected library.
 
 use std::io::{self, Result};
 use std::sync::atomic::Ordering::SeqCst;
@@ -66,7 +68,8 @@ impl Id {
     }
 }
 
-/// The kernel reads or writes on from it until it meets a hole, and a wide one follows all that is the program's.
+/// Checks that a pointer starts in the program's memory. No length is needed: the kernel reads or writes on from there
+/// until it meets a hole, and a wide one follows all that is the program's.
 pub fn pointer(address: u64) -> Result<u64> {
     is_programs(address).then_some(address).ok_or(errno(EFAULT))
 }
@@ -141,7 +144,7 @@ impl Thread {
         }
     }
 
-    /// Only the view tells. Any thread can jump to any gate.
+    /// The domain that the thread is in, if any. Only the view tells, since any thread can jump to any gate.
     pub fn domain(&self) -> Option<usize> {
         (self.task.frame.view as usize).checked_sub(1)
     }
@@ -149,10 +152,12 @@ impl Thread {
     /// A system call of the host's, which a signal for the program interrupts as it would have natively.
     ///
     /// # Safety
-    /// Its pointers and descriptors must be the caller's, or else copies that are fit for it.
+    /// Each pointer and descriptor must belong to the code that has made the call in the cell, be that the program or a
+    /// library. A pointer may also lead to a checked copy of the monitor's, which must outlive the call.
     #[allow(unsafe_code)]
     pub unsafe fn pass(&self, number: i64, arguments: [u64; 6]) -> Result<u64> {
-        // SAFETY: by our caller.
+        // SAFETY: `call` must leave the monitor's memory and descriptors intact. This function's contract says that the
+        // arguments name none of those, except copies that were made for this call.
         unsafe { self.control.call(number, arguments) }.map_err(|error| {
             let is_programs = self.domain().is_none() && self.control.caught_signal().is_some();
             match error.raw_os_error() {
@@ -192,7 +197,7 @@ impl Thread {
         refusal.map_or(Ok(()), |code| self.on_fault(SIGSEGV, code, fault_address))
     }
 
-    /// KVM does not say at which address.
+    /// The host had no page for an access, as beyond a file's end. KVM does not say at which address.
     fn on_missing_memory(&mut self) -> Result<()> {
         drop(lock(&self.cell.space));
         let rip = self.task.frame.rip;

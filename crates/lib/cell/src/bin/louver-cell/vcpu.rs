@@ -1,4 +1,6 @@
-//! A vCPU. Whenever the monitor sees it, it has halted in the stub, with a frame.
+//! One of a cell's vCPUs: its initial state, and the run from one stop to the next. Whenever the rest of the monitor
+//! sees it, it has halted in the *stub*, the cell's code in ring 0, which has saved ring 3's registers in a `Frame`. If
+//! KVM_RUN returns early, for a signal or for want of memory, an interrupt is injected to bring it to that halt.
 #![allow(unsafe_code)]
 
 use std::io::{self, Result};
@@ -86,7 +88,8 @@ impl Extended {
 }
 
 fn ioctl<T>(file: &VcpuFd, request: u64, argument: &T) -> Result<()> {
-    // SAFETY: each caller's request only reads a `T`.
+    // SAFETY: the request must read no more than a `T`, and write nothing. That holds of this file's three:
+    // KVM_INTERRUPT, KVM_ENABLE_CAP, and KVM_SET_DEVICE_ATTR, which also reads the constant that its `addr` points to.
     match unsafe { libc::ioctl(file.as_raw_fd(), request, argument) } {
         -1 => Err(io::Error::last_os_error()),
         _ => Ok(()),
@@ -153,7 +156,8 @@ impl Vcpu {
         };
         sets.xcrs[0].value = abilities.register_sets;
         file.set_xcrs(&sets)?;
-        // SAFETY: a child of a fork uses no vCPU of its parent's. The mapping would keep that one's VM alive.
+        // SAFETY: these three pages are the vCPU's `kvm_run` mapping, which the child of a fork will lack. That child
+        // forgets its parent's vCPUs without using them. If it had the mapping, that would keep the parent's VM alive.
         unsafe {
             libc::madvise(
                 std::ptr::from_mut(file.get_kvm_run()).cast(),
@@ -172,7 +176,7 @@ impl Vcpu {
         vcpu.reset().map(|()| vcpu)
     }
 
-    /// Puts it where it would be after a halt, wherever it is.
+    /// Puts the vCPU where it would be after a halt in the stub, wherever it is now.
     pub fn reset(&mut self) -> Result<()> {
         let table = |offset, size: u64| kvm_dtable {
             base: KERNEL + offset,
@@ -229,9 +233,11 @@ impl Vcpu {
         Ok(self.file.set_vcpu_events(&kvm_vcpu_events::default())?)
     }
 
-    /// A signal's handler sets it, so that no entry follows.
+    /// KVM's `immediate_exit`. A signal's handler sets it, so that no entry follows.
     pub fn exit_flag(&mut self) -> &'static AtomicU8 {
-        // SAFETY: a vCPU is never dropped, and all of ours use this byte atomically.
+        // SAFETY: the byte must stay mapped while the reference is used, and our code must use it only atomically,
+        // which it does. A vCPU whose thread ends goes to the idle list, and is dropped only when the process is about
+        // to end. The child of a fork takes a new flag before it unblocks signals.
         unsafe {
             &*std::ptr::with_exposed_provenance(exposed(
                 &raw mut self.file.get_kvm_run().immediate_exit,
@@ -326,12 +332,13 @@ impl Vcpu {
         ))
     }
 
-    /// KVM checks it.
+    /// Sets the vector registers. The bytes may be the program's, and KVM checks them.
     pub fn set_extended(&self, extended: &Extended) -> Result<()> {
         let mut area = kvm_xsave::default();
         area.region.as_mut_bytes()[..extended.0.len()].copy_from_slice(&extended.0);
         area.region[Extended::SETS_OFFSET / 4] &= self.abilities.register_sets as u32;
-        // SAFETY: KVM reads more than this struct only for AMX, which this process has not asked for.
+        // SAFETY: KVM must read no more than a `kvm_xsave`. It reads more only if the process has asked for AMX for its
+        // guests, which neither the monitor does nor the program can.
         Ok(unsafe { self.file.set_xsave(&area) }?)
     }
 }

@@ -1,4 +1,6 @@
-//! Lends the program the host's vDSO, so that reading the clock needs no exit.
+//! Finds the host's vDSO and its data pages, which `space` maps into the cell, so that the program reads the clock
+//! without a VM exit. That works because each vCPU has the host's TSC, and so only if the TSC is the host's clock
+//! source.
 
 use std::fs;
 use std::ops::Range;
