@@ -90,7 +90,7 @@ impl Life {
     }
 
     /// Makes this the child's copy of the open domain `parent`, which may be the same record. Without a `broker` of
-    /// its own, the child finds the library crashed.
+    /// its own, the child finds the library crashed, so give none if `parent` has.
     pub fn inherit(
         &self,
         parent: &Self,
@@ -98,8 +98,8 @@ impl Life {
         child: Reach,
         briefing: &Briefing,
     ) -> Result<()> {
-        let is_alive = broker.is_some() && !parent.has_crashed();
-        *self.broker() = broker.filter(|_| is_alive);
+        let is_alive = broker.is_some();
+        *self.broker() = broker;
         self.slots_used.store(parent.slots_used(), SeqCst);
         self.crashed.store(!is_alive, SeqCst);
         self.own_threads.store(0, SeqCst);

@@ -36,7 +36,9 @@ impl Space {
             .enumerate()
             .filter(|(_, it)| it.is_open())
         {
-            let broker = life.with_broker(Broker::fork).ok();
+            let broker = (!life.has_crashed())
+                .then(|| life.with_broker(Broker::fork).ok())
+                .flatten();
             copy.domains[domain].inherit(
                 life,
                 broker,
