@@ -11,7 +11,7 @@ score() {
 	awk -v a="$secret" -v b="$1" 'BEGIN { for (i = 1; i <= length(a); i++) n += substr(a, i, 1) == substr(b, i, 1); print n + 0 }'
 }
 
-secret=$(tr -dc 0-9 </dev/urandom | head -c 40 || true)
+secret=2718281828459045235360287471352662497757
 echo "A toy program looks each digit of its secret up in a table, which has a page for each."
 echo "A module in the guest's kernel notes which pages it has used."
 enroll_toy g
@@ -26,5 +26,5 @@ echo
 echo "The secret:            $secret"
 echo "Guessed, unshielded:   $plain  $(score "$plain") of 40 right"
 echo "Guessed, from a ghost: $ghost  $(score "$ghost") of 40 right; chance gives 4"
-# Chance gives more than 16 once in a million runs.
+# A guess that knows nothing gets more than 16 right for one secret in a million.
 [ "$plain" = "$secret" ] && [ ${#ghost} = 40 ] && [ "$(score "$ghost")" -le 16 ]

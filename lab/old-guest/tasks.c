@@ -117,7 +117,9 @@ void handle_event(struct registers *registers)
 		this_cpu()->tss.ist[1] += PAGE;
 		break;
 	case 6:
-		/* Only VMFUNC is expected to be undefined. */
+		/* Only a process's VMFUNC is expected to be undefined. */
+		if (!HOSTILE && !(registers->cs & 3))
+			fail("undefined instruction in the kernel, at ", registers->rip);
 		registers->rip += 3;
 		break;
 	case 14:

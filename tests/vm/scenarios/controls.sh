@@ -56,7 +56,7 @@ expect_workers g
 expect_range "VMFUNCs of the gates that exited" 10 100000000 "$(status_field g vmfunc)"
 expect "the guest's own check" "$ABSENT" "$(in_guest g exposure)"
 without gate-vmfuncs
-expect_last_words exposure "unexpected vector 0*6$"
+expect_last_words exposure "undefined instruction in the kernel"
 echo N >/sys/module/kvm_intel/parameters/refuses_vmfunc
 stop_guest g
 
@@ -77,11 +77,7 @@ stop_guest g
 for defence in gate-faults unmarked-fetches; do
 	protect_old_without $defence
 	[ $defence = gate-faults ] || must in_guest g drop-nx
-	guest_patience=2
-	in_guest g split-root || echo "status $?"
-	in_guest g rounds || echo "status $?"
-	ask_monitor g "info status"; ask_monitor g "info registers" | grep RIP; cat /tmp/g.console; louver vm status g || true; kvm_exits g; sleep 0.2; kvm_exits g
-	guest_patience=20
+	expect_last_words split-root "interrupted outside the text, at ffffffff80e"
 	stop_guest g
 done
 
