@@ -251,7 +251,8 @@ static void emit_verw(struct emitter *e, u16 selector)
  * on. With APICv an interrupt comes with no exit, and the rest of the gate could not survive
  * one. So the probe starts as ICEBP, and the gate's first use exits here. If interrupts are on,
  * the return loses its gate. Otherwise the probe becomes CLI, which does no harm, since the
- * return sets the flag anew.
+ * return sets the flag anew. Until the probe, the gate does only what the guest's own code did,
+ * so an interrupt returns there and goes on.
  *
  * Before SYSRET it becomes a prefix that means nothing, and costs no instruction. That gate
  * needs no CLI: by then RSP is the process's, so no kernel could take an interrupt there.

@@ -11,8 +11,8 @@
  *
  * Old kernels free code and leave it mapped, and a process may then get the frame. So granted
  * frames are read-only, and a write takes the frame back. If it was read-only text it becomes a
- * suspect, which is never again granted along with its neighbours. Only DMA goes unseen, which
- * is why an audit looks for such frames.
+ * suspect, which is never again granted along with its neighbours, so a page that the kernel
+ * has patched costs one more exit. Only DMA goes unseen, so an audit looks for such frames.
  *
  * With MBEC the EPT itself keeps user pages from running, and nothing is granted.
  */

@@ -3,7 +3,7 @@
 //! The guest is hostile, and nothing of it reaches a ghost except through these checks. The daemon applies them while
 //! it admits a launch, and the worker from then on. An answer must fit its request in kind and in length, and a stream
 //! may carry only as many bytes as were asked for. Anything else is a [`Lie`], which ends the launch. This module does
-//! no I/O, so that it can be fuzzed.
+//! no I/O, so that it can be fuzzed. A write's count is bounded in `worker/guest_file.rs`, which knows what was sent.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;

@@ -3,9 +3,9 @@
 //! and checks the messages themselves.
 //!
 //! Read `stub` first: it describes the shared object that the program loads in place of the library. `channel` carries
-//! the messages. For a library in another process, `control` hands the channels out. For one in a *domain*, a part of
-//! the caller's own address space that the program cannot reach, `keys` has the layout, `switch` enters and leaves it,
-//! and `direct` picks the functions that need no message. `environ` stands by itself.
+//! the messages. For a library in another process, `control` hands the channels out. For one whose *domain*, the memory
+//! that the program cannot reach, is in the caller's own address space, `keys` has the layout, `switch` enters and
+//! leaves it, and `direct` picks the functions that need no message. `environ` stands by itself.
 #![allow(unsafe_code)]
 
 pub mod channel;

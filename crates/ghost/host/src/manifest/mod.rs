@@ -51,11 +51,23 @@ pub const SHIPPED: [(&str, &str); 4] = [
 
 /// BLAKE3 of each of `SHIPPED` as it was when stores of the first format were first written. An enrolment that holds
 /// such a text stands for the shipped manifest, whose rules for variables and the audit log it lacks.
-const FIRST_SHIPPED: [&str; 4] = [
-    "ce91b81460f2fa7cd15108ae5d3a1947afd63ba62f34543f31d40c8ca4921a1f",
-    "0fb5076909146d1bbc8dd3dd3801a9d7686ccfaa8baa04cbd74dd52d48ae2628",
-    "146dd6cc529ecaac14d2da7416a4b7aa837cbc5ce95bd86f2e6ac2258a63df59",
-    "033cede2a21298f15bb7557d31934532b9480c48d482ff7c110fb1e9cebb5f6f",
+const FIRST_SHIPPED: [(&str, &str); 4] = [
+    (
+        "bzip2",
+        "ce91b81460f2fa7cd15108ae5d3a1947afd63ba62f34543f31d40c8ca4921a1f",
+    ),
+    (
+        "cc",
+        "0fb5076909146d1bbc8dd3dd3801a9d7686ccfaa8baa04cbd74dd52d48ae2628",
+    ),
+    (
+        "gpg",
+        "146dd6cc529ecaac14d2da7416a4b7aa837cbc5ce95bd86f2e6ac2258a63df59",
+    ),
+    (
+        "ssh",
+        "033cede2a21298f15bb7557d31934532b9480c48d482ff7c110fb1e9cebb5f6f",
+    ),
 ];
 /// What `learn` puts beside each line that someone must settle.
 pub const UNDECIDED: &str = "DECIDE";
@@ -289,10 +301,9 @@ pub fn load(source: &Path) -> Result<String> {
 /// the text itself.
 pub fn migrate(text: String) -> String {
     let digest = blake3::hash(text.as_bytes()).to_string();
-    FIRST_SHIPPED
-        .iter()
-        .position(|it| *it == digest)
-        .map_or(text, |index| SHIPPED[index].1.into())
+    let first = FIRST_SHIPPED.iter().find(|(_, known)| *known == digest);
+    let today = first.and_then(|(name, _)| SHIPPED.iter().find(|(each, _)| each == name));
+    today.map_or(text, |(_, shipped)| (*shipped).into())
 }
 
 impl Manifest {
