@@ -24,7 +24,7 @@
 #include <x86intrin.h>
 
 #include "../../lab/guest/probe/counts.h"
-#include "../libraries/fixtures/cases.h"
+#include "../lib/fixtures/cases.h"
 
 #define PAGE 4096L
 #define RW (PROT_READ | PROT_WRITE)
