@@ -1,5 +1,6 @@
 """What a call leaves in its caller's memory is what the library itself would have left there."""
 
+import shutil
 import signal
 
 from harness import CALLS, LIBRARY_USER, PYTHON, WORK, Case, directory, plain, protected
@@ -173,7 +174,9 @@ class Streams(Case):
 
 class Lmdb(Case):
     def test_scan_takes_no_memory_that_cannot_be_reclaimed(self):
-        data = directory(LIBRARY_USER)
+        # On a disk: a database on tmpfs would count as the process's own memory wherever the library lives there.
+        data = directory(LIBRARY_USER, parent="/var/tmp")
+        self.addCleanup(shutil.rmtree, data)
         result = protected(PYTHON, "-c", SCAN, data, protect=["lmdb"], options=["--data", data], as_root=True)
         self.assert_prints(result, "12000 True", True)
 
