@@ -107,7 +107,8 @@ long() {
 	start hostile-long in_lab hostile "rounds=100 lives=100" hostile
 	start hostile-skylake in_lab hostile "rounds=10 lives=8" hostile --cpu skylake
 	start hostile-2cpu in_lab hostile "rounds=10 lives=8" hostile --cpus 2
-	start hostile-debug on_debug_host hostile "rounds=10 lives=20" hostile
+	# At the usual speed, this host takes longer over a switch of roots than the guest's tick of 4 ms, and no task runs.
+	start hostile-debug on_debug_host hostile "rounds=10 lives=20" hostile --mips 500
 	start ioctls-debug with_fuzzer on_debug_host ioctls "seed=1000 steps=200" old --cpus 2
 	start allocation on_debug_host allocation "" old
 	start lifetimes in_lab lifetimes "cycles=1000 lifetimes=100" old
