@@ -25,29 +25,19 @@ pub fn run(top: &Path, command: GhostCommand, json: bool) -> Result<Verdict> {
             deb,
             quota,
         } => {
-            let (shelf, source) = (
-                shelf(&vm)?,
-                if deb.is_empty() {
-                    Source::Directory(from)
-                } else {
-                    Source::Packages(deb)
-                },
-            );
-            return Ok(show(
-                &shelf.describe(&shelf.enrol(&manifest, &source, quota)?),
-                json,
-                Verdict::Good,
-            ));
+            let shelf = shelf(&vm)?;
+            let source = if deb.is_empty() {
+                Source::Directory(from)
+            } else {
+                Source::Packages(deb)
+            };
+            let group = shelf.enrol(&manifest, &source, quota)?;
+            return Ok(show(&shelf.describe(&group), json, Verdict::Good));
         }
         GhostCommand::Withdraw { vm, group } => shelf(&vm)?.withdraw(&group)?,
         GhostCommand::Learn { sealed, command } => {
-            return Ok(show(
-                &Draft {
-                    manifest: learn::learn(sealed.as_deref(), &command)?,
-                },
-                json,
-                Verdict::Good,
-            ));
+            let manifest = learn::learn(sealed.as_deref(), &command)?;
+            return Ok(show(&Draft { manifest }, json, Verdict::Good));
         }
         GhostCommand::List => {
             let guests = if matches!(top.try_exists(), Ok(false)) {

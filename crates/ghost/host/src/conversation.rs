@@ -147,6 +147,16 @@ pub fn entries(mut listing: &[u8]) -> Checked<Vec<(u8, &[u8])>> {
 pub fn check_reply(request: &Request, reply: Reply, payload: &[u8]) -> Checked<Reply> {
     use Request as R;
     let mut sizes = 0..=0;
+    // A bare `Done` does not answer these requests.
+    let needs_more = matches!(
+        request,
+        R::Open { .. }
+            | R::Status(_)
+            | R::Connect { .. }
+            | R::Digest(_)
+            | R::ReadLink(_)
+            | R::Put { .. }
+    );
     match (request, &reply) {
         (_, Reply::Failed(errno)) if payload.is_empty() => {
             let allowed = match request {
@@ -177,27 +187,8 @@ pub fn check_reply(request: &Request, reply: Reply, payload: &[u8]) -> Checked<R
                 .find(|(it, ..)| *it == u64::from(*control));
             sizes = known.map_or(sizes, |(_, _, gives)| *gives..=*gives);
         }
-        (
-            R::Open { .. }
-            | R::Status(_)
-            | R::Connect { .. }
-            | R::Digest(_)
-            | R::ReadLink(_)
-            | R::Put { .. },
-            _,
-        )
-        | (
-            _,
-            Reply::Failed(_)
-            | Reply::Status(_)
-            | Reply::Connected(_)
-            | Reply::Digest(_)
-            | Reply::Written { .. }
-            | Reply::Locked(..),
-        ) => {
-            return Err("an answer of the wrong kind");
-        }
-        (_, Reply::Done) => {}
+        (_, Reply::Done) if !needs_more => {}
+        _ => return Err("an answer of the wrong kind"),
     }
     require(
         sizes.contains(&payload.len()),

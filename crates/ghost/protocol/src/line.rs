@@ -7,7 +7,9 @@ use std::fs::File;
 use std::io::{self, ErrorKind, IoSlice, Read, Result, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
+use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -86,6 +88,12 @@ impl Line {
 
     pub fn receive<M: DeserializeOwned>(&self) -> Result<(M, Vec<u8>)> {
         read_frame(&self.socket, self.limits)
+    }
+
+    /// Limits how long each read and each write of the socket may wait. `None` lifts the limit.
+    pub fn set_patience(&self, patience: Option<Duration>) -> Result<()> {
+        set_socket_timeout(self, Timeout::Recv, patience)?;
+        Ok(set_socket_timeout(self, Timeout::Send, patience)?)
     }
 
     /// Wakes every thread that waits on it, at both ends.

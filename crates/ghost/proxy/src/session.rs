@@ -19,7 +19,7 @@ use std::{env, thread};
 use louver_protocol::line::{Line, lock, write_frame};
 use louver_protocol::wire::*;
 use louver_sys::{locale, passing};
-use rustix::process::{Resource, Rlimit, getegid, geteuid, getrlimit, setrlimit, umask};
+use rustix::process::{getegid, geteuid, umask};
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use crate::files::Owners;
@@ -252,14 +252,7 @@ pub fn run(socket: Option<PathBuf>, is_quiet: bool, command: Vec<OsString>) -> u
     // From now on the ghost's own counts.
     let umask = umask(rustix::fs::Mode::empty()).bits();
     // The proxy holds the open files of all the ghost's processes.
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(
-        Resource::Nofile,
-        Rlimit {
-            current: maximum,
-            maximum,
-        },
-    );
+    louver_service::allow_many_files();
     loop {
         let connection = match connect(socket.as_ref()) {
             Ok(connection) => connection,

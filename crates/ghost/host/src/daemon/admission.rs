@@ -17,7 +17,7 @@ use std::time::Duration;
 use louver_protocol::line::{Line, lock, read_frame};
 use louver_protocol::wire::*;
 use louver_sys::passing;
-use rustix::net::sockopt::{Timeout, set_socket_timeout, socket_peercred};
+use rustix::net::sockopt::socket_peercred;
 
 use super::announcement::{Partition, announcement};
 use super::environment::{self, Variables};
@@ -30,8 +30,7 @@ use crate::error::{Doing, refuse};
 use crate::layout::Layout;
 use crate::manifest::quoted;
 use crate::orders::{Start, TO_DAEMON, bytes_of};
-use crate::sealed::Header;
-use crate::store::safe::{Credentials, Proof, Safe};
+use crate::store::safe::{Credentials, Proof, Safe, header_of};
 use crate::{Error, PAGES_IN_MIB, Result};
 
 /// The timeout for each read and write of a proxy that has not been admitted.
@@ -42,10 +41,7 @@ const MAX_LOGGED: usize = 8 << 10;
 const BAN: Duration = Duration::from_secs(120);
 
 fn set_patience(proxy: &Line, patience: Option<Duration>) -> Result<()> {
-    [Timeout::Recv, Timeout::Send]
-        .into_iter()
-        .try_for_each(|it| set_socket_timeout(proxy, it, patience))
-        .doing("set a deadline")
+    proxy.set_patience(patience).doing("set a deadline")
 }
 
 pub fn be_impatient(proxy: &Line) -> Result<()> {
@@ -244,9 +240,7 @@ fn admit<'a>(
             proof
                 .iter()
                 .try_for_each(|(digest, _)| safe.confirm(*digest))?;
-            let theirs = proof
-                .as_ref()
-                .and_then(|(_, head)| Header::parse(head).ok());
+            let theirs = header_of(&proof);
             is_guest_behind =
                 theirs.is_none() || theirs != safe.header() || safe.record()?.accepts_any;
         }

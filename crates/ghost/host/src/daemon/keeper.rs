@@ -19,7 +19,6 @@ use std::time::{Duration, Instant};
 use louver_protocol::line::{Line, lock};
 use louver_protocol::wire::{LIMITS, User};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::net::sockopt::{Timeout, set_socket_timeout};
 
 use super::tenant::{Group, Tenant};
 use crate::error::Doing;
@@ -207,16 +206,14 @@ impl Keeper {
             .try_clone_to_owned()
             .doing("keep the proxy's socket")?;
         let (ours, theirs) = UnixStream::pair().doing("make a socket")?;
-        [Timeout::Recv, Timeout::Send]
-            .into_iter()
-            .try_for_each(|it| set_socket_timeout(&ours, it, Some(PATIENCE)))
-            .doing("set a deadline")?;
+        let door = Line::new(ours, TO_DAEMON);
+        door.set_patience(Some(PATIENCE)).doing("set a deadline")?;
         let keeper = Arc::new(Self {
             group,
             user,
             safe: safe.map(Mutex::new),
             process: OnceLock::new(),
-            door: Line::new(ours, TO_DAEMON),
+            door,
             ordering: Mutex::default(),
             state: Mutex::new(State {
                 active: 1,

@@ -32,7 +32,12 @@ pub struct Safe {
 /// The digest and the first bytes of the guest's copy, if it has one.
 pub type Proof = Option<(blake3::Hash, Vec<u8>)>;
 
-#[derive(PartialEq, Eq, Serialize, Deserialize)]
+/// The header that the guest's copy claims to have. Nothing has authenticated it.
+pub fn header_of(proof: &Proof) -> Option<Header> {
+    Header::parse(&proof.as_ref()?.1).ok()
+}
+
+#[derive(Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Record {
     format: u32,
     /// The digest of the last copy that the guest is known to have had, and of each since.
@@ -111,11 +116,8 @@ impl Record {
     /// Whether the guest's copy is later than a backup that has been restored, and the operator has not chosen between
     /// them.
     pub fn would_lose(&self, proof: &Proof) -> bool {
-        let theirs = proof
-            .as_ref()
-            .and_then(|(_, head)| Header::parse(head).ok());
         !self.fits(proof)
-            && theirs
+            && header_of(proof)
                 .zip(self.restored)
                 .is_some_and(|(theirs, restored)| theirs.version > restored)
     }
@@ -177,14 +179,9 @@ impl Safe {
         let first = || {
             Ok(Record {
                 format: FORMAT,
-                accepted: Vec::new(),
                 accepts_none: true,
-                accepts_any: false,
-                restored: None,
-                claim: None,
-                is_vouched: false,
-                from_backup: Vec::new(),
                 is_self_made: true,
+                ..Record::default()
             })
         };
         read_if_there(&path)?.map_or_else(first, |bytes| from_json(&path, &bytes))

@@ -6,8 +6,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsStr;
-use std::fs::File;
-use std::io::{Read, Write};
+use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -65,11 +64,7 @@ fn read(path: &Path) -> Result<Vec<u8>> {
     if !about.is_file() || about.len() > sealed::MAX_BYTES as u64 {
         refuse!("{path:?} is not a file of at most 257 MiB");
     }
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|mut file| file.read_to_end(&mut bytes))
-        .doing(format_args!("read {path:?}"))?;
-    Ok(bytes)
+    std::fs::read(path).doing(format_args!("read {path:?}"))
 }
 
 /// Reads a backup, with the name of its group, which follows it in all but the earliest backups.

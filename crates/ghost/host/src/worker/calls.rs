@@ -6,6 +6,7 @@
 //! ENOSYS.
 
 use std::io::Result;
+use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -15,6 +16,7 @@ use louver_sys::memory::Memory;
 use louver_sys::trace::events::{Event, Events};
 use louver_sys::trace::stop::{Gadget, Stop};
 use louver_sys::trace::tracee::Tracee;
+use rustix::fs::Stat;
 
 use super::commit::Space;
 use super::file_calls::Transfer;
@@ -52,6 +54,18 @@ impl Call<'_, '_> {
         self.stop.tracee
     }
 
+    /// The status of what the caller has open as `descriptor`, as the host's kernel sees it.
+    pub fn examine(&self, descriptor: u64) -> Result<Stat> {
+        let jail = &self.launch.worker.jail;
+        jail.examine(self.tracee(), descriptor as i32)
+    }
+
+    /// The path, inside the jail, of what the caller has open as `descriptor`.
+    pub fn path_of(&self, descriptor: u64) -> Result<PathBuf> {
+        let jail = &self.launch.worker.jail;
+        jail.path_of(self.tracee(), descriptor as i32)
+    }
+
     /// Puts bytes where a call that the worker makes for the ghost can name them.
     pub fn scratch(&self, bytes: &[u8]) -> Result<u64> {
         let address = self
@@ -64,11 +78,7 @@ impl Call<'_, '_> {
     }
 
     pub fn stand_in(&mut self, descriptor: u64) -> Result<Option<&mut StandIn>> {
-        let about = self
-            .launch
-            .worker
-            .jail
-            .examine(self.tracee(), descriptor as i32)?;
+        let about = self.examine(descriptor)?;
         Ok(self.launch.stand_ins.get(inode(&about)))
     }
 

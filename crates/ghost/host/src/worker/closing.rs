@@ -21,11 +21,7 @@ impl Call<'_, '_> {
     /// Runs a call that closes this descriptor if it succeeds. None if the kernel can be left to that.
     fn close_by_call(&mut self, descriptor: u64) -> Result<Option<u64>> {
         let worker = self.launch.worker;
-        let Ok(own) = worker
-            .jail
-            .examine(self.tracee(), descriptor as i32)
-            .map(|it| inode(&it))
-        else {
+        let Ok(own) = self.examine(descriptor).map(|it| inode(&it)) else {
             return Ok(None);
         };
         let vault = worker

@@ -266,13 +266,7 @@ impl Call<'_, '_> {
         }
         if is_of_file && self.guests_file(file)?.is_some() {
             self.refresh(file)?;
-            let own = inode(
-                &self
-                    .launch
-                    .worker
-                    .jail
-                    .examine(self.tracee(), file as i32)?,
-            );
+            let own = inode(&self.examine(file)?);
             self.launch.stand_ins.note_mapping(own, has(MAP_SHARED));
         }
         arguments[3] &= !(MAP_NONBLOCK | MAP_LOCKED) as u64;

@@ -8,7 +8,7 @@
 use std::io::Result;
 
 use libc::*;
-use louver_protocol::wire::{CHUNK, Handle, Request, Status, TERMINAL_CONTROLS, Target};
+use louver_protocol::wire::{CHUNK, Handle, Request, Status, TERMINAL_CONTROLS};
 use louver_sys::errno;
 use louver_sys::memory::Memory;
 
@@ -103,13 +103,13 @@ impl Call<'_, '_> {
         if let Some(handle) = self.flush(descriptor)? {
             return guest.ask(Request::Sync(handle)).map(|_| DONE);
         }
-        let path = worker.jail.path_of(self.tracee(), descriptor as i32)?;
+        let path = self.path_of(descriptor)?;
         if let Some(vault) = worker
             .vault
             .as_ref()
             .filter(|vault| path.starts_with(&vault.top))
         {
-            let own = inode(&worker.jail.examine(self.tracee(), descriptor as i32)?);
+            let own = inode(&self.examine(descriptor)?);
             vault
                 .hold_still()
                 .drafts
@@ -131,11 +131,7 @@ impl Call<'_, '_> {
     /// Whether a descriptor is the empty twin of a directory of the guest's, which its use may not be able to look
     /// into.
     pub fn is_twin(&mut self, descriptor: u64) -> Result<bool> {
-        let path = self
-            .launch
-            .worker
-            .jail
-            .path_of(self.tracee(), descriptor as i32)?;
+        let path = self.path_of(descriptor)?;
         Ok(path.is_absolute()
             && path.is_dir()
             && self
@@ -149,20 +145,12 @@ impl Call<'_, '_> {
         if !self.is_twin(descriptor)? {
             return Ok(None);
         }
-        let path = self
-            .launch
-            .worker
-            .jail
-            .path_of(self.tracee(), descriptor as i32)?;
+        let path = self.path_of(descriptor)?;
         self.locate(&path, Intent::Look)
     }
 
     pub fn status_of_descriptor(&mut self, descriptor: u64, out: u64) -> Result<Verdict> {
-        let own = self
-            .launch
-            .worker
-            .jail
-            .examine(self.tracee(), descriptor as i32)?;
+        let own = self.examine(descriptor)?;
         let status = match self.launch.stand_ins.get(inode(&own)) {
             Some(StandIn::Stream(_, status)) => *status,
             Some(StandIn::File(file)) => {
@@ -174,10 +162,7 @@ impl Call<'_, '_> {
                 ..*status
             },
             None if own.st_mode & S_IFMT == S_IFDIR => match self.guests_directory(descriptor)? {
-                Some(path) => self.launch.guest.ask_status(Request::Status(Target::Path {
-                    path: path.spelt,
-                    follows: true,
-                }))?,
+                Some(path) => self.launch.guest.status_at(path.spelt, true)?,
                 None => return Ok(Verdict::Run),
             },
             _ => return Ok(Verdict::Run),
@@ -188,15 +173,7 @@ impl Call<'_, '_> {
     /// The twin's own offset counts the entries that have been given.
     pub fn list(&mut self, descriptor: u64, out: u64, room: u64) -> Result<Verdict> {
         const HEADER: usize = 19;
-        if self
-            .launch
-            .worker
-            .jail
-            .examine(self.tracee(), descriptor as i32)?
-            .st_mode
-            & S_IFMT
-            != S_IFDIR
-        {
+        if self.examine(descriptor)?.st_mode & S_IFMT != S_IFDIR {
             return Err(errno(ENOTDIR));
         }
         let Some(path) = self.guests_directory(descriptor)? else {

@@ -15,7 +15,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use louver_sys::trace::tracee::Tracee;
 
 use super::jail::Jail;
-use super::stand_ins::Inode;
+use super::stand_ins::{Inode, set_lease};
 use crate::contents::Earlier;
 
 /// The worker's own process, in its namespace.
@@ -58,11 +58,8 @@ impl Draft {
     }
 
     /// The kernel grants a read lease only on a file that nobody has open for writing.
-    #[allow(unsafe_code)]
     fn has_writer(&self) -> bool {
-        // SAFETY: `fcntl` with F_SETLEASE takes an integer and no pointer, and `self.file` keeps the descriptor open.
-        let lease = |kind: libc::c_int| unsafe { libc::fcntl(self.file.as_raw_fd(), libc::F_SETLEASE, kind) } == 0;
-        !(lease(libc::F_RDLCK) && lease(libc::F_UNLCK))
+        !(set_lease(&self.file, libc::F_RDLCK) && set_lease(&self.file, libc::F_UNLCK))
     }
 
     fn roll_back(&self, jail: &Jail) -> Result<()> {

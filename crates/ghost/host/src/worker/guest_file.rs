@@ -37,11 +37,7 @@ pub struct GuestFile {
 pub fn fetch(guest: &Guest, handle: Handle, size: u64, copy: &File) -> Result<()> {
     let (mut offset, count) = (0, LIMITS.payload as u32);
     loop {
-        let bytes = guest.ask(Request::Read {
-            handle,
-            offset,
-            count,
-        })?;
+        let bytes = guest.read(handle, offset, count)?;
         copy.write_all_at(&bytes, offset).or(Err(errno(EFBIG)))?;
         offset += bytes.len() as u64;
         if bytes.is_empty() || offset == size {
@@ -115,11 +111,7 @@ impl GuestFile {
     /// Reads up to `count` bytes, which must be at most a payload's size.
     pub fn read_at(&self, guest: &Guest, offset: u64, count: usize) -> Result<Vec<u8>> {
         if !self.is_blind {
-            return guest.ask(Request::Read {
-                handle: self.handle,
-                offset,
-                count: count as u32,
-            });
+            return guest.read(self.handle, offset, count as u32);
         }
         let mut bytes = vec![0; count];
         let count = self.private.read_at(&mut bytes, offset)?;

@@ -118,11 +118,7 @@ impl Call<'_, '_> {
             .then(|| self.process())
             .transpose()?;
         if let Some(owner) = owner {
-            let about = self
-                .launch
-                .worker
-                .jail
-                .examine(self.tracee(), descriptor as i32)?;
+            let about = self.examine(descriptor)?;
             self.launch.stand_ins.note_owner(owner, inode(&about));
         }
         let answer = self.launch.guest.ask_with(

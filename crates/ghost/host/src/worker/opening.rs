@@ -57,13 +57,20 @@ impl Call<'_, '_> {
     }
 
     pub fn register(&mut self, descriptor: u64, stand_in: StandIn) -> Result<u64> {
-        let about = self
-            .launch
-            .worker
-            .jail
-            .examine(self.tracee(), descriptor as i32)?;
+        let about = self.examine(descriptor)?;
         self.launch.stand_ins.insert(inode(&about), stand_in);
         Ok(descriptor)
+    }
+
+    /// Copies `descriptor` to a number of at least `FIRST_LAZY`, with the `O_CLOEXEC` of `flags`.
+    fn duplicate_as_lazy(&mut self, descriptor: u64, flags: c_int) -> Result<u64> {
+        let command = if flags & O_CLOEXEC == 0 {
+            F_DUPFD
+        } else {
+            F_DUPFD_CLOEXEC
+        };
+        self.stop
+            .call(SYS_fcntl, &[descriptor, command as u64, FIRST_LAZY.into()])
     }
 
     fn open_stream(&mut self, handle: Handle, status: Status, flags: c_int) -> Result<u64> {
@@ -71,14 +78,7 @@ impl Call<'_, '_> {
         let mut descriptor = self.stop.call(SYS_socket, &[AF_UNIX as u64, kind as u64])?;
         let is_lazy = !status.is(S_IFREG) && flags & O_ACCMODE != O_WRONLY;
         if is_lazy {
-            let command = if flags & O_CLOEXEC == 0 {
-                F_DUPFD
-            } else {
-                F_DUPFD_CLOEXEC
-            };
-            let high = self
-                .stop
-                .call(SYS_fcntl, &[descriptor, command as u64, FIRST_LAZY.into()]);
+            let high = self.duplicate_as_lazy(descriptor, flags);
             self.stop.call(SYS_close, &[descriptor])?;
             descriptor = high?;
         }
@@ -109,18 +109,9 @@ impl Call<'_, '_> {
         let (_, input) = self
             .stream(0)
             .filter(|(handle, _)| *handle == 0 && flags & O_ACCMODE == O_RDONLY)?;
-        let command = if flags & O_CLOEXEC == 0 {
-            F_DUPFD
-        } else {
-            F_DUPFD_CLOEXEC
-        };
         let is_same =
             status.is(S_IFIFO) && (status.device, status.inode) == (input.device, input.inode);
-        is_same.then(|| {
-            self.stop
-                .call(SYS_fcntl, &[0, command as u64, FIRST_LAZY.into()])
-                .ok()
-        })?
+        is_same.then(|| self.duplicate_as_lazy(0, flags).ok())?
     }
 
     fn open_private(&mut self, handle: Handle, status: Status, flags: c_int) -> Result<u64> {

@@ -128,12 +128,7 @@ impl<'b> Call<'_, 'b> {
         let whole = match &self.string(address)?[..] {
             [] => return Err(errno(ENOENT)),
             path @ [b'/', ..] => OsStr::from_bytes(path).into(),
-            path => self
-                .launch
-                .worker
-                .jail
-                .path_of(self.tracee(), directory as i32)?
-                .join(OsStr::from_bytes(path)),
+            path => self.path_of(directory)?.join(OsStr::from_bytes(path)),
         };
         whole.is_absolute().then_some(whole).ok_or(errno(ENOTDIR))
     }
@@ -226,11 +221,8 @@ impl<'b> Call<'_, 'b> {
         let Some(path) = self.name(directory, path, Intent::Look)? else {
             return Ok(Verdict::Run);
         };
-        let target = Target::Path {
-            path: path.spelt,
-            follows: flags & AT_SYMLINK_NOFOLLOW as u64 == 0,
-        };
-        self.write_status(out, &self.launch.guest.ask_status(Request::Status(target))?)
+        let follows = flags & AT_SYMLINK_NOFOLLOW as u64 == 0;
+        self.write_status(out, &self.launch.guest.status_at(path.spelt, follows)?)
     }
 
     pub fn access(&mut self, directory: u64, path: u64, mode: u64) -> Result<Verdict> {
@@ -369,13 +361,7 @@ impl<'b> Call<'_, 'b> {
         let named = match path {
             Some(path) => Some(self.whole_path(descriptor, path)?),
             None if self.stand_in(descriptor)?.is_some() => None,
-            None => Some(
-                self.launch
-                    .worker
-                    .jail
-                    .path_of(self.tracee(), descriptor as i32)?,
-            )
-            .filter(|it| it.is_absolute()),
+            None => Some(self.path_of(descriptor)?).filter(|it| it.is_absolute()),
         };
         let target = match named {
             Some(whole) => self
@@ -444,16 +430,7 @@ impl<'b> Call<'_, 'b> {
         let Some(path) = self.name(HERE, path, Intent::Look)? else {
             return Ok(Verdict::Run);
         };
-        let target = Target::Path {
-            path: path.spelt,
-            follows: true,
-        };
-        if !self
-            .launch
-            .guest
-            .ask_status(Request::Status(target))?
-            .is(S_IFDIR)
-        {
+        if !self.launch.guest.status_at(path.spelt, true)?.is(S_IFDIR) {
             return Err(errno(ENOTDIR));
         }
         let twin = self.twin(&path.resolved)?;

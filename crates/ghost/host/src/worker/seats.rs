@@ -30,6 +30,7 @@ const FLUSH: [u8; 24] = *b"\x0f\xae\x3f\x48\x83\xc7\x40\x48\x39\xf7\x72\xf4\x0f\
 const FLUSH_AT_ONCE: [u8; 24] = *b"\x66\x0f\xae\x3f\x48\x83\xc7\x40\x48\x39\xf7\x72\xf3\x0f\xae\xf0\x0f\x05\xcc\xcc\xcc\xcc\xcc\xcc";
 const HAS_CLFLUSHOPT: u32 = 1 << 23;
 
+#[derive(Default)]
 pub struct Seats {
     is_used: bool,
     seated: HashSet<u64>,
@@ -43,10 +44,7 @@ impl Seats {
     pub fn new(is_used: bool) -> Self {
         Self {
             is_used,
-            seated: HashSet::new(),
-            last_party: 0,
-            parked: Vec::new(),
-            last_asked: None,
+            ..Self::default()
         }
     }
 

@@ -137,13 +137,8 @@ impl Call<'_, '_> {
         let (Reply::Connected(own), _) = asked.inspect_err(|_| guest.forget(handle))? else {
             return Err(errno(EIO));
         };
-        for ((level, name), value) in options {
-            let _ = guest.ask(Request::SetOption {
-                handle,
-                level,
-                name,
-                value,
-            });
+        for (option, value) in options {
+            let _ = guest.set_option(handle, option, value);
         }
         (self.dial(
             descriptor,
@@ -180,13 +175,8 @@ impl Call<'_, '_> {
     ) -> Result<Verdict> {
         let address = match self.stand_in(descriptor)? {
             Some(StandIn::Socket(socket)) => match (socket.connection, is_peers) {
-                (Some((_, own, peer)), _) => {
-                    if is_peers {
-                        peer
-                    } else {
-                        own
-                    }
-                }
+                (Some((_, _, peer)), true) => peer,
+                (Some((_, own, _)), false) => own,
                 (None, true) => return Err(errno(ENOTCONN)),
                 (None, false) if socket.is_v6 => (IpAddr::from(Ipv6Addr::UNSPECIFIED), 0).into(),
                 (None, false) => (Ipv4Addr::UNSPECIFIED, 0).into(),
@@ -210,19 +200,10 @@ impl Call<'_, '_> {
         };
         let value = i32::from_ne_bytes(tracee.read(address, 4)?.as_chunks().0[0]);
         socket.options.insert((level, name), value);
-        match socket.connection {
-            Some((handle, ..)) => self
-                .launch
-                .guest
-                .ask(Request::SetOption {
-                    handle,
-                    level,
-                    name,
-                    value,
-                })
-                .map(|_| DONE),
-            None => Ok(DONE),
+        if let Some((handle, ..)) = socket.connection {
+            self.launch.guest.set_option(handle, (level, name), value)?;
         }
+        Ok(DONE)
     }
 
     pub fn get_option(

@@ -63,11 +63,16 @@ pub fn inode(about: &Stat) -> Inode {
     (about.st_dev, about.st_ino)
 }
 
-/// The kernel grants a write lease only to a file's last holder, which is then the worker.
+/// Takes or gives up a lease on `file`, and returns whether the kernel agreed.
 #[allow(unsafe_code)]
+pub fn set_lease(file: &File, kind: libc::c_int) -> bool {
+    // SAFETY: `fcntl` with F_SETLEASE takes an integer and no pointer, and `file` keeps the descriptor open.
+    unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, kind) == 0 }
+}
+
+/// The kernel grants a write lease only to a file's last holder, which is then the worker.
 fn is_closed(file: &GuestFile) -> bool {
-    // SAFETY: `fcntl` with F_SETLEASE takes an integer and no pointer, and `file.private` keeps the descriptor open.
-    unsafe { libc::fcntl(file.private.as_raw_fd(), libc::F_SETLEASE, libc::F_WRLCK) == 0 }
+    set_lease(&file.private, libc::F_WRLCK)
 }
 
 impl StandIns {

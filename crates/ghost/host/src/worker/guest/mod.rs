@@ -57,6 +57,14 @@ fn spawn(work: impl FnOnce() + Send + 'static) -> Result<()> {
         .map(drop)
 }
 
+impl State {
+    fn kill_group(&self) {
+        if let Some(group) = self.group {
+            signal_group(group, libc::SIGKILL);
+        }
+    }
+}
+
 impl Guest {
     pub fn greet(socket: OwnedFd) -> Result<Arc<Self>> {
         let guest = Arc::new(Self {
@@ -132,12 +140,9 @@ impl Guest {
                 }));
                 // The ghost's next write gets EPIPE. No program stops because its errors have no room.
                 let is_fatal = handle != 2 || error == Some(libc::EPIPE);
-                state
-                    .streams
-                    .get(&handle)
-                    .filter(|_| is_fatal)
-                    .iter()
-                    .for_each(|it| _ = it.end.shut(Shutdown::Read));
+                if is_fatal && let Some(stream) = state.streams.get(&handle) {
+                    let _ = stream.end.shut(Shutdown::Read);
+                }
             }
             Heard::Signal(libc::SIGWINCH) if state.group.is_none() => {}
             Heard::Signal(signal) => signal_group(
@@ -161,10 +166,7 @@ impl Guest {
     pub fn fail(&self, reason: String) {
         let mut state = lock(&self.state);
         if state.failure.is_none() {
-            state
-                .group
-                .iter()
-                .for_each(|group| signal_group(*group, libc::SIGKILL));
+            state.kill_group();
             state
                 .streams
                 .drain()
@@ -201,10 +203,9 @@ impl Guest {
     pub fn set_group(&self, group: Option<i32>) {
         let mut state = lock(&self.state);
         state.group = group;
-        group
-            .filter(|_| state.failure.is_some())
-            .into_iter()
-            .for_each(|group| signal_group(group, libc::SIGKILL));
+        if state.failure.is_some() {
+            state.kill_group();
+        }
     }
 
     /// Sends a message that has no answer. An error is ignored here, since the listening thread meets it too.
@@ -263,6 +264,29 @@ impl Guest {
             mode,
         });
         Ok((handle, opened.inspect_err(|_| self.forget(handle))?))
+    }
+
+    /// The status of the guest's file at `path`. `follows` says whether a link at the path's end is followed.
+    pub fn status_at(&self, path: Bytes, follows: bool) -> Result<Status> {
+        self.ask_status(Request::Status(Target::Path { path, follows }))
+    }
+
+    pub fn read(&self, handle: Handle, offset: u64, count: u32) -> Result<Vec<u8>> {
+        self.ask(Request::Read {
+            handle,
+            offset,
+            count,
+        })
+    }
+
+    pub fn set_option(&self, handle: Handle, (level, name): (i32, i32), value: i32) -> Result<()> {
+        let request = Request::SetOption {
+            handle,
+            level,
+            name,
+            value,
+        };
+        self.ask(request).map(drop)
     }
 
     pub fn write(&self, handle: Handle, start: u64, bytes: &[u8]) -> Result<()> {

@@ -17,6 +17,7 @@ use louver_sys::errno;
 use rustix::net::{Shutdown, shutdown};
 
 use super::{End, Guest, State, spawn};
+use crate::conversation::Flow;
 
 /// How soon, at first and at last, a pump looks whether a ghost has read all that was peeked for it.
 const FIRST_LOOK: Duration = Duration::from_micros(100);
@@ -58,6 +59,12 @@ pub struct Stream {
     delivered: u64,
     /// Its pump may hold bytes that are neither in the stand-in nor counted as sent.
     is_reading: bool,
+}
+
+impl State {
+    fn flow(&self, handle: Handle) -> Option<&Flow> {
+        self.conversation.flows.get(&handle)
+    }
 }
 
 impl Guest {
@@ -138,17 +145,13 @@ impl Guest {
     fn pump_out(&self, handle: Handle, end: &End, writes: bool) -> Result<()> {
         let mut buffer = vec![0; if writes { CHUNK } else { 0 }];
         let set_reading = |state: &mut State, is| {
-            state
-                .streams
-                .get_mut(&handle)
-                .into_iter()
-                .for_each(|it| it.is_reading = is)
+            if let Some(stream) = state.streams.get_mut(&handle) {
+                stream.is_reading = is;
+            }
         };
         let is_at_most = |state: &mut State, most| {
             state
-                .conversation
-                .flows
-                .get(&handle)
+                .flow(handle)
                 .is_none_or(|it| it.sent - it.taken <= most)
         };
         while !buffer.is_empty() {
@@ -165,12 +168,9 @@ impl Guest {
             let read = end.read(&mut buffer);
             let (mut state, count) = (lock(&self.state), read.unwrap_or(0));
             set_reading(&mut state, false);
-            state
-                .conversation
-                .flows
-                .get_mut(&handle)
-                .into_iter()
-                .for_each(|it| it.sent += count as u64);
+            if let Some(flow) = state.conversation.flows.get_mut(&handle) {
+                flow.sent += count as u64;
+            }
             drop(state);
             self.changed.notify_all();
             match read {
@@ -262,26 +262,14 @@ impl Guest {
     pub fn drain(&self, handle: Handle) -> Result<()> {
         let state =
             self.wait_until(|state| state.streams.get(&handle).is_none_or(|it| !it.is_reading))?;
-        let (Some(stream), Some(flow)) = (
-            state.streams.get(&handle),
-            state.conversation.flows.get(&handle),
-        ) else {
+        let (Some(stream), Some(flow)) = (state.streams.get(&handle), state.flow(handle)) else {
             return Ok(());
         };
         let (goal, kind) = (flow.sent + stream.end.bytes_to_read()?, stream.kind);
         drop(state);
-        let state = self.wait_until(|state| {
-            state
-                .conversation
-                .flows
-                .get(&handle)
-                .is_none_or(|it| it.taken >= goal)
-        })?;
-        let error = state
-            .conversation
-            .flows
-            .get(&handle)
-            .and_then(|it| it.write_error);
+        let state =
+            self.wait_until(|state| state.flow(handle).is_none_or(|it| it.taken >= goal))?;
+        let error = state.flow(handle).and_then(|it| it.write_error);
         error
             .filter(|_| kind == Kind::File)
             .map_or(Ok(()), |number| Err(errno(number)))
