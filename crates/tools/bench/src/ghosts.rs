@@ -1,11 +1,8 @@
 //! The report on the benchmarks of `louver ghost`. It sets the records of `bench/ghosts` against those of the same
 //! programs unshielded, beside the figures of "Shielding Software From Privileged Side-Channel Attacks" ("the paper").
 
-use anyhow::Result;
-use serde::Serialize;
-
 use crate::page::{HEAD, html};
-use crate::run::Run;
+use crate::run::Runs;
 use crate::tables::{Table, number, row};
 
 /// Cycles. The first is as the benchmarks of `louver vm` fit it, and the second is our assumption.
@@ -89,35 +86,14 @@ const WAYS: [(&str, &str, f64); 6] = [
     ("12", "all", 1.03),
 ];
 
-#[derive(Serialize)]
-pub struct Ghosts {
-    format: u32,
-    timed: Run,
-    counted: Run,
-}
+pub struct Ghosts(pub Runs);
 
 impl Ghosts {
-    pub fn new() -> Self {
-        Self {
-            format: 1,
-            timed: Run::default(),
-            counted: Run::default(),
-        }
-    }
-
-    pub fn read(&mut self, text: &str) -> Result<()> {
-        if text.contains(" instructions=") {
-            self.counted.read(text)
-        } else {
-            self.timed.read(text)
-        }
-    }
-
     /// `ns`, `instructions`, or else modelled cycles.
     fn cost(&self, workload: &str, system: &str, kind: &str) -> Option<f64> {
-        let counted = |name| self.counted.figure(workload, system, name);
+        let counted = |name| self.0.counted.figure(workload, system, name);
         match kind {
-            "ns" => self.timed.figure(workload, system, kind),
+            "ns" => self.0.timed.figure(workload, system, kind),
             "instructions" => counted(kind),
             _ => Some(INSTRUCTION * counted("instructions")? + MISS * counted("misses")?),
         }
@@ -166,7 +142,7 @@ impl Ghosts {
             ("all", "Both"),
         ];
         let mut tables = Vec::new();
-        if !self.timed.is_empty() {
+        if !self.0.timed.is_empty() {
             tables.push(self.compare(
                 "Programs, timed",
                 &TIMED,
@@ -182,7 +158,7 @@ impl Ghosts {
                 &systems[..2],
             ));
         }
-        if !self.counted.is_empty() {
+        if !self.0.counted.is_empty() {
             tables.push(self.compare(
                 "Instructions, counted",
                 &[&COUNTED[..], &[LARGER_SOURCE]].concat(),

@@ -3,12 +3,11 @@
 
 use anyhow::Result;
 use plotters::style::RGBColor;
-use serde::Serialize;
 
 use crate::model::TABLES;
 use crate::page::{HEAD, html};
 use crate::plot::{Group, bars};
-use crate::run::Run;
+use crate::run::{Run, Runs};
 use crate::tables::{Table, number, row};
 
 const BACK_ENDS: [&str; 4] = ["pku", "vmfunc", "pagetable", "process"];
@@ -86,12 +85,7 @@ const OPERATIONS: [(&str, &str, &str, f64, &str); 7] = [
     ),
 ];
 
-#[derive(Serialize)]
-pub struct Libraries {
-    format: u32,
-    timed: Run,
-    counted: Run,
-}
+pub struct Libraries(pub Runs);
 
 impl Run {
     /// Of the TSC if it is timed, and else modelled.
@@ -121,33 +115,16 @@ fn percent(share: Option<f64>) -> String {
 }
 
 impl Libraries {
-    pub fn new() -> Self {
-        Self {
-            format: 1,
-            timed: Run::default(),
-            counted: Run::default(),
-        }
-    }
-
-    pub fn read(&mut self, text: &str) -> Result<()> {
-        let run = if text.contains(" instructions=") {
-            &mut self.counted
-        } else {
-            &mut self.timed
-        };
-        run.read(text)
-    }
-
     fn runs(&self) -> impl Iterator<Item = (&'static str, &Run)> {
-        [("modelled", &self.counted), ("timed", &self.timed)]
+        [("modelled", &self.0.counted), ("timed", &self.0.timed)]
             .into_iter()
             .filter(|(_, run)| !run.is_empty())
     }
 
     fn operations(&self) -> Table {
         let rows = OPERATIONS.map(|(title, workload, back_end, share, paper)| {
-            let instructions = self.counted.figure(workload, back_end, "instructions");
-            let ours = [instructions, self.timed.cycles(workload, back_end)]
+            let instructions = self.0.counted.figure(workload, back_end, "instructions");
+            let ours = [instructions, self.0.timed.cycles(workload, back_end)]
                 .map(|it| number(it.map(|it| it * share), 0));
             row(title, ours.into_iter().chain([paper.into()]))
         });
@@ -176,10 +153,10 @@ impl Libraries {
         .chain(calls);
         let rows = all.map(|(how, back_end)| {
             let counts = ["instructions", "wrpkrus", "vmfuncs", "cr3_writes", "exits"]
-                .map(|name| self.counted.figure(how, back_end, name));
+                .map(|name| self.0.counted.figure(how, back_end, name));
             let costs = [
-                self.counted.cycles(how, back_end),
-                self.timed.figure(how, back_end, "ns"),
+                self.0.counted.cycles(how, back_end),
+                self.0.timed.figure(how, back_end, "ns"),
             ];
             row(
                 format!("{how}, {back_end}"),
@@ -203,36 +180,36 @@ impl Libraries {
         let figures = [
             (
                 "A start with one call, timed, in ms",
-                &self.timed,
+                &self.0.timed,
                 "start",
                 "ns",
                 1e-6,
             ),
             (
                 "The same, counted, in millions of instructions",
-                &self.counted,
+                &self.0.counted,
                 "start",
                 "instructions",
                 1e-6,
             ),
             (
                 "An idle second, timed, in microseconds",
-                &self.timed,
+                &self.0.timed,
                 "idle",
                 "microseconds",
                 1.0,
             ),
             (
                 "Resident memory here, counted, in KiB",
-                &self.timed,
+                &self.0.timed,
                 "memory",
                 "kib",
                 1.0,
             ),
-            ("The same in the lab", &self.counted, "memory", "kib", 1.0),
+            ("The same in the lab", &self.0.counted, "memory", "kib", 1.0),
             (
                 "Threads that call at once, counted",
-                &self.counted,
+                &self.0.counted,
                 "threads",
                 "threads",
                 1.0,
@@ -259,35 +236,35 @@ impl Libraries {
         };
         let of_pipe = || {
             Some(
-                self.timed.figure("call", "process", "ns")?
-                    / self.timed.figure("pipe", "unprotected", "ns")?,
+                self.0.timed.figure("call", "process", "ns")?
+                    / self.0.timed.figure("pipe", "unprotected", "ns")?,
             )
         };
         let all = [
             (
                 "pku: instructions that a direct call adds, counted",
-                added(&self.counted, "call", "pku", "user"),
+                added(&self.0.counted, "call", "pku", "user"),
                 120.0,
             ),
             (
                 "vmfunc: the same",
-                added(&self.counted, "call", "vmfunc", "user"),
+                added(&self.0.counted, "call", "vmfunc", "user"),
                 120.0,
             ),
             ("process: a round trip over a pipe's, timed", of_pipe(), 0.1),
             (
                 "process: ms more to start, timed",
-                added(&self.timed, "start", "process", "ns").map(|it| it / 1e6),
+                added(&self.0.timed, "start", "process", "ns").map(|it| it / 1e6),
                 20.0,
             ),
             (
                 "process: KiB more, counted",
-                added(&self.timed, "memory", "process", "kib"),
+                added(&self.0.timed, "memory", "process", "kib"),
                 1024.0,
             ),
             (
                 "pku: the same",
-                added(&self.counted, "memory", "pku", "kib"),
+                added(&self.0.counted, "memory", "pku", "kib"),
                 1024.0,
             ),
         ];
@@ -361,13 +338,18 @@ impl Libraries {
 
 #[test]
 fn loss_follows_from_the_counts() {
-    let mut libraries = Libraries::new();
+    let mut libraries = Libraries(Runs::new());
     let text = "record ycsb unprotected instructions=1000 wrpkrus=0 vmfuncs=0 cr3_writes=0 exits=0\n\
         record ycsb vmfunc instructions=1100 wrpkrus=0 vmfuncs=2 cr3_writes=0 exits=0\n";
-    libraries.read(text).unwrap();
-    let loss = libraries.counted.loss("ycsb", "vmfunc").unwrap();
+    libraries.0.read(text).unwrap();
+    let loss = libraries.0.counted.loss("ycsb", "vmfunc").unwrap();
     assert!((loss - 273.0 / 823.0).abs() < 1e-9);
-    assert_eq!(libraries.counted.loss("ycsb", "pku"), None);
+    assert_eq!(libraries.0.counted.loss("ycsb", "pku"), None);
     assert!(libraries.page().unwrap().contains("33.2%"));
-    assert!(libraries.read("record ycsb pku instructions=many").is_err());
+    assert!(
+        libraries
+            .0
+            .read("record ycsb pku instructions=many")
+            .is_err()
+    );
 }

@@ -31,6 +31,7 @@ use anyhow::{Context, Result, bail};
 use libraries::Libraries;
 use records::Records;
 use results::Results;
+use run::Runs;
 use tables::Table;
 
 /// The name and text of each file, and the summary.
@@ -57,20 +58,23 @@ fn report_vms(files: &[PathBuf]) -> Result<Report> {
 }
 
 fn report_libraries(files: &[PathBuf]) -> Result<Report> {
-    let mut libraries = Libraries::new();
-    read_all(files, |text| libraries.read(text))?;
+    let mut libraries = Libraries(Runs::new());
+    read_all(files, |text| libraries.0.read(text))?;
     let outputs = [
-        ("libraries.json", serde_json::to_string_pretty(&libraries)?),
+        (
+            "libraries.json",
+            serde_json::to_string_pretty(&libraries.0)?,
+        ),
         ("libraries.html", libraries.page()?),
     ];
     Ok((outputs, libraries.tables()))
 }
 
 fn report_ghosts(files: &[PathBuf]) -> Result<Report> {
-    let mut ghosts = ghosts::Ghosts::new();
-    read_all(files, |text| ghosts.read(text))?;
+    let mut ghosts = ghosts::Ghosts(Runs::new());
+    read_all(files, |text| ghosts.0.read(text))?;
     let outputs = [
-        ("ghosts.json", serde_json::to_string_pretty(&ghosts)?),
+        ("ghosts.json", serde_json::to_string_pretty(&ghosts.0)?),
         ("ghosts.html", ghosts.page()),
     ];
     Ok((outputs, ghosts.tables()))

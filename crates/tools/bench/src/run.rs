@@ -39,3 +39,29 @@ impl Run {
         Ok(())
     }
 }
+
+/// The records of one benchmark: those timed on a real machine, and those counted in the lab.
+#[derive(Serialize)]
+pub struct Runs {
+    format: u32,
+    pub timed: Run,
+    pub counted: Run,
+}
+
+impl Runs {
+    pub fn new() -> Self {
+        Self {
+            format: 1,
+            timed: Run::default(),
+            counted: Run::default(),
+        }
+    }
+
+    pub fn read(&mut self, text: &str) -> Result<()> {
+        if text.contains(" instructions=") {
+            self.counted.read(text)
+        } else {
+            self.timed.read(text)
+        }
+    }
+}
