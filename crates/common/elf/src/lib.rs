@@ -56,20 +56,6 @@ pub struct Library {
     pub manifest: Option<Vec<u8>>,
 }
 
-/// What a loader needs, with addresses from the image's start.
-pub struct Image<'a> {
-    pub entry: u64,
-    /// The program headers' address and number.
-    pub headers: (u64, u64),
-    pub segments: Vec<Segment<'a>>,
-}
-
-pub struct Segment<'a> {
-    pub range: Range<u64>,
-    pub bytes: &'a [u8],
-    pub is_code: bool,
-}
-
 /// What a kernel needs to map a program. It is read from the file's start alone.
 pub struct Executable {
     pub is_fixed: bool,
@@ -182,19 +168,6 @@ impl<'a> Elf<'a> {
             touches
         });
         ranges
-    }
-
-    pub fn image(&self) -> Image<'a> {
-        let segments = self.loads.iter().map(|each| Segment {
-            range: each.p_vaddr(LE)..each.p_vaddr(LE).saturating_add(each.p_memsz(LE)),
-            bytes: each.data(LE, self.bytes).unwrap_or_default(),
-            is_code: each.p_flags(LE) & elf::PF_X != 0,
-        });
-        Image {
-            entry: self.header.e_entry(LE),
-            headers: (self.header.e_phoff(LE), self.header.e_phnum(LE).into()),
-            segments: segments.collect(),
-        }
     }
 
     fn object(&self, address: u64, size: u64) -> Option<&'a [u8]> {

@@ -1,6 +1,9 @@
 //! A set of addresses. A program chooses some of the ranges, and `RangeSet` would panic at an empty one.
 
+use std::io::Result;
 use std::ops::Range;
+
+use louver_sys::errno;
 
 #[derive(Clone, Default)]
 pub struct Ranges(rangemap::RangeSet<u64>);
@@ -31,9 +34,9 @@ impl Ranges {
             .map(|part| part.start)
     }
 
-    /// Removes the first part that is large enough.
-    pub fn take(&mut self, size: u64) -> Option<Range<u64>> {
-        let start = self.find(&(0..u64::MAX), size)?;
-        Some(start..start + size).inspect(|range| self.remove(range))
+    /// Removes the first part that is large enough, or fails with ENOMEM.
+    pub fn take(&mut self, size: u64) -> Result<Range<u64>> {
+        let start = self.find(&(0..u64::MAX), size).ok_or(errno(libc::ENOMEM))?;
+        Ok(start..start + size).inspect(|range| self.remove(range))
     }
 }

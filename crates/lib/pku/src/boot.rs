@@ -10,7 +10,7 @@ use std::os::unix::fs::MetadataExt;
 use libc::*;
 use louver_crossing::keys::{self, MONITOR_KEY, PROGRAM_RIGHTS, REGION};
 use louver_crossing::say;
-use louver_elf::Elf;
+use louver_elf::{Executable, Flaw};
 use louver_monitor::life::Stopped;
 use louver_monitor::memory::heap;
 
@@ -91,33 +91,23 @@ impl Turn<'_> {
     }
 
     fn allocate(&mut self, domain: usize, size: u64) -> Result<Range<u64>> {
-        let range = self.space.free[domain]
-            .take(pages(0, size)?.end)
-            .ok_or(errno(ENOMEM))?;
+        let range = self.space.free[domain].take(pages(0, size)?.end)?;
         self.protect(domain, &range, READ | WRITE).map(|()| range)
     }
 
     /// Copies the loader into the domain. Returns its entry, and the address and number of its program headers.
     fn map_loader(&mut self, domain: usize) -> Result<(u64, (u64, u64))> {
         let bytes = std::fs::read(LOADER)?;
-        let image = Elf::parse(&bytes).map_err(io::Error::other)?.image();
-        let base = self
-            .allocate(
-                domain,
-                image
-                    .segments
-                    .iter()
-                    .map(|each| each.range.end)
-                    .max()
-                    .unwrap_or(0),
-            )?
-            .start;
-        for segment in &image.segments {
-            self.stop
-                .tracee
-                .write(base + segment.range.start, segment.bytes)?;
+        let image = Executable::parse(&bytes).map_err(io::Error::other)?;
+        let size = image.loads.iter().map(|each| each.range.end).max();
+        let base = self.allocate(domain, size.unwrap_or(0))?.start;
+        for segment in &image.loads {
+            let rest = bytes.get(segment.offset as usize..);
+            let part = rest.and_then(|rest| rest.get(..segment.file_size as usize));
+            let part = part.ok_or_else(|| io::Error::other(Flaw::Truncated))?;
+            self.stop.tracee.write(base + segment.range.start, part)?;
         }
-        for segment in image.segments.iter().filter(|segment| segment.is_code) {
+        for segment in image.loads.iter().filter(|it| it.access & EXECUTE != 0) {
             let start = base + segment.range.start / PAGE * PAGE;
             self.make_executable(&pages(start, base + segment.range.end - start)?, true)?;
         }
@@ -159,7 +149,7 @@ impl Turn<'_> {
         );
 
         let (entry, headers) = self.map_loader(domain)?;
-        self.space.free[domain].take(PAGE);
+        let _ = self.space.free[domain].take(PAGE);
         let top = self.allocate(domain, STACK_SIZE)?.end;
         (self.reach(domain)).prepare_first_slot(&self.setup.briefing, top, entry, headers)?;
         let switch = gate::Switch::Keys(self.setup.rights[domain]);

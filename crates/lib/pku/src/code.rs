@@ -118,12 +118,7 @@ impl Turn<'_> {
         // The XOR puts the flags back.
         const JC_TO_END_XOR_EDX: [u8; 4] = [0x72, 0x07, 0x31, 0xd2];
         let page = match domain_at(site) {
-            Some(domain) => {
-                self.space.free[domain]
-                    .take(PAGE)
-                    .ok_or(errno(ENOMEM))?
-                    .start
-            }
+            Some(domain) => self.space.free[domain].take(PAGE)?.start,
             None => self
                 .stop
                 .call(SYS_mmap, &[0, PAGE, 0, ANONYMOUS, u64::MAX])?,

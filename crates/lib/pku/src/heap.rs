@@ -98,9 +98,7 @@ impl Turn<'_> {
         }
         let range = match is_fixed {
             true => self.reach(domain).own_range(start, length)?,
-            false => self.space.free[domain]
-                .take(pages(0, length)?.end)
-                .ok_or(errno(ENOMEM))?,
+            false => self.space.free[domain].take(pages(0, length)?.end)?,
         };
         self.space.free[domain].remove(&range);
         let arguments = [
