@@ -1,13 +1,14 @@
 //! Wrappers for the parts of Linux that both `louver lib` and `louver ghost` use. The modules are nearly independent,
 //! and can be read in this order:
 //!
-//! - `memory` and `maps` read a process's memory and its mappings.
+//! - `memory` and `maps` read a process's memory and its mappings, and `mapping` owns one of this process's.
 //! - `trace` wraps ptrace, and `bpf` builds the seccomp filters that stop a traced thread.
 //! - `process` forks, and `passing` sends descriptors over a socket.
 //! - `locale` checks the variables that choose a time zone or a locale.
 
 pub mod bpf;
 pub mod locale;
+pub mod mapping;
 pub mod maps;
 pub mod memory;
 pub mod passing;
@@ -16,11 +17,18 @@ pub mod trace;
 
 use std::arch::x86_64::{__cpuid_count, CpuidResult};
 use std::io::{self, Result};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub const PAGE: u64 = 4096;
 
 pub fn errno(number: i32) -> io::Error {
     io::Error::from_raw_os_error(number)
+}
+
+/// Locks a mutex, even if a thread has panicked while it held that.
+#[inline]
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// The result of a system call, from the value that it has left in RAX.

@@ -8,7 +8,7 @@
 use std::cell::Cell;
 use std::collections::HashMap;
 use std::ops::Range;
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{LazyLock, Mutex, MutexGuard};
 
 const SMALLEST: u64 = 16;
 
@@ -26,7 +26,7 @@ thread_local! {
 
 fn books() -> MutexGuard<'static, Books> {
     static BOOKS: LazyLock<Mutex<Books>> = LazyLock::new(Mutex::default);
-    BOOKS.lock().unwrap_or_else(PoisonError::into_inner)
+    louver_sys::lock(&BOOKS)
 }
 
 fn heap() -> Range<u64> {

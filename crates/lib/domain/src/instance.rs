@@ -147,7 +147,7 @@ fn trim(buffer: &mut Vec<u8>) {
 
 impl Instance {
     pub fn lock(&self) -> MutexGuard<'_, Shared> {
-        self.shared.lock().unwrap_or_else(PoisonError::into_inner)
+        louver_sys::lock(&self.shared)
     }
 
     pub fn wait<'a>(&self, mut shared: MutexGuard<'a, Shared>) -> MutexGuard<'a, Shared> {

@@ -14,7 +14,7 @@ use std::ffi::CStr;
 use std::path::Path;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 use std::{ptr, thread};
 
@@ -23,6 +23,7 @@ use louver_crossing::keys::{self, Books, Direct, Door, MAX_SLOTS, Slot, gate, st
 use louver_crossing::{Permits, direct, switch};
 use louver_manifest::Manifest;
 use louver_marshal::wire::{Put, Result, tag};
+use louver_sys::lock;
 
 use crate::instance::{Instance, PATIENCE_TO_FORK, WORKER, Worker, die, instance};
 use crate::{Library, threads};
@@ -73,14 +74,11 @@ fn slots() -> &'static [Slot] {
 }
 
 pub fn register_fork_handlers(handlers: ForkHandlers) {
-    (FORK_HANDLERS.lock().unwrap_or_else(PoisonError::into_inner)).push(handlers);
+    lock(&FORK_HANDLERS).push(handlers);
 }
 
 fn run_fork_handlers(when: usize) {
-    let mut all = FORK_HANDLERS
-        .lock()
-        .unwrap_or_else(PoisonError::into_inner)
-        .clone();
+    let mut all = lock(&FORK_HANDLERS).clone();
     if when == BEFORE {
         all.reverse();
     }

@@ -9,7 +9,7 @@ use std::io::Result;
 use std::net::Shutdown;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 use libc::*;
@@ -66,7 +66,7 @@ pub fn patience(is_fatal: bool) -> Duration {
 impl Life {
     /// The line to the process that makes the domain's file calls.
     pub fn broker(&self) -> MutexGuard<'_, Option<Broker>> {
-        self.broker.lock().unwrap_or_else(PoisonError::into_inner)
+        louver_sys::lock(&self.broker)
     }
 
     pub fn with_broker<T>(&self, work: impl FnOnce(&mut Broker) -> Result<T>) -> Result<T> {

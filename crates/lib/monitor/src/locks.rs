@@ -9,41 +9,28 @@ use std::collections::HashSet;
 use std::io::Result;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
-use std::ptr;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use louver_sys::errno;
+use louver_sys::mapping::Mapping;
 use rustix::fs::{FileType, fstat};
-use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::mm::ProtFlags;
 use rustix::thread::futex;
 
 use crate::pages;
 
-struct Mapping {
+struct SharedFile {
     /// Where the library has the file mapped. `own` is the broker's mapping of the same bytes.
     range: Range<u64>,
-    own: *mut u8,
+    own: Mapping,
     /// The offsets of the mutexes that the library has tried to lock.
     mutexes: HashSet<usize>,
 }
 
 #[derive(Default)]
 pub struct Locks {
-    mappings: Vec<Mapping>,
+    mappings: Vec<SharedFile>,
     owners: HashSet<u32>,
-}
-
-impl Drop for Mapping {
-    fn drop(&mut self) {
-        // SAFETY: nothing may refer to the pages afterwards. `share` mapped exactly this length at `own` for this
-        // `Mapping` alone, and `release` keeps no reference beyond its own borrow.
-        let _ = unsafe {
-            mm::munmap(
-                self.own.cast(),
-                (self.range.end - self.range.start) as usize,
-            )
-        };
-    }
 }
 
 impl Locks {
@@ -53,24 +40,10 @@ impl Locks {
         let file = unsafe { BorrowedFd::borrow_raw(file as i32 & i32::MAX) };
         let range = pages(start, length)?;
         if FileType::from_raw_mode(fstat(file)?.st_mode).is_file() {
-            let (size, access) = (
-                (range.end - range.start) as usize,
-                ProtFlags::READ | ProtFlags::WRITE,
-            );
-            // SAFETY: without MAP_FIXED the kernel picks free addresses, so no memory in use is replaced.
-            let own = unsafe {
-                mm::mmap(
-                    ptr::null_mut(),
-                    size,
-                    access,
-                    MapFlags::SHARED,
-                    file,
-                    offset,
-                )
-            }?;
-            self.mappings.push(Mapping {
+            let size = (range.end - range.start) as usize;
+            self.mappings.push(SharedFile {
                 range,
-                own: own.cast(),
+                own: Mapping::of_file(file, offset, size, ProtFlags::READ | ProtFlags::WRITE)?,
                 mutexes: HashSet::new(),
             });
         }
@@ -103,7 +76,7 @@ impl Locks {
             for offset in &mapping.mutexes {
                 // SAFETY: the word must be aligned, mapped and used only atomically. `watch` admits only multiples of 4
                 // within the mapping, which lives as long as `self`, and libc uses a mutex's futex word atomically.
-                let word = unsafe { AtomicU32::from_ptr(mapping.own.add(*offset).cast()) };
+                let word = unsafe { AtomicU32::from_ptr(mapping.own.start().add(*offset).cast()) };
                 let _ = word.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |held| {
                     is_dead(held & libc::FUTEX_TID_MASK)
                         .then_some(held & libc::FUTEX_WAITERS | libc::FUTEX_OWNER_DIED)

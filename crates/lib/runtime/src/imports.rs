@@ -11,8 +11,8 @@ use std::path::{Path, PathBuf};
 use louver_elf::Elf;
 use rustix::mm::ProtFlags;
 
-use crate::mapping::Mapping;
 use louver_crossing::stub::StubHeader;
+use louver_sys::mapping::Mapping;
 
 /// The files of the program, and of the libraries that it has loaded or is loading.
 fn loaded_files() -> Vec<PathBuf> {
@@ -49,11 +49,12 @@ fn loaded_files() -> Vec<PathBuf> {
 /// line about the functions that the manifest lacks covers such files.
 fn imports_among(path: &Path, undeclared: &HashSet<&str>) -> Option<Vec<String>> {
     let file = File::open(path).ok()?;
-    let mapping =
-        Mapping::of_file(&file, file.metadata().ok()?.len() as usize, ProtFlags::READ).ok()?;
-    let imports = Elf::parse(mapping.start.bytes(mapping.size))
-        .and_then(|elf| elf.imports())
-        .ok()?;
+    let size = file.metadata().ok()?.len() as usize;
+    let mapping = Mapping::of_file(&file, 0, size, ProtFlags::READ).ok()?;
+    // SAFETY: `size` bytes are readable there until `mapping` is dropped, and the imports are copies. The file is one
+    // that the loader has mapped too, so the program already relies on its not changing.
+    let bytes = unsafe { std::slice::from_raw_parts(mapping.start(), size) };
+    let imports = Elf::parse(bytes).and_then(|elf| elf.imports()).ok()?;
     let forms = imports
         .into_iter()
         .flat_map(|(name, version)| [version.map(|it| format!("{name}@{it}")), Some(name)]);

@@ -7,7 +7,7 @@
 //!
 //! Read `exports` and then `cross` in this file, which is the whole of a call. `link` carries its messages, with
 //! `keyed` for a domain, and `direct` is the way around them for calls of only numbers. `references`, `loans` and
-//! `surroundings` make up parts of a message. `fork`, `imports`, `crash` and `mapping` each stand by themselves.
+//! `surroundings` make up parts of a message. `fork`, `imports` and `crash` each stand by themselves.
 #![allow(unsafe_code)]
 
 mod crash;
@@ -18,7 +18,6 @@ mod imports;
 mod keyed;
 mod link;
 mod loans;
-mod mapping;
 mod references;
 mod surroundings;
 
@@ -33,6 +32,7 @@ use louver_marshal::copy::Copier;
 use louver_marshal::floats::FloatMode;
 use louver_marshal::frame::{Frame, Values, errno, set_errno};
 use louver_marshal::wire::{MAX_BYTES, Put, Reader, Result, TOO_LARGE, about, tag};
+use louver_sys::lock;
 
 use link::Link;
 use references::{Kept, ProgramSide};
@@ -54,12 +54,6 @@ struct Stub {
     gates: u64,
     link: &'static Link,
     kept: Mutex<Kept>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex
-        .lock()
-        .unwrap_or_else(std::sync::PoisonError::into_inner)
 }
 
 /// Reads the umask from /proc, since the system call would change it for a moment, under other threads.

@@ -16,8 +16,8 @@ use rustix::fs::{self, Mode, OFlags};
 use rustix::mm::ProtFlags;
 use rustix::process::{Resource, getrlimit};
 
-use crate::mapping::Mapping;
 use louver_marshal::memory::At;
+use louver_sys::mapping::Mapping;
 
 const MAX_ON_HEAP: usize = 4 << 20;
 /// What the allocator and the set spend on each copy.
@@ -46,6 +46,12 @@ struct Spill {
     hasher: RandomState,
 }
 
+fn at(mapping: &Mapping, offset: usize) -> At {
+    // SAFETY: the address must be valid for each access through it. This file keeps within each mapping's size, and
+    // drops one only when it is an old index, or when the loans in it have ended.
+    unsafe { At::new(mapping.start().expose_provenance() as u64) }.plus(offset)
+}
+
 fn map_temporary_file(directory: &Path, size: usize) -> io::Result<Mapping> {
     let file = fs::open(
         directory,
@@ -61,7 +67,7 @@ fn map_temporary_file(directory: &Path, size: usize) -> io::Result<Mapping> {
     }
     // A full disk must show now, and not as SIGBUS in a later store.
     nix::fcntl::posix_fallocate(&file, 0, size as i64)?;
-    Mapping::of_file(&file, size, ProtFlags::READ | ProtFlags::WRITE)
+    Mapping::of_file(&file, 0, size, ProtFlags::READ | ProtFlags::WRITE)
 }
 
 /// Maps zeroed pages of a nameless file. Where no disk has room it maps memory, which still gives the right result.
@@ -78,7 +84,7 @@ Mapping::of_memory(size)})
 fn probe(index: &Mapping, hash: u64, fits: impl Fn(At) -> bool) -> At {
     let mut offset = (hash as usize).wrapping_mul(ENTRY);
     loop {
-        let entry = index.start.plus(offset % index.size);
+        let entry = at(index, offset % index.size());
         let copy = entry.plus(WORD).follow();
         if copy.is_null() || (entry.word() == hash && fits(copy)) {
             return entry;
@@ -90,13 +96,13 @@ fn probe(index: &Mapping, hash: u64, fits: impl Fn(At) -> bool) -> At {
 impl Spill {
     /// The index, grown if need be so that it is at most half full with one more entry. So a probe always ends.
     fn index_with_room(&mut self) -> io::Result<&Mapping> {
-        let size = self.index.as_ref().map_or(0, |it| it.size);
+        let size = self.index.as_ref().map_or(0, Mapping::size);
         if 2 * (self.count + 1) * ENTRY > size {
             let larger = reclaimable(FIRST_INDEX.max(2 * size))?;
             let entries = self
                 .index
                 .iter()
-                .flat_map(|old| (0..size).step_by(ENTRY).map(|at| old.start.plus(at)));
+                .flat_map(|old| (0..size).step_by(ENTRY).map(|offset| at(old, offset)));
             for entry in entries.filter(|it| it.plus(WORD).word() != 0) {
                 probe(&larger, entry.word(), |_| false).write(entry.bytes(ENTRY));
             }
@@ -114,7 +120,7 @@ impl Spill {
             self.room = size.max(CHUNK);
         }
         let chunk = &self.chunks[self.chunks.len() - 1];
-        let record = chunk.start.plus(chunk.size - self.room);
+        let record = at(chunk, chunk.size() - self.room);
         self.room -= size;
         record.set_word(bytes.len() as u64);
         record.plus(WORD).write(bytes);

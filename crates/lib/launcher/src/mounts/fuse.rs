@@ -11,7 +11,7 @@ use std::io::Result;
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, SystemTime};
 
 use fuser::{
@@ -133,7 +133,7 @@ fn attributes(ino: INodeNo, real: &Metadata) -> FileAttr {
 
 impl Server {
     fn known(&self) -> MutexGuard<'_, Known> {
-        self.known.lock().unwrap_or_else(PoisonError::into_inner)
+        louver_sys::lock(&self.known)
     }
 
     fn path(&self, number: INodeNo) -> Result<PathBuf> {
@@ -143,6 +143,10 @@ impl Server {
             .get(&number.0)
             .map(|(path, _)| path.clone());
         path.ok_or_else(|| louver_sys::errno(libc::ESTALE))
+    }
+
+    fn real_attributes(&self, number: INodeNo) -> Result<Metadata> {
+        self.tree.attributes(&self.path(number)?)
     }
 
     fn look_up(&self, parent: INodeNo, name: &OsStr) -> Result<FileAttr> {
@@ -202,10 +206,7 @@ impl Filesystem for Server {
     }
 
     fn getattr(&self, _: &Request, number: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        match self
-            .path(number)
-            .and_then(|path| self.tree.attributes(&path))
-        {
+        match self.real_attributes(number) {
             Ok(real) => reply.attr(&Duration::ZERO, &attributes(number, &real)),
             Err(error) => reply.error(error.into()),
         }
@@ -222,10 +223,7 @@ impl Filesystem for Server {
     }
 
     fn access(&self, _: &Request, number: INodeNo, wanted: AccessFlags, reply: ReplyEmpty) {
-        match self
-            .path(number)
-            .and_then(|path| self.tree.attributes(&path))
-        {
+        match self.real_attributes(number) {
             Ok(real)
                 if wanted.is_empty() || (real.is_dir() && !wanted.contains(AccessFlags::W_OK)) =>
             {

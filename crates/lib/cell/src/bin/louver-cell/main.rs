@@ -38,11 +38,12 @@ mod vdso;
 
 use std::io::{self, Result};
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use louver_cell::handover::Handover;
 use louver_crossing::say;
 use louver_monitor::Briefing;
+use louver_sys::lock;
 
 use descriptors::Descriptors;
 use interrupts::Control;
@@ -59,10 +60,6 @@ pub struct Cell {
     domains: Vec<Life>,
     space: Mutex<Space>,
     threads: Mutex<Vec<Arc<Control>>>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// A failure comes with the launcher's exit status for it.
