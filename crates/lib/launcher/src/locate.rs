@@ -60,6 +60,13 @@ pub fn read(path: &Path) -> Result<Vec<u8>> {
     whole.doing(format_args!("read {path:?}"))
 }
 
+/// The first `limit` bytes of a file, or all of a shorter one.
+pub fn read_start(path: &Path, limit: u64) -> Result<Vec<u8>> {
+    let mut start = Vec::new();
+    let read = open(path).and_then(|file| file.take(limit).read_to_end(&mut start));
+    read.map(|_| start).doing(format_args!("read {path:?}"))
+}
+
 pub fn read_library(path: &Path) -> Result<Library> {
     (Elf::parse(&read(path)?).and_then(|elf| elf.library()))
         .map_err(|flaw| Error::Elf(path.into(), flaw))
@@ -83,10 +90,7 @@ pub fn manifest(source: &Path) -> Result<(Vec<u8>, bool)> {
         let names = SHIPPED.map(|(name, _)| name).join(", ");
         refuse!("{source:?} is neither a file nor a manifest of Louver's ({names})");
     }
-    let mut text = Vec::new();
-    let limit = louver_manifest::MAX_BYTES as u64 + 1;
-    (open(source).and_then(|file| file.take(limit).read_to_end(&mut text)))
-        .doing(format_args!("read {source:?}"))?;
+    let text = read_start(source, louver_manifest::MAX_BYTES as u64 + 1)?;
     if !text.starts_with(&object::elf::ELFMAG) {
         return Ok((text, false));
     }
@@ -111,16 +115,18 @@ fn in_loader_cache(soname: &str) -> Option<PathBuf> {
     })
 }
 
+/// Where the loader looks first.
+fn listed_directories() -> Vec<PathBuf> {
+    let list = std::env::var_os("LD_LIBRARY_PATH").filter(|list| !list.is_empty());
+    Vec::from_iter(list.iter().flat_map(std::env::split_paths))
+}
+
 /// The path at which the loader would find a soname. A relative path counts from `base`.
 pub fn path_of(name: &str, base: &Path) -> Result<PathBuf> {
     let path = if name.contains('/') {
         base.join(name)
     } else {
-        let list = std::env::var_os("LD_LIBRARY_PATH").filter(|list| !list.is_empty());
-        let mut listed = list
-            .iter()
-            .flat_map(std::env::split_paths)
-            .map(|each| each.join(name));
+        let mut listed = listed_directories().into_iter().map(|each| each.join(name));
         let defaults = LOADERS_DIRECTORIES.map(|each| Path::new(each).join(name));
         match listed
             .find(|path| path.is_file())
@@ -144,8 +150,7 @@ pub fn library(name: &str, base: &Path) -> Result<PathBuf> {
 /// What decides which libraries are loaded with this one, but for the system's own: their files, and the directories
 /// searched.
 pub fn needs(library: &Path) -> Result<Vec<PathBuf>> {
-    let list = std::env::var_os("LD_LIBRARY_PATH").filter(|list| !list.is_empty());
-    let mut searched = Vec::from_iter(list.iter().flat_map(std::env::split_paths));
+    let mut searched = listed_directories();
     let (mut files, mut next) = (vec![library.to_owned()], 0);
     while let Some(file) = files.get(next) {
         let Library {

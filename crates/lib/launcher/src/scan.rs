@@ -2,7 +2,6 @@
 //! library. Those are the bytes of WRPKRU, XRSTOR and VMFUNC in executable pages, whether they are meant as
 //! instructions or not. The search itself is `louver_monitor::sites`.
 
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use louver_elf::{Elf, Flaw};
@@ -53,13 +52,6 @@ pub fn sites(bytes: &[u8]) -> std::result::Result<Vec<Site>, Flaw> {
     Ok(all.take(MAX_SITES_IN_A_FILE + 1).collect())
 }
 
-fn is_elf(path: &Path) -> Result<bool> {
-    let mut start = Vec::new();
-    (locate::open(path).and_then(|file| file.take(4).read_to_end(&mut start)))
-        .doing(format_args!("read {path:?}"))?;
-    Ok(start == object::elf::ELFMAG)
-}
-
 impl Scan {
     fn add_file(&mut self, path: &Path) -> Result<()> {
         let mut sites =
@@ -81,13 +73,10 @@ impl Scan {
         {
             let added = match entry {
                 Ok(entry) if !entry.file_type().is_file() => continue,
-                Ok(entry) => is_elf(entry.path()).and_then(|is| {
-                    if is {
-                        self.add_file(entry.path())
-                    } else {
-                        Ok(())
-                    }
-                }),
+                Ok(entry) => match locate::read_start(entry.path(), 4) {
+                    Ok(start) if start == object::elf::ELFMAG => self.add_file(entry.path()),
+                    other => other.map(drop),
+                },
                 Err(error) => {
                     let what = format!("list {:?}", error.path().unwrap_or(root));
                     Err(error

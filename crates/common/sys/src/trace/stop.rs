@@ -90,16 +90,8 @@ impl<'a> Stop<'a> {
     }
 
     pub fn arguments(&self) -> [u64; 6] {
-        let Registers {
-            rdi,
-            rsi,
-            rdx,
-            r10,
-            r8,
-            r9,
-            ..
-        } = self.registers;
-        [rdi, rsi, rdx, r10, r8, r9]
+        let all = &self.registers;
+        [all.rdi, all.rsi, all.rdx, all.r10, all.r8, all.r9]
     }
 
     pub fn block_signals(&mut self) -> Result<()> {

@@ -81,9 +81,12 @@ impl Barrier {
     }
 }
 
-fn is_gone(error: &io::Error) -> bool {
-    matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory)
-        || error.raw_os_error() == Some(libc::ELOOP)
+/// None if the work has failed because its file is no longer there.
+fn unless_gone<T>(outcome: Result<T>) -> Result<Option<T>> {
+    match outcome.as_ref().map_err(io::Error::raw_os_error) {
+        Err(Some(libc::ENOENT | libc::ENOTDIR | libc::ELOOP)) => Ok(None),
+        _ => outcome.map(Some),
+    }
 }
 
 fn names(tree: &Tree, directory: &Path) -> Result<Vec<PathBuf>> {
@@ -131,13 +134,7 @@ impl Mirror {
 
     /// Makes one twin as its file is now. Returns whether that is a directory.
     fn copy(&self, path: &Path) -> Result<bool> {
-        let real = self.real.attributes(path).map(Some).or_else(|error| {
-            if is_gone(&error) {
-                Ok(None)
-            } else {
-                Err(error)
-            }
-        })?;
+        let real = unless_gone(self.real.attributes(path))?;
         let mut twin = self.twins.attributes(path).ok();
         if let Some(stale) = twin.take_if(|twin| {
             real.as_ref()
@@ -277,8 +274,7 @@ impl Mirrors {
         for inner in
             BTreeSet::from_iter(names(&self.all[index].twins, path)?.into_iter().chain(real))
         {
-            self.copy_tree(index, &inner)
-                .or_else(|error| if is_gone(&error) { Ok(()) } else { Err(error) })?;
+            unless_gone(self.copy_tree(index, &inner))?;
         }
         // Those twins have changed its times.
         self.all[index].copy(path)?;
@@ -324,9 +320,7 @@ impl Mirrors {
             let copied = (self.copy_tree(index, &path))
                 .and_then(|()| self.all[index].copy(path.parent().unwrap_or(&path)));
             // If it has gone meanwhile, an event follows.
-            copied
-                .map(drop)
-                .or_else(|error| if is_gone(&error) { Ok(()) } else { Err(error) })
+            unless_gone(copied).map(drop)
         })
     }
 

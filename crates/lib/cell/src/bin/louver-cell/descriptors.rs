@@ -5,7 +5,7 @@
 //! file only while it holds a `SoleUse`, when no thread is in a call that takes a descriptor or a path.
 
 use std::io::Result;
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Mutex, MutexGuard};
@@ -15,7 +15,7 @@ use louver_sys::errno;
 use rustix::fs::{Mode, OFlags, open};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::interrupts::{Control, KICK, host_call};
+use crate::interrupts::{Control, KICK};
 use crate::{Cell, ends, lock};
 
 /// Out of the way of select's, if the limit allows.
@@ -85,34 +85,24 @@ impl Descriptors {
             },
         )?;
         let start = USUAL_START.min(limit.maximum.unwrap_or(u64::MAX) / 2);
-        let arguments = [
-            file.as_raw_fd() as u64,
-            libc::F_DUPFD_CLOEXEC as u64,
-            start,
-            0,
-            0,
-            0,
-        ];
-        // SAFETY: `host_call` must leave the monitor's memory and descriptors intact. F_DUPFD_CLOEXEC takes no pointer,
-        // and only fills a number that was free.
-        let copy = unsafe { host_call(libc::SYS_fcntl, arguments) };
+        // SAFETY: the descriptor must stay open while it is borrowed. `file` owns it, and outlives this call.
+        let file = unsafe { BorrowedFd::borrow_raw(file.as_raw_fd()) };
+        let copy = rustix::io::fcntl_dupfd_cloexec(file, start as RawFd);
         // Only the program itself can make this fail, by lowering the limit meanwhile.
         let _ = setrlimit(Resource::Nofile, limit);
         let copy = copy?;
-        let Some(word) = self.marked.get(copy as usize / 64) else {
-            self.close(copy as RawFd);
-            return Err(errno(libc::EMFILE));
-        };
-        word.fetch_or(1 << (copy % 64), SeqCst);
-        Ok(copy as RawFd)
+        let number = copy.as_raw_fd() as usize;
+        let word = self.marked.get(number / 64).ok_or(errno(libc::EMFILE))?;
+        word.fetch_or(1 << (number % 64), SeqCst);
+        Ok(copy.into_raw_fd())
     }
 
-    /// Closes a descriptor from `keep`. Once it is marked, do so only in the new child of a fork: a child of a vfork
-    /// would still have it, and shares the marks.
+    /// Closes a descriptor from `keep`. Do so only in the new child of a fork: a child of a vfork would still have it,
+    /// and shares the marks.
     #[allow(unsafe_code)]
     pub fn close(&self, number: RawFd) {
-        // SAFETY: nothing may use or close the number afterwards. Each caller passes one from `keep` that has no owner
-        // yet, or whose owner it forgets without dropping.
+        // SAFETY: nothing may use or close the number afterwards. Each caller passes one from `keep` that has no owner,
+        // or whose owner it forgets without dropping.
         unsafe { libc::close(number) };
         if let Some(word) = self.marked.get(number as usize / 64) {
             word.fetch_and(!(1 << (number % 64)), SeqCst);

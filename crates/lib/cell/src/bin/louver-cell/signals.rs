@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 use libc::*;
 use louver_sys::errno;
 use louver_sys::trace::stop::{bit, is_fatal_by_default};
+use zerocopy::{FromBytes, IntoBytes, transmute};
 
 use crate::interrupts::{Control, Info, KICK, catcher, set_host_action, set_host_mask};
 use crate::lock;
@@ -20,7 +21,8 @@ pub const UNBLOCKABLE: u64 = 1 << (SIGKILL - 1) | 1 << (SIGSTOP - 1);
 const LEAST_STACK: u64 = 2048;
 
 /// The kernel's struct.
-#[derive(Clone, Copy, Default)]
+#[repr(C)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes)]
 pub struct Action {
     pub handler: u64,
     pub flags: u64,
@@ -110,23 +112,11 @@ impl Thread {
             return Err(errno(EINVAL));
         }
         let mut actions = lock(&self.task.actions);
-        let before = actions.of(signal);
+        let before: [u64; 4] = transmute!(actions.of(signal));
         if new != 0 {
-            let [handler, flags, restorer, mask] = self.task.words(new)?;
-            actions.set(
-                signal,
-                Action {
-                    handler,
-                    flags,
-                    restorer,
-                    mask,
-                },
-            );
+            actions.set(signal, transmute!(self.task.words::<4>(new)?));
         }
-        self.task.give(
-            old,
-            &[before.handler, before.flags, before.restorer, before.mask],
-        )
+        self.task.give(old, &before)
     }
 
     pub fn replace_mask(&mut self, mask: u64) -> Result<()> {

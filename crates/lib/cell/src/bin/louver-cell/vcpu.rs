@@ -115,6 +115,16 @@ pub fn use_hosts_tsc(file: &VcpuFd) -> Result<()> {
     ioctl(file, KVM_SET_DEVICE_ATTR, &offset)
 }
 
+/// Returns how many of them KVM has set.
+fn set_msrs<const N: usize>(file: &VcpuFd, registers: [(u32, u64); N]) -> Result<usize> {
+    let entries = registers.map(|(index, data)| kvm_msr_entry {
+        index,
+        data,
+        reserved: 0,
+    });
+    Ok(file.set_msrs(&Msrs::from_entries(&entries).map_err(io::Error::other)?)?)
+}
+
 fn segment(selector: u16, kind: u8) -> kvm_segment {
     let is_code = selector == stub::KERNEL_CODE;
     kvm_segment {
@@ -141,13 +151,7 @@ impl Vcpu {
             (MSR_SYSCALL_MASK, 0x25_7fd5),
             (MSR_KERNEL_GS_BASE, KERNEL + area),
         ];
-        let entries = registers.map(|(index, data)| kvm_msr_entry {
-            index,
-            data,
-            reserved: 0,
-        });
-        if file.set_msrs(&Msrs::from_entries(&entries).map_err(io::Error::other)?)? != entries.len()
-        {
+        if set_msrs(&file, registers)? != registers.len() {
             return Err(io::Error::other("it has no SYSCALL"));
         }
         let mut sets = kvm_xcrs {
@@ -222,13 +226,7 @@ impl Vcpu {
             ..Default::default()
         })?;
         // It may have been stopped between the two SWAPGS.
-        let base = kvm_msr_entry {
-            index: MSR_KERNEL_GS_BASE,
-            data: KERNEL + self.area,
-            reserved: 0,
-        };
-        self.file
-            .set_msrs(&Msrs::from_entries(&[base]).map_err(io::Error::other)?)?;
+        set_msrs(&self.file, [(MSR_KERNEL_GS_BASE, KERNEL + self.area)])?;
         self.view = None;
         Ok(self.file.set_vcpu_events(&kvm_vcpu_events::default())?)
     }
