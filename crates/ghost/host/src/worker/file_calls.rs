@@ -251,16 +251,12 @@ impl Call<'_, '_> {
     ) -> Result<Verdict> {
         match self.guests_file(descriptor)?.filter(|it| it.is_written()) {
             Some(file) if file.is_blind => Err(errno(EOPNOTSUPP)),
-            Some(&mut GuestFile { handle, .. }) => self
-                .launch
-                .guest
-                .ask(Request::Allocate {
-                    handle,
-                    mode,
-                    offset,
-                    length,
-                })
-                .map(|_| DONE),
+            Some(&mut GuestFile { handle, .. }) => self.forward(Request::Allocate {
+                handle,
+                mode,
+                offset,
+                length,
+            }),
             None => Ok(Verdict::Run),
         }
     }

@@ -152,7 +152,7 @@ impl<'b> Call<'_, 'b> {
             .then_some((vault, resolved))
     }
 
-    fn forward(&mut self, request: Request) -> Result<Verdict> {
+    pub fn forward(&mut self, request: Request) -> Result<Verdict> {
         self.launch.guest.ask(request).map(|_| DONE)
     }
 
