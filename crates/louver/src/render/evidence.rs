@@ -82,7 +82,7 @@ fn render_regions(out: &mut impl Write, regions: &[Region]) -> Result<()> {
 fn render_guest(out: &mut impl Write, evidence: &Evidence) -> Result<()> {
     let mode = evidence
         .mode
-        .map_or(String::new(), |mode| format!(", {}", mode.name()));
+        .map_or(String::new(), |mode| format!(", {}", mode.into_str()));
     let since = evidence.since.as_deref().unwrap_or("an unknown time");
     let kernel = evidence
         .guest_kernel
@@ -94,7 +94,7 @@ fn render_guest(out: &mut impl Write, evidence: &Evidence) -> Result<()> {
     writeln!(
         out,
         "  state     {}{mode}, since {since}",
-        evidence.state.name()
+        evidence.state.into_str()
     )?;
     writeln!(
         out,
@@ -127,7 +127,7 @@ fn render_for_auditor(out: &mut impl Write, evidence: &Evidence) -> Result<()> {
             "  {:15} {:16} {:13} {}",
             cve.id,
             cve.flaw,
-            cve.verdict.name(),
+            cve.verdict.into_str(),
             cve.note.unwrap_or_default()
         );
         writeln!(out, "{}", line.trim_end())

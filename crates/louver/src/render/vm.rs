@@ -6,7 +6,7 @@ use std::io::{Result, Write};
 use louver_discover::VmProcess;
 use louver_vm::forecast::{Forecast, Uncovered};
 use louver_vm::mitigate::{Cover, Report};
-use louver_vm::status::{Mode, State, Status, Tracking};
+use louver_vm::status::{Mode, State, Status};
 use louver_vm::summary::Summary;
 
 use super::{Render, printable};
@@ -22,7 +22,7 @@ fn state_word(state: State) -> &'static str {
     match state {
         State::GuestKpti => "left to its own KPTI",
         State::NotAffected => "not affected by Meltdown",
-        _ => state.name(),
+        _ => state.into_str(),
     }
 }
 
@@ -37,7 +37,7 @@ fn render_notes(out: &mut impl Write, reason: Option<&str>, warnings: &[&str]) -
 
 impl Render for Report {
     fn render(&self, out: &mut impl Write) -> Result<()> {
-        let name = self.name.name();
+        let name = self.name.into_str();
         write!(
             out,
             "  {name:9} {}",
@@ -63,7 +63,7 @@ fn render_mitigations(out: &mut impl Write, reports: &[Report]) -> Result<()> {
 }
 
 fn mode_word(mode: Option<Mode>) -> &'static str {
-    mode.map_or("-", Mode::name)
+    mode.map_or("-", |it| it.into_str())
 }
 
 impl Render for Vec<Summary> {
@@ -85,7 +85,7 @@ impl Render for Vec<Summary> {
                 "{:<7}  {:<5}  {:12}  {:7}  {:36}  {}",
                 process.pid,
                 process.vcpus,
-                state.map_or("unknown", State::name),
+                state.map_or("unknown", |it| it.into_str()),
                 if *standby {
                     "standby"
                 } else {
@@ -107,7 +107,7 @@ impl Render for Status {
         let Some(tracking) = self
             .tracking
             .filter(|_| self.mode.is_some())
-            .map(Tracking::name)
+            .map(|it| it.into_str())
         else {
             return render_mitigations(out, &self.mitigations);
         };
@@ -183,7 +183,7 @@ impl Render for Forecast {
             writeln!(out, "  mode      {}", mode_word(self.mode))?;
         }
         if let Some(tracking) = self.tracking {
-            writeln!(out, "  tracking  {}", Tracking::name(tracking))?;
+            writeln!(out, "  tracking  {}", tracking.into_str())?;
         }
         render_mitigations(out, &self.mitigations)?;
         self.uncovered

@@ -94,7 +94,7 @@ fn plots(reckoning: &Reckoning) -> Result<String> {
         .map(|(title, names, groups)| {
             let series = Vec::from_iter(names.iter().copied().zip(colours));
             bars(
-                &format!("{title} ({})", reckoning.label.word()),
+                &format!("{title} ({})", reckoning.label.into_str()),
                 &series,
                 groups,
             )

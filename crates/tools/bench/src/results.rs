@@ -3,6 +3,7 @@
 
 use anyhow::Result;
 use serde::Serialize;
+use strum::IntoStaticStr;
 
 use crate::calibrate::{error, fit, with_measured_kpti};
 use crate::compare::{Comparison, ServerMean, compare, server_mean};
@@ -13,22 +14,13 @@ use crate::targets::{Target, targets};
 
 const FORMAT: u32 = 1;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case", const_into_str)]
 pub enum Label {
     Counted,
     Modelled,
     Timed,
-}
-
-impl Label {
-    pub fn word(self) -> &'static str {
-        match self {
-            Self::Counted => "counted",
-            Self::Modelled => "modelled",
-            Self::Timed => "timed",
-        }
-    }
 }
 
 /// The comparisons under one table of costs, or by the clock.

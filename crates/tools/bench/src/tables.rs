@@ -94,7 +94,7 @@ fn target_row(target: &Target) -> Vec<String> {
     row(
         &target.what,
         [
-            target.label.word().to_owned(),
+            target.label.into_str().to_owned(),
             bound,
             number(target.value, decimals),
             verdict.to_owned(),
@@ -120,7 +120,7 @@ fn means(results: &Results) -> Table {
             ]);
         }
         row(
-            format!("{} ({})", reckoning.name, reckoning.label.word()),
+            format!("{} ({})", reckoning.name, reckoning.label.into_str()),
             cells,
         )
     };
@@ -238,7 +238,11 @@ fn exit_paths(records: &Records) -> Table {
 }
 
 fn titled(reckoning: &Reckoning, what: &str) -> String {
-    format!("{what} ({}: {})", reckoning.label.word(), reckoning.name)
+    format!(
+        "{what} ({}: {})",
+        reckoning.label.into_str(),
+        reckoning.name
+    )
 }
 
 fn pcid_title(comparison: &Comparison) -> String {

@@ -46,7 +46,7 @@ pub fn check_policy(file: Option<&Path>) -> Result<PolicyCheck> {
             intent::rule_for(&policy, &process).level,
         );
         Assignment {
-            protection: level.name(),
+            protection: level.into_str(),
             rule: entry.map_or("default".into(), |entry| entry.selector.to_string()),
             line: entry.map(|entry| entry.line),
             by_metadata: level != policy.rule_for(name, uuid, None).level,

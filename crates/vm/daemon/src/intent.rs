@@ -37,7 +37,7 @@ pub struct Intent {
 pub fn intent(process: &VmProcess) -> Option<Intent> {
     let rule = rule_for(&store::in_force()?, process);
     Some(Intent {
-        policy: rule.level.name(),
+        policy: rule.level.into_str(),
         protects: exemption(&rule).is_none(),
     })
 }

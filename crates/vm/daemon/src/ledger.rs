@@ -48,11 +48,13 @@ pub struct Ledger {
 }
 
 pub fn state_name(standing: Standing) -> &'static str {
-    standing.map_or("unknown", |(state, _)| state.name())
+    standing.map_or("unknown", |(state, _)| state.into_str())
 }
 
 pub fn mode_name(standing: Standing) -> &'static str {
-    standing.and_then(|(_, mode)| mode).map_or("", Mode::name)
+    standing
+        .and_then(|(_, mode)| mode)
+        .map_or("", |it| it.into_str())
 }
 
 fn label(text: Option<&str>) -> String {
@@ -114,7 +116,7 @@ impl Ledger {
             ("vm", &self.name),
             ("uuid", &self.uuid),
             ("pid", &self.pid),
-            ("policy", &self.level.name()),
+            ("policy", &self.level.into_str()),
         ];
         log(priority, event, &[&who, more].concat());
     }

@@ -49,7 +49,7 @@ pub fn unmatched(policy: &Policy, vms: &[VmProcess]) -> Vec<Unmatched> {
         .map(|entry| Unmatched {
             line: entry.line,
             rule: entry.selector.to_string(),
-            protection: entry.rule.level.name(),
+            protection: entry.rule.level.into_str(),
             reason: why_unmatched(entry, vms),
         })
         .collect()

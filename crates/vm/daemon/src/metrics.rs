@@ -66,7 +66,9 @@ impl Page {
         for level in Level::ALL {
             let those = (vms.iter()).filter(|vm| vm.level == level && !vm.is_isolated());
             let count = those.count() as f64;
-            unprotected.with_label_values(&[level.name()]).set(count);
+            unprotected
+                .with_label_values(&[level.into_str()])
+                .set(count);
         }
         Ok(())
     }
@@ -98,7 +100,7 @@ impl Page {
 
         for vm in vms {
             let pid = vm.pid.to_string();
-            let who = [&vm.name, &vm.uuid, &pid, vm.level.name()];
+            let who = [&vm.name, &vm.uuid, &pid, vm.level.into_str()];
             let standing = [state_name(vm.standing), mode_name(vm.standing)];
             info.with_label_values(&[&who[..], &standing].concat())
                 .set(1.0);

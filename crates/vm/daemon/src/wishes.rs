@@ -41,7 +41,7 @@ pub fn set_wish(uuid: &str, wish: Option<Level>) -> Result<()> {
         return Ok(());
     };
     match wish {
-        Some(level) => replace(&file, level.name().as_bytes()),
+        Some(level) => replace(&file, level.into_str().as_bytes()),
         None => remove(&file),
     }
 }

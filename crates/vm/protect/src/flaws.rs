@@ -9,6 +9,7 @@ use std::fs;
 use std::path::Path;
 
 use serde::Serialize;
+use strum::IntoStaticStr;
 
 use crate::mitigate::{Cover, Report};
 
@@ -67,8 +68,9 @@ const FLAWS: [Flaw; 19] = [
     flaw("VMScape", "vmscape", &["CVE-2025-40300"], &["Mitigation: IBPB"]),
 ];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case", const_into_str)]
 pub enum Verdict {
     NotAffected,
     Mitigated,
@@ -76,18 +78,6 @@ pub enum Verdict {
     Exposed,
     /// Louver does nothing about it, and cannot tell whether the guest does.
     NotCovered,
-}
-
-impl Verdict {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::NotAffected => "not_affected",
-            Self::Mitigated => "mitigated",
-            Self::Partial => "partial",
-            Self::Exposed => "exposed",
-            Self::NotCovered => "not_covered",
-        }
-    }
 }
 
 #[derive(Debug, Serialize)]

@@ -31,7 +31,7 @@ pub struct Uncovered {
     pub returns: Vec<Return>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, Serialize)]
 pub struct Forecast {
     #[serde(flatten)]
     pub process: VmProcess,
@@ -113,14 +113,7 @@ fn fill(vm: &Vm, options: &Options, forecast: &mut Forecast) -> Result<()> {
 pub fn forecast(vm: &Vm, options: &Options) -> Result<Forecast> {
     let mut forecast = Forecast {
         process: vm.process.clone(),
-        refusal: None,
-        would_be: None,
-        mode: None,
-        reason: None,
-        warnings: Vec::new(),
-        tracking: None,
-        mitigations: Vec::new(),
-        uncovered: None,
+        ..Forecast::default()
     };
     match fill(vm, options, &mut forecast) {
         Err(error) if error.is_unsupported() => forecast.refusal = Some(error.to_string()),

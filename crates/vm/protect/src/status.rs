@@ -9,6 +9,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use louver_discover::VmProcess;
 use louver_ioctl::abi;
 use serde::{Deserialize, Serialize};
+use strum::IntoStaticStr;
 
 use crate::mitigate::{Guest, Report, Selection, lacks_ibrs};
 use crate::survey::{HOLD_MS, Survey, glance, survey};
@@ -17,8 +18,9 @@ use crate::{Obstacle, Result, Vm};
 const STANDING_BY: &str = "it is on standby: protection comes on at any sign of another kernel";
 const NO_VIEWS: &str = "one of its processes would have run without isolation";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case", const_into_str)]
 pub enum State {
     Protected,
     Unprotected,
@@ -34,15 +36,17 @@ pub enum State {
     Exposed,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case", const_into_str)]
 pub enum Mode {
     Gates,
     Trap,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, IntoStaticStr)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case", const_into_str)]
 pub enum Tracking {
     #[default]
     Reference,
@@ -52,18 +56,6 @@ pub enum Tracking {
 }
 
 impl State {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Protected => "protected",
-            Self::Unprotected => "unprotected",
-            Self::Armed => "armed",
-            Self::GuestKpti => "guest_kpti",
-            Self::NotAffected => "not_affected",
-            Self::Held => "held",
-            Self::Exposed => "exposed",
-        }
-    }
-
     /// Whether the guest can run, and Meltdown gets none of its processes anything.
     pub fn is_safe(self) -> bool {
         !matches!(self, Self::Unprotected | Self::Exposed | Self::Held)
@@ -79,25 +71,7 @@ impl State {
     }
 }
 
-impl Mode {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Gates => "gates",
-            Self::Trap => "trap",
-        }
-    }
-}
-
 impl Tracking {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Reference => "reference",
-            Self::Cr3 => "cr3",
-            Self::Cr3Targets => "cr3-targets",
-            Self::L3 => "l3",
-        }
-    }
-
     pub(crate) fn number(self) -> u32 {
         match self {
             Self::Reference => abi::TRACK_REFERENCE,

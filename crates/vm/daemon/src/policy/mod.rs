@@ -17,6 +17,7 @@ pub use louver_config::Mistake;
 use louver_config::{Fault, Format};
 use louver_vm::mitigate::Choice;
 use serde::Deserialize;
+use strum::IntoStaticStr;
 use toml::Spanned;
 
 pub use selector::{Selector, uuid};
@@ -31,8 +32,9 @@ const MAX_BUDGET_SECONDS: u32 = 3600;
 const METRICS: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 9775));
 
 /// From the weakest up.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, IntoStaticStr)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase", const_into_str)]
 pub enum Level {
     Off,
     Preferred,
@@ -42,16 +44,8 @@ pub enum Level {
 impl Level {
     pub const ALL: [Self; 3] = [Self::Off, Self::Preferred, Self::Required];
 
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Off => "off",
-            Self::Preferred => "preferred",
-            Self::Required => "required",
-        }
-    }
-
     pub fn named(name: &str) -> Option<Self> {
-        Self::ALL.into_iter().find(|level| level.name() == name)
+        Self::ALL.into_iter().find(|level| level.into_str() == name)
     }
 }
 

@@ -13,11 +13,13 @@ use std::str::FromStr;
 
 use louver_ioctl::abi;
 use serde::{Deserialize, Serialize};
+use strum::IntoStaticStr;
 
 pub(crate) use own::guests_own;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case", const_into_str)]
 pub enum Mitigation {
     /// Clears the processor's buffers on the way to user mode.
     Verw,
@@ -25,16 +27,6 @@ pub enum Mitigation {
     Bhb,
     /// Ends speculation on the way to the kernel.
     Fence,
-}
-
-impl Mitigation {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Verw => "verw",
-            Self::Bhb => "bhb",
-            Self::Fence => "fence",
-        }
-    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,9 +43,9 @@ impl FromStr for Choice {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let all = [Mitigation::Verw, Mitigation::Bhb, Mitigation::Fence];
+        let all = Mitigation::ALL;
         let one = |name: &str| {
-            (all.into_iter().find(|it| it.name() == name.trim()))
+            (all.into_iter().find(|it| it.into_str() == name.trim()))
                 .ok_or("give any of verw, bhb and fence, with commas between, or else none or auto")
         };
         match text.to_ascii_lowercase().trim() {
