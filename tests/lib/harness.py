@@ -8,6 +8,7 @@ import re
 import shutil
 import subprocess
 import tempfile
+import time
 import unittest
 
 HERE = pathlib.Path(__file__).resolve().parent
@@ -27,6 +28,14 @@ VAULT, DIRECT, NEIGHBOUR = WORK / "vault.toml", WORK / "direct.toml", WORK / "li
 CALLS, REACH = WORK / "calls", WORK / "reach"
 KVM_GROUPS = {os.stat("/dev/kvm").st_gid} - {0} if BACKEND in ("vmfunc", "pagetable") else ()
 AS_USER = {"user": PROGRAM_USER.pw_uid, "group": PROGRAM_USER.pw_gid, "extra_groups": list(KVM_GROUPS)}
+
+
+def eventually(condition):
+    end = time.monotonic() + DEADLINE
+    while not (result := condition()):
+        assert time.monotonic() < end, "it has not come about"
+        time.sleep(0.02)
+    return result
 
 
 def directory(owner=PROGRAM_USER, mode=0o700, parent=WORK):

@@ -3,8 +3,11 @@
 import signal
 import subprocess
 
-from harness import (AS_USER, BACKEND, CALLS, DEADLINE, DIRECT, NEIGHBOUR, VAULT, WORK, Case, directory, launcher,
-                     plain, protected, settings)
+from harness import (AS_USER, BACKEND, CALLS, DEADLINE, DIRECT, NEIGHBOUR, VAULT, WORK, Case, directory, eventually,
+                     launcher, plain, protected, settings)
+
+# In milliseconds.
+ENDLESS = 1 << 30
 
 
 class Calls(Case):
@@ -27,7 +30,7 @@ class Calls(Case):
     def test_fork_while_other_threads_start_and_end(self):
         # Only an instance in a process of its own forks itself, and a lock's window is one fork in thousands.
         forks = 10000 if BACKEND == "process" else 20
-        self.assert_prints(protected(CALLS, "fork_among_threads", forks), forks)
+        self.assert_prints(protected(CALLS, "fork_among_threads", forks, DEADLINE), forks)
 
     def test_fork_with_another_allocator(self):
         jemalloc = ["env", "LD_PRELOAD=libjemalloc.so.2", "MALLOC_CONF=tcache:false"]
@@ -62,15 +65,17 @@ class Calls(Case):
 
     def test_handler_waits_for_a_call_but_not_for_long(self):
         during, after = 1, 2
-        self.assert_prints(plain(CALLS, "deferral", 700), during)
-        self.assert_prints(protected(CALLS, "deferral", 700), during if BACKEND == "process" else after)
+        self.assert_prints(plain(CALLS, "deferral", "long"), during)
+        # With the library in a process of its own the handler runs at once, and so races a short call's end.
+        if BACKEND != "process":
+            self.assert_prints(protected(CALLS, "deferral", "short"), after)
         for manifest in [VAULT, DIRECT]:
-            self.assert_prints(protected(CALLS, "deferral", 2500, protect=[manifest]), during)
+            self.assert_prints(protected(CALLS, "deferral", "long", protect=[manifest]), during)
 
     def test_exit_waits_for_another_threads_call(self):
-        for how, left in [(plain, ""), (protected, "whole")]:
+        for how, delay, left in [(plain, ENDLESS, ""), (protected, 500, "whole")]:
             path = directory() / "file"
-            self.assert_prints(how(CALLS, "exit_in_call", path), 0)
+            self.assert_prints(how(CALLS, "exit_in_call", path, delay), 0)
             self.assertEqual(path.read_text(), left)
 
     def test_endless_call_does_not_keep_the_program_alive(self):
@@ -88,11 +93,11 @@ class Calls(Case):
         self.assertEqual(lines, ["42"] * 3 + ["0"])
 
     def test_call_outlasts_its_callers_end(self):
-        for words, left in [([], ""), (launcher(), "whole")]:
+        for words, delay, left in [([], ENDLESS, ""), (launcher(), 1000, "whole")]:
             path = directory() / "file"
-            with subprocess.Popen([*words, CALLS, "ended_in_call", path], **settings(), **AS_USER) as caller:
-                while not path.exists() and caller.poll() is None:
-                    pass
+            command = [*words, CALLS, "ended_in_call", path, str(delay)]
+            with subprocess.Popen(command, **settings(), **AS_USER) as caller:
+                eventually(lambda: path.exists() or caller.poll() is not None)
                 caller.terminate()
                 caller.communicate(timeout=DEADLINE)
             self.assertEqual((caller.returncode, path.read_text()), (-signal.SIGTERM, left))

@@ -1,5 +1,6 @@
 """Debian's own programs, with the shipped manifests."""
 
+import contextlib
 import http.client
 import os
 import pathlib
@@ -9,8 +10,8 @@ import ssl
 import subprocess
 import time
 
-from harness import (AS_USER, DEADLINE, LIBRARY_USER, PYTHON, WORK, Case, crossings, directory, launcher, plain,
-                     protected, run, settings)
+from harness import (AS_USER, BACKEND, DEADLINE, LIBRARY_USER, PYTHON, WORK, Case, crossings, directory, eventually,
+                     launcher, plain, protected, run, settings)
 
 SOFTHSM = "/usr/lib/softhsm/libsofthsm2.so"
 SQLITE = """
@@ -27,13 +28,16 @@ print(os.path.exists(sys.argv[1] + "/a.db"), flush=True)
 os.kill(os.getpid(), 9)
 """
 FORK = """
-import os, sqlite3, time
+import os, sqlite3
 db = sqlite3.connect("a.db")
 db.execute("create table t(a)")
 db.execute("insert into t values(1)")
-os.fork() or os._exit(0)
+if not os.fork():
+    print("forked", flush=True)
+    os.read(0, 1)
+    os._exit(0)
 os.wait()
-time.sleep(0.5)
+os.read(0, 1)
 print(os.path.exists("a.db-journal"))
 db.commit()
 print(db.execute("select count(*) from t").fetchone())
@@ -111,6 +115,18 @@ MODULE_PATH = {SOFTHSM}
 """
 
 
+def holders(path):
+    """The processes that have this file open."""
+    found = set()
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            for number in os.listdir(f"/proc/{pid}/fd"):
+                with contextlib.suppress(FileNotFoundError):
+                    if os.readlink(f"/proc/{pid}/fd/{number}") == str(path):
+                        found.add(pid)
+    return found
+
+
 class Python(Case):
     def assert_same_twice(self, name, script):
         """The first run is killed in a transaction, and the second finds what it had committed."""
@@ -129,7 +145,19 @@ class Python(Case):
         self.assert_same_twice("lmdb", LMDB)
 
     def test_child_leaves_its_parents_transaction_alone(self):
-        self.assert_prints(protected(PYTHON, "-c", FORK, protect=["sqlite"], cwd=directory()), True, (1,))
+        place, command = directory(), [*launcher(["sqlite"]), PYTHON, "-c", FORK]
+
+        def await_instances(count):
+            """Only an instance in a process of its own outlasts its caller, and closes what that has left open."""
+            eventually(lambda: BACKEND != "process" or len(holders(place / "a.db")) == count)
+
+        with subprocess.Popen(command, **settings(cwd=place, stdin=subprocess.PIPE), **AS_USER) as parent:
+            self.assertEqual(parent.stdout.readline(), "forked\n")
+            await_instances(2)
+            os.write(parent.stdin.fileno(), b"x")
+            await_instances(1)
+            output, said = parent.communicate("x", timeout=DEADLINE)
+        self.assertEqual((parent.returncode, output.splitlines()), (0, ["True", "(1,)"]), said)
 
     def test_text_in_utf16_is_copied_whole(self):
         self.assertEqual(self.assert_same(PYTHON, "-c", UTF16, protect=["sqlite"]), ["True"])
