@@ -1,7 +1,6 @@
 """A host with a daemon of its own, and a "guest": a home directory and an unprivileged proxy."""
 
 import atexit
-import contextlib
 import json
 import os
 import pathlib
@@ -34,20 +33,27 @@ def eventually(condition, seconds=DEADLINE):
     return result
 
 
-def descendants(pid):
-    found = []
-    with contextlib.suppress(OSError):
-        for task in pathlib.Path(f"/proc/{pid}/task").iterdir():
-            for child in map(int, proc(pid, f"task/{task.name}/children").split()):
-                found += [child, *descendants(child)]
-    return found
-
-
 def proc(pid, name):
+    return pathlib.Path(f"/proc/{pid}/{name}").read_text()
+
+
+def proc_unless_gone(pid, name):
     try:
-        return pathlib.Path(f"/proc/{pid}/{name}").read_text()
-    except OSError:
+        return proc(pid, name)
+    except (FileNotFoundError, ProcessLookupError):
         return ""
+
+
+def threads(pid):
+    try:
+        return os.listdir(f"/proc/{pid}/task")
+    except (FileNotFoundError, ProcessLookupError):
+        return []
+
+
+def descendants(pid):
+    children = [int(it) for task in threads(pid) for it in proc_unless_gone(pid, f"task/{task}/children").split()]
+    return [it for child in children for it in (child, *descendants(child))]
 
 
 def listener():
@@ -94,14 +100,16 @@ class Host:
 
     def stop(self):
         if self.daemon:
-            left = self.processes()
+            left = descendants(self.daemon.pid)
             self.daemon.kill()
             self.daemon.wait()
-            eventually(lambda: all(not proc(pid, "cmdline") for pid in left))
+            eventually(lambda: all(not proc_unless_gone(pid, "cmdline") for pid in left))
         self.daemon = None
 
     def processes(self, name=None):
-        return [pid for pid in descendants(self.daemon.pid) if not name or proc(pid, "comm") == f"{name}\n"]
+        found = descendants(self.daemon.pid)
+        assert self.daemon.poll() is None, f"the daemon has ended: {self.journal()}"
+        return [pid for pid in found if not name or proc_unless_gone(pid, "comm") == f"{name}\n"]
 
     def journal(self):
         return (self.top / "journal").read_text()

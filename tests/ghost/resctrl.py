@@ -1,8 +1,11 @@
 """A stand-in for resctrl, by the rules of the kernel's documentation: two caches of twelve ways.
 
+It knows only the threads of the process that starts it, and of that one's descendants.
+
 usage: resctrl.py DIRECTORY CLASSES
 """
 
+import contextlib
 import errno
 import os
 import pathlib
@@ -13,6 +16,21 @@ from fusepy import FUSE, FuseOSError, Operations
 
 ALL, SHAREABLE, LEAST, CACHES = 0xfff, 0xc00, 2, (0, 1)
 FILES = ("schemata", "mode", "tasks", "cpus_list")
+TESTER, GONE = os.getppid(), (FileNotFoundError, ProcessLookupError)
+
+
+def birth(thread):
+    """It tells a thread from an earlier one with the same id."""
+    return pathlib.Path(f"/proc/{thread}/task/{thread}/stat").read_text().rpartition(")")[2].split()[19]
+
+
+def family(process):
+    with contextlib.suppress(*GONE):
+        for thread in os.listdir(f"/proc/{process}/task"):
+            yield int(thread)
+            with contextlib.suppress(*GONE):
+                for child in pathlib.Path(f"/proc/{process}/task/{thread}/children").read_text().split():
+                    yield from family(child)
 
 
 class Resctrl(Operations):
@@ -27,21 +45,21 @@ class Resctrl(Operations):
 
     def group_of(self, thread):
         """A new thread is in the group of the one that made it, which is taken to be its process or its parent."""
-        if thread not in self.members:
+        key = thread, birth(thread)
+        if key not in self.members:
             status = pathlib.Path(f"/proc/{thread}/status").read_text()
             fields = dict(line.split(":\t", 1) for line in status.splitlines())
             maker = int(fields["Tgid"] if int(fields["Tgid"]) != thread else fields["PPid"])
-            self.members[thread] = self.group_of(maker) if maker else ""
-        return self.members[thread]
+            self.members[key] = self.group_of(maker) if maker and thread != TESTER else ""
+        return self.members[key]
 
     def threads(self):
+        """Those already known count too, since a list of children may skip one while another ends."""
         found = {}
-        for process in filter(str.isdigit, os.listdir("/proc")):
-            try:
-                found |= {it: self.group_of(it) for it in map(int, os.listdir(f"/proc/{process}/task"))}
-            except OSError:
-                pass
-        self.members = found
+        for thread in {*family(TESTER), *(thread for thread, _ in self.members)}:
+            with contextlib.suppress(*GONE):
+                found[thread] = self.group_of(thread)
+        self.members = {key: name for key, name in self.members.items() if key[0] in found}
         return found
 
     def contents(self, path):
@@ -91,7 +109,7 @@ class Resctrl(Operations):
 
     def rmdir(self, path):
         del self.groups[path[1:]]
-        self.members = {thread: "" if name == path[1:] else name for thread, name in self.threads().items()}
+        self.members = {key: "" if name == path[1:] else name for key, name in self.members.items()}
 
     def check(self, name, masks, mode):
         for cache, mask in masks.items():
@@ -107,9 +125,12 @@ class Resctrl(Operations):
         (name, _, file), text = path[1:].rpartition("/"), data.decode().strip()
         group = self.groups[name]
         if file == "tasks":
-            if int(text) not in self.threads():
+            # Its earlier children stay where they are.
+            self.threads()
+            try:
+                self.members[int(text), birth(int(text))] = name
+            except GONE:
                 self.refuse(errno.ESRCH, f"No task {text}")
-            self.members[int(text)] = name
         elif file == "schemata":
             if not data.endswith(b"\n"):
                 self.refuse(errno.EINVAL, "No end of line")

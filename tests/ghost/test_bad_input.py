@@ -4,8 +4,10 @@ import random
 import select
 import socket
 
-from harness import PROXY, TOY, Case, eventually
+from harness import PROXY, TOY, Case, eventually, proc
 from wiretap import Wiretap, frame, frames
+
+NANOSLEEP, CLOCK_NANOSLEEP = "35", "230"
 
 
 class BadInput(Case):
@@ -31,6 +33,7 @@ class BadInput(Case):
             process.kill()
             eventually(lambda: not self.host.processes() and not self.host.listing()[0]["running"])
         self.assertIn("the proxy has gone", self.host.audit())
+        self.assert_prints(self.ghost("toy", "has_variable", "HOME"), 1)
 
     def test_an_exhausted_quota(self):
         self.seal("toy", {"a": b"kept"})
@@ -83,7 +86,12 @@ class BadInput(Case):
     def test_launches_past_the_limit_wait_their_turn(self):
         running = [self.begin("toy", "hold", 4) for _ in range(64)]
         late = self.begin("toy", "hold", 4, awaits=None)
-        self.assertEqual(select.select([late.stdout], [], [], 0.5)[0], [])
+
+        def has_spoken():
+            return select.select([late.stdout], [], [], 0)[0]
+        # A proxy sleeps only once the daemon has told it to try again.
+        eventually(lambda: has_spoken() or proc(late.pid, "syscall").split()[0] in (NANOSLEEP, CLOCK_NANOSLEEP))
+        self.assertFalse(has_spoken())
         self.assert_ok(self.finish(running[0]))
         self.assert_prints(self.finish(late), "ready", 0)
 
@@ -101,3 +109,4 @@ class BadInput(Case):
                 list(frames(connection))
         self.assert_prints(self.ghost("toy", "has_variable", "HOME"), 1)
         eventually(lambda: not self.host.processes())
+        self.assert_prints(self.ghost("toy", "has_variable", "HOME"), 1)

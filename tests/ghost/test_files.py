@@ -1,5 +1,6 @@
 """A ghost shares the guest's files with the guest's other processes, and hears of what goes wrong with them."""
 
+import errno
 import fcntl
 import mmap
 import os
@@ -7,16 +8,18 @@ import select
 import signal
 
 from caller import Caller
-from harness import Case
+from harness import Case, eventually
+from wiretap import Wiretap, signed
 
 WRITE = os.O_WRONLY | os.O_CREAT
+IS_LOCKED = b"\0\1" + signed(errno.EAGAIN)
 
 
 class Files(Case):
     manifests = ["calls", "toy"]
 
-    def open_both(self, flags=os.O_RDWR | os.O_CREAT):
-        both = Caller(self, "calls"), Caller(self)
+    def open_both(self, flags=os.O_RDWR | os.O_CREAT, **rest):
+        both = Caller(self, "calls", **rest), Caller(self)
         self.assertEqual([it("open", "a", 0, flags) for it in both], [0, 0])
         return both
 
@@ -29,11 +32,14 @@ class Files(Case):
 
     def test_a_ghost_waits_for_a_lock_until_it_is_free_or_a_signal_comes(self):
         for call in (("flock", 0, fcntl.LOCK_EX), ("await_lock", 0, fcntl.F_WRLCK)):
-            (ghost, neighbour), (second, _) = self.open_both(), self.open_both()
+            taps = Wiretap(self), Wiretap(self)
+            (ghost, neighbour), (second, _) = (self.open_both(env=it.env) for it in taps)
             self.assertEqual(neighbour(*call), 0)
             for each in (ghost, second):
                 each.send(*call)
-            self.assertEqual(select.select([ghost.process.stdout, second.process.stdout], [], [], 0.2)[0], [])
+            # A worker that asks again after a refusal is keeping its ghost waiting.
+            eventually(lambda: all([message for message, _ in it.to_host].count(IS_LOCKED) > 1 for it in taps))
+            self.assertEqual(select.select([ghost.process.stdout, second.process.stdout], [], [], 0)[0], [])
             second.process.terminate()
             self.assertEqual(self.finish(second.process).returncode, -signal.SIGTERM)
             self.assertEqual([neighbour("close"), ghost.answer(), ghost("close")], [0, 0, 0])

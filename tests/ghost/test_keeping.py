@@ -98,14 +98,18 @@ class Kills(Case):
     def test_a_kill_at_any_moment_leaves_a_whole_file(self):
         self.seal("calls", {"key": b"precious"})
         dice = random.Random(5)
-        for _ in range(40):
+        for round in range(41):
             writer = Caller(self, "sealed-calls")
             writer.send("rewrite", "sealed/key", 0, 8)
+            if round == 40:
+                # The others may all be killed before they have saved anything.
+                eventually(lambda: self.unsealed("calls")["key"] != b"precious")
             time.sleep(dice.uniform(0, 0.01))
             ends = self.host.audit().count("event=failed")
             writer.process.kill()
             eventually(lambda: self.host.audit().count("event=failed") > ends)
             self.assertEqual(len(self.unsealed("calls")["key"]), 8)
+        self.assertRegex(self.unsealed("calls")["key"], rb"\A([a-z])\1{7}\Z")
 
     def test_no_launch_loses_what_another_has_finished(self):
         for name, end_first in (("exits", self.finish), ("is-killed", subprocess.Popen.kill)):

@@ -7,6 +7,8 @@ from harness import TOY, Case, eventually
 
 TABLE, PAGE, SLOT = 0x600000000000, 4096, 4096 + 16
 HELD_KIB = 64 << 10
+# Within one step of the quota, and large enough to be swapped out even if only the half that is used is in memory.
+SMALL_KIB, LARGE_KIB = 8192 + 256, 8192 + 2048
 
 
 def absent_pages(pid):
@@ -15,6 +17,11 @@ def absent_pages(pid):
         pagemap.seek(TABLE // PAGE * 8)
         absent = [not word >> 63 for word in memoryview(pagemap.read(HELD_KIB * 2)).cast("Q")]
     return [{index for index, is_absent in enumerate(half) if is_absent} for half in (absent[:8192], absent[8192:])]
+
+
+def swap_path(host, worker):
+    (path,) = [it for it in pathlib.Path(f"/proc/{worker}/fd").iterdir() if str(host.store) in os.readlink(it)]
+    return path
 
 
 class Allocation(Case):
@@ -28,20 +35,32 @@ class Allocation(Case):
         self.host.enroll_toy(settings="demand_paging = true")
         self.assertEqual([int(count) > 50 for count in self.faults().values()], [True] * 9)
 
-    def measurements(self, kib, count):
-        for _ in range(count):
-            victim = self.begin("toy", "hold", kib)
-            yield int(self.assert_ok(self.ghost("probe", "measure_quota")))
-            self.assert_ok(self.finish(victim))
-            eventually(lambda: not self.host.processes())
+    def measure(self, kib):
+        """How many chunks a probe gets before it is refused, or a victim of that size has to make room."""
+        victim = self.begin("toy", "hold", kib)
+        swap, swaps = swap_path(self.host, self.host.processes()[1]), self.host.audit().count("event=swapped")
+        probe, chunks = self.begin("probe", "measure_quota"), 0
+        # The file is written before the probe gets the room, and the audit log only afterwards.
+        while (answer := self.step(probe)) != "ENOMEM\n" and not swap.stat().st_size:
+            chunks += 1
+            self.assertEqual(answer, f"{chunks}\n")
+        eventually(lambda: answer == "ENOMEM\n" or self.host.audit().count("event=swapped") > swaps)
+        for process in (probe, victim):
+            self.assert_ok(self.finish(process))
+        eventually(lambda: not self.host.processes())
+        return chunks
 
     def test_the_quota_does_not_give_sizes_away(self):
-        self.host.enroll_toy("--quota", 40, name="probe", settings="demand_paging = true")
-        small, large = (list(self.measurements(kib, 10)) for kib in (256, 2048))
-        # With one distribution for both, this fails once in 184,756 runs.
+        self.host.enroll_toy("--quota", 48, name="probe", settings="demand_paging = true")
+        # With one distribution for both, 22 of each fall wholly apart once in C(44, 22) runs, or 2e12. Once they
+        # overlap, the rest cannot change the verdict.
+        small, large = [], []
+        while len(small) < 22 and not (small and min(small) <= max(large)):
+            small.append(self.measure(SMALL_KIB))
+            large.append(self.measure(LARGE_KIB))
         self.assertLessEqual(min(small), max(large))
         self.host.enroll_toy(settings="demand_paging = true")
-        small, large = (list(self.measurements(kib, 2)) for kib in (256, 2048))
+        small, large = ([self.measure(kib) for _ in range(2)] for kib in (SMALL_KIB, LARGE_KIB))
         self.assertEqual({a - b for a in small for b in large}, {7})
 
 
@@ -59,22 +78,23 @@ class Swap(Case):
         return self.begin("toy", "hold", HELD_KIB)
 
     def swap_file(self):
-        links = pathlib.Path(f"/proc/{self.worker}/fd").iterdir()
-        (path,) = [it for it in links if str(self.host.store) in os.readlink(it)]
-        return self.enterContext(open(path, "r+b", buffering=0))
+        return self.enterContext(open(swap_path(self.host, self.worker), "r+b", buffering=0))
 
     def test_victims_are_random_and_all_come_back(self):
-        chosen = []
+        chosen, idle = [], 0
         for _ in range(2):
             other = self.press()
             used, unused = absent_pages(self.pid)
             self.assertNotIn(b"\xe7\xc2\x5e\xe7\xc2\x5e", self.swap_file().read())
             self.assertGreater(len(used), 400)
-            self.assertLess(abs(len(used) - len(unused)), 6 * (len(used) + len(unused)) ** 0.5)
             chosen.append(used)
+            idle += len(unused)
             self.assert_ok(self.finish(other))
             self.assertEqual(self.step(self.victim), "ready\n")
             self.assertEqual(absent_pages(self.pid), [set(), set()])
+        # By Hoeffding's inequality, a fair choice fails this less than once in 1e13 runs.
+        busy = sum(map(len, chosen))
+        self.assertLess(abs(busy - idle), 8 * (busy + idle) ** 0.5)
         self.assertTrue(chosen[0] - chosen[1] and chosen[1] - chosen[0])
         self.assert_ok(self.finish(self.victim))
         # The control: a kernel's own paging shows what has been used.

@@ -4,7 +4,9 @@ import re
 import signal
 import subprocess
 
-from harness import LOUVER, PROXY, STAGE, TOY, USER, Case
+from harness import LOUVER, PROXY, STAGE, TOY, USER, Case, eventually, proc
+
+OPEN, OPENAT = "2", "257"
 
 
 class Process(Case):
@@ -49,7 +51,18 @@ class Process(Case):
 
     def test_a_signal_ends_a_wait_in_the_guest(self):
         self.assert_ok(self.native("mkfifo", "fifo"))
-        self.assertEqual(self.shell("timeout 1 $GHOST toy can_read fifo").returncode, 124)
+        process = self.begin("toy", "can_read", "fifo", awaits=None)
+
+        def is_opening_it():
+            call = proc(process.pid, "syscall").split()
+            if call[0] not in (OPEN, OPENAT):
+                return False
+            with open(f"/proc/{process.pid}/mem", "rb", buffering=0) as memory:
+                memory.seek(int(call[1 if call[0] == OPEN else 2], 16))
+                return memory.read(4096).partition(b"\0")[0].endswith(b"fifo")
+        eventually(is_opening_it)
+        process.terminate()
+        self.assertEqual(self.finish(process).returncode, -signal.SIGTERM)
 
     def test_the_launch_says_what_is_protected(self):
         result = self.native(LOUVER, "ghost", "run", "--", "closed-toy", "has_variable", "HOME")

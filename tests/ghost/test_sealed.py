@@ -1,15 +1,17 @@
 """Sealed files over tampering, crashes, backups and moves."""
 
 import bz2
+import contextlib
 import os
 import pathlib
 import random
 import shutil
 import signal
+import threading
 import time
 
-from harness import USER, Case
-from wiretap import RENAME, WRITE, Wiretap, at, frame, signed
+from harness import USER, Case, eventually
+from wiretap import RENAME, REQUEST, WRITE, Wiretap, at, frame, signed
 
 FORMATS = pathlib.Path(__file__).with_name("formats")
 
@@ -136,23 +138,43 @@ class Crashes(Case):
             self.assert_ok(self.ghost("bzip2", *arguments))
             return time.monotonic() - start
 
-        duration, statuses = timed_run(), set()
+        def kill(victim, proxy):
+            """The proxy, the daemon or the worker."""
+            for pid in [[proxy.pid], [self.host.daemon.pid], self.host.processes()[:2]][victim]:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+
+        def restart(proxy):
+            """Returns the proxy's status."""
+            status = self.finish(proxy).returncode
+            self.host.stop()
+            self.host.start()
+            return status
+
+        duration = timed_run()
         for round in range(int(os.environ.get("LOUVER_KILLS", 45))):
             before = state()
             proxy = self.begin("bzip2", *before, awaits=None)
             time.sleep(dice.uniform(0, duration))
-            for pid in [[proxy.pid], [self.host.daemon.pid], self.host.processes()[:2]][round % 3]:
-                try:
-                    os.kill(pid, signal.SIGKILL)
-                except ProcessLookupError:
-                    pass
-            status = self.finish(proxy).returncode
-            self.host.stop()
-            self.host.start()
-            statuses.add(status)
-            self.assertTrue(status != 0 or state() != before)
+            kill(round % 3, proxy)
+            self.assertTrue(restart(proxy) != 0 or state() != before)
             duration = timed_run()
-        self.assertLess({1, -signal.SIGKILL}, statuses | {0})
+        # Those kills may all have come too late. These cannot, since a request gets no answer until afterwards. By the
+        # time that the guest's new copy is written, a launch can succeed without the daemon, so that dies earlier.
+        for victim, (request, status) in enumerate([(WRITE, -signal.SIGKILL), ([REQUEST], 1), (WRITE, 1)]):
+            is_held, is_killed = threading.Event(), threading.Event()
+
+            def withhold(message):
+                if message.startswith(bytes(request)):
+                    is_held.set()
+                    is_killed.wait()
+
+            proxy = self.begin("bzip2", *state(), awaits=None, env=Wiretap(self, withhold).env)
+            eventually(is_held.is_set)
+            kill(victim, proxy)
+            is_killed.set()
+            self.assertEqual(restart(proxy), status)
+            timed_run()
 
 
 class Formats(Case):

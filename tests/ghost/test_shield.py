@@ -233,6 +233,7 @@ class Confinement(Case):
                     pagemap.seek(int(start, 16) // 512)
                     words = memoryview(pagemap.read((int(end, 16) - int(start, 16)) // 512)).cast("Q")
                     found |= {word % 2 ** 55 for word in words if word >> 63}
+            self.assertGreater(len(found), 100)
             return found
         natives = [self.begin(TOY, "hold", 4, is_ghost=False).pid for _ in range(2)]
         for _ in range(2):

@@ -330,33 +330,28 @@ CASE(hold)
 	return 0;
 }
 
-static volatile int chunks;
-
-/* printf would ask for memory. */
-static void report_chunks(__attribute__((unused)) int signal)
-{
-	char text[16];
-
-	_exit(write(1, text, snprintf(text, sizeof(text), "%d\n", chunks)) < 0);
-}
-
-/* What a guest can learn of its quota: how many chunks it gets without a wait. */
+/* What a guest can learn of its quota. At each line it asks for one more chunk, and says how many it has. */
 CASE(measure_quota)
 {
-	signal(SIGALRM, report_chunks);
-	for (;; chunks++) {
-		ualarm(500000, 0);
+	int chunks = 0;
+
+	for (char order = take_turn(); order; order = await_line()) {
 		if (mmap(NULL, 64 * PAGE, RW, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) == MAP_FAILED)
-			return chunks;
+			puts(strerrorname_np(errno));
+		else
+			printf("%d\n", ++chunks);
 	}
+	return 0;
 }
 
 /* A parent that answers, and a child that spins. */
 CASE(pair)
 {
+	static volatile unsigned spins;
+
 	if (!fork()) {
 		for (puts("ready");;)
-			chunks++;
+			spins++;
 	}
 	while (await_line())
 		puts("ready");
