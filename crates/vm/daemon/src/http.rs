@@ -84,9 +84,27 @@ pub fn serve(
 
 #[test]
 fn answers_beside_a_client_that_says_nothing() {
+    use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+    const DEADLINE: Duration = Duration::from_secs(300);
+
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let connect = || TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-    serve(&listener, || "page".to_owned()).unwrap();
+    // A server with one thread could wait the silent client out. So the first page, which has no deadline, never comes.
+    let (begun, pages) = std::sync::mpsc::channel();
+    let is_first = std::sync::Arc::new(AtomicBool::new(true));
+    let page = move || {
+        if is_first.swap(false, SeqCst) {
+            begun.send(()).unwrap();
+            loop {
+                thread::park();
+            }
+        }
+        "page".to_owned()
+    };
+    serve(&listener, page).unwrap();
+    let mut stuck = connect();
+    stuck.write_all(b"GET /metrics HTTP/1.1\r\n\r\n").unwrap();
+    pages.recv_timeout(DEADLINE).unwrap();
     let _silent = connect();
 
     for (request, status, has_page) in [
@@ -102,6 +120,7 @@ fn answers_beside_a_client_that_says_nothing() {
         ),
     ] {
         let (mut client, mut response) = (connect(), String::new());
+        client.set_read_timeout(Some(DEADLINE)).unwrap();
         client.write_all(request.as_bytes()).unwrap();
         client.read_to_string(&mut response).unwrap();
         assert!(
