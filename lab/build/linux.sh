@@ -40,13 +40,12 @@ need_host_kernel() {
 	host_release=$(<"$host_kernel/release") modules=modules
 }
 
-# build_modules DIRECTORY [PATCH]: leaves kvm*.ko.xz there, as modprobe wants them.
+# build_modules DIRECTORY [PATCH]: leaves kvm*.ko there.
 build_modules() {
 	local module tree=$build/$modules/tree
 	"$root/kernel/build" "$host_kernel/source" "$host_kernel/headers" "$tree" "${@:2}"
 	for module in kvm kvm-intel kvm-amd; do
 		strip --strip-debug -o "$1/$module.ko" "$tree/arch/x86/kvm/$module.ko"
-		xz -0 --check=crc32 --force "$1/$module.ko"
 	done
 }
 
@@ -54,7 +53,7 @@ build_modules() {
 refresh_modules() {
 	local directory=$build/$1 inputs sources
 	mapfile -t sources < <(find "$root/kernel" -type f | sort)
-	inputs=$(digest "${sources[@]}" "$host_kernel/release" "${@:2}")
+	inputs=$(digest "${BASH_SOURCE[0]}" "${sources[@]}" "$host_kernel/release" "${@:2}")
 	[[ $(cat "$directory/inputs" 2>/dev/null) == "$inputs" ]] && return
 	mkdir -p "$directory"
 	step "building the KVM modules ($1)" build_modules "$directory" "${@:2}"

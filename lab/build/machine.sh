@@ -9,14 +9,15 @@ declare -A bochs_models=(
 	[sapphire]=sapphire_rapids
 )
 
-# start_bochs CPU COUNT MIB MIPS SECONDS
-start_bochs() {
+# configure_bochs CPU COUNT MIB MIPS: writes ./bochsrc.
+configure_bochs() {
 	local pace=none
 	# An idle host would race ahead of the other, and give up on it.
 	[[ -z $link ]] || pace=slowdown
 	# Bochs locks a disk by its name, so each run gives the shared one its own.
 	ln -s "$base_disk" base.img
 	cat >bochsrc <<-END
+		plugin_ctrl: unmapped=1, biosdev=1, extfpuirq=1, serial=1, parallel=0, speaker=0
 		cpu: model=${bochs_models[$1]}, count=$2, quantum=32, ips=${4}000000, reset_on_triple_fault=0, ignore_bad_msrs=1
 		clock: sync=$pace, time0=utc
 		memory: guest=$3, host=$3
@@ -30,14 +31,45 @@ start_bochs() {
 		boot: cdrom
 		com1: enabled=1, mode=file, dev=console
 		com2: enabled=1, mode=file, dev=output
-		speaker: enabled=0
 		panic: action=fatal
 		error: action=ignore
 		info: action=ignore
 	END
 	[[ -z $link ]] || echo "e1000: enabled=1, mac=52:54:00:00:00:0${link: -1}, ethmod=socket, ethdev=$link" >>bochsrc
+}
+
+# take_snapshot RUN: boots the machine of that run's directory, until lab/host/mount-root has Bochs save it.
+take_snapshot() {
+	local status=0
+	cp -P "$1"/{bochsrc,base.img} .
+	ln -s "$1/run.img" .
+	mkdir state
+	LAB_SNAPSHOT=state timeout -s KILL 600 "$bochs" -q -f bochsrc </dev/null || status=$?
+	cat console
+	((status == 0)) && ! grep -aqE "$host_trouble" console || return
+	# Bochs hands out its RAM in order, in blocks of 128 KiB, and saves the unused ones too.
+	truncate -s $((128 * $(awk '$1 == "used_blocks" { print $3 }' state/memory)))K state/memory.ram
+	rm state/config ./*.img*
+}
+
+# Sets $start to the options with which Bochs skips the host's boot.
+need_snapshot() {
+	local snapshot
+	snapshot=$cache/snapshot-$(digest bochsrc "${BASH_SOURCE[0]}" - <<<"$bochs ${LAB_CAT-} ${LAB_ADDRESS_BITS-}")
+	cached "$snapshot" "booting this kind of host, once" take_snapshot "$PWD"
+	mkdir state
+	ln -s "$snapshot"/state/* state
+	cp bochsrc state/config
+	start=(-r state)
+}
+
+# start_bochs SECONDS: after configure_bochs.
+start_bochs() {
+	local start=(-f bochsrc)
+	# Two hosts on a cable keep to the real clock, from their start. The debug kernel finds its disks too early.
+	[[ -n $link || $host == debug ]] || need_snapshot
 	# Bochs is quicker with its memory on huge pages.
-	GLIBC_TUNABLES=glibc.malloc.hugetlb=1 timeout -s KILL "$5" "$bochs" -q -f bochsrc </dev/null >emulator 2>&1 &
+	GLIBC_TUNABLES=glibc.malloc.hugetlb=1 timeout -s KILL "$1" "$bochs" -q "${start[@]}" </dev/null >emulator 2>&1 &
 	emulator=$!
 }
 

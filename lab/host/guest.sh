@@ -110,12 +110,9 @@ kvm_exits() {
 	cat "/sys/kernel/debug/kvm/$(cat "$guest_files/$1.pid")"-*/exits
 }
 
-# use_modules DIRECTORY: loads the kvm.ko.xz and kvm-intel.ko.xz there.
+# use_modules DIRECTORY: loads the kvm.ko and kvm-intel.ko there.
 use_modules() {
-	local module
 	rmmod kvm_intel kvm
-	for module in kvm kvm-intel; do
-		unxz -c "$1/$module.ko.xz" >/tmp/module.ko
-		insmod /tmp/module.ko
-	done
+	insmod "$1/kvm.ko"
+	insmod "$1/kvm-intel.ko"
 }

@@ -15,14 +15,12 @@ position_of() {
 
 # read_tracer MSR INDEX
 read_tracer() {
-	[ -e /dev/cpu/0/msr ] || modprobe msr
 	dd if=/dev/cpu/0/msr bs=8 count=1 skip=$(($1 / 8 + $2)) 2>/dev/null | od -An -td8 | tr -d ' ' | grep . ||
 		echo 'the tracer does not answer'
 }
 
 # write_tracer MSR VALUE: below 8.
 write_tracer() {
-	[ -e /dev/cpu/0/msr ] || modprobe msr
 	printf '%b\0\0\0\0\0\0\0' "\\0$2" | dd of=/dev/cpu/0/msr bs=8 seek=$(($1 / 8)) conv=notrunc 2>/dev/null
 }
 

@@ -1,5 +1,5 @@
 // Follows each of a guest's accesses that misses in Bochs' TLB, which is flushed at every
-// VM entry and VMFUNC.
+// VM entry.
 #include "tracer.h"
 
 namespace tracer {

@@ -1,8 +1,11 @@
 // Gives the counts to the emulated host through MSRs, and to any program through CPUID. The
 // findings go to lab/run in a file.
+#include <cstdlib>
 #include <fstream>
 
 #include "tracer.h"
+
+#include "gui/siminterface.h"
 
 namespace tracer {
 
@@ -14,6 +17,8 @@ namespace {
 // lab/host/tracer.sh knows these. They are 8 apart, so that dd can seek to them.
 constexpr Bit32u COUNTS_MSR = 0x4c560000, FINDINGS_MSR = 0x4c561000, CONTROL_MSR = 0x4c562000,
                  WATCH_MSR = 0x4c563000;
+// lab/host/mount-root writes this once the host has booted.
+constexpr Bit32u SNAPSHOT_MSR = 0x4c565000;
 // lab/guest/probe/counts.h knows this. It is both the leaf and the answer's signature.
 constexpr Bit32u COUNTS_LEAF = 0x4c564c56;
 constexpr u64 FINDINGS_ARE_EXPECTED = 1, LET_FLAG_WRITES_PASS = 2;
@@ -74,6 +79,8 @@ bool read_msr(BX_CPU_C &cpu, Bit32u index, Bit64u *value)
 
 void write_msr(Bit32u index, Bit64u value)
 {
+    if (index == SNAPSHOT_MSR && std::getenv("LAB_SNAPSHOT") != nullptr)
+        std::_Exit(SIM->save_state(std::getenv("LAB_SNAPSHOT")) ? EXIT_SUCCESS : EXIT_FAILURE);
     if (index == WATCH_MSR)
         awaits_guest = is_watching = value != 0;
     if (index != CONTROL_MSR)

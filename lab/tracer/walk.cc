@@ -32,7 +32,9 @@ u64 read_host(u64 address)
 {
     u64 value = 0;
 
-    if (address < BX_MEM(0)->get_memory_len())
+    if (const Bit8u *ram = BX_MEM(0)->find_ram(address))
+        std::memcpy(&value, ram, sizeof(value));
+    else if (address < BX_MEM(0)->get_memory_len())
         std::memcpy(&value, BX_MEM(0)->get_vector(address), sizeof(value));
     return value;
 }
