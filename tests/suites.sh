@@ -3,26 +3,26 @@
 
 # Each invariant with its control, and each back end. The longest come first, so that both processors are busy until the end.
 quick() {
+	start_beside libraries "$here/lib/run"
+	start_beside ghosts "$here/ghost/run"
 	start rust cargo test --locked --workspace --manifest-path "$root/Cargo.toml" --target-dir "$root/target"
+	start hostile in_lab hostile "rounds=10 lives=8" hostile
 	old_kernel 2 haswell 2
-	start libraries "$here/lib/run"
-	start ghosts "$here/ghost/run"
 	start linux-brief in_lab linux "kernel=6.1 vcpus=1 cycles=10 brief=yes" 6.1
-	start daemon daemon
-	start policy in_lab policy "" old
-	start operator in_lab operator "" old
-	start rare-paths with_controls rare-paths "" "old hostile"
-	start emulation in_lab emulation "cpus='host,-umip host'" 6.1
-	session haswell "guest_options=pti=on cpu=host state=guest_kpti"
+	start controls with_controls controls "" "old windows-shaped 6.1"
 	# Otherwise the row `libraries` runs them, with all the others.
 	[[ $(as_root "$root/target/release/louver" check || true) == *"pku is ready"* ]] ||
 		start pku library_tests pku pku_guards
 	start pagetable library_tests pagetable "cell_process cell_guards" "" --stock
-	start controls with_controls controls "" "old windows-shaped 6.1"
+	session haswell "guest_options=pti=on cpu=host state=guest_kpti"
+	start daemon daemon
+	start operator in_lab operator "" old
+	start rare-paths with_controls rare-paths "" "old hostile"
+	start emulation in_lab emulation cpu=host,-umip 6.1
 	start bystander with_controls bystander "" old
-	start trackers with_controls trackers vcpus=1 "old 6.1"
-	start hostile in_lab hostile "rounds=10 lives=8" hostile
 	start tracer with_controls tracer "" "old hostile"
+	start policy in_lab policy "" old
+	start trackers with_controls trackers vcpus=1 old
 	start vmfunc library_tests vmfunc "cell_guards.Guards.test_gates test_isolation.Isolation.test_another_library"
 	start ioctls with_fuzzer with_controls ioctls "seed=0 steps=200" old
 	start demo make -C "$root" demo
@@ -45,6 +45,8 @@ medium() {
 	start rare-paths-2cpu with_controls rare-paths "only='dirty_ring returns_with_interrupts_on' vcpus=2" \
 		"old hostile" --cpu skylake --cpus 2
 	start bad-input in_lab bad-input "" old
+	start emulation-umip in_lab emulation cpu=host 6.1
+	start trackers-linux with_controls trackers "vcpus=1 kernel=6.1" "old 6.1"
 	start mitigations in_lab mitigations "" old --cpu icelake
 	start hostile-controls with_fuzzer with_controls hostile-controls "" "old hostile"
 	start mbec with_controls mbec "" "old hostile" --cpu skylake
@@ -63,9 +65,9 @@ long() {
 	# shellcheck disable=SC2034
 	deadline=7200
 	medium
-	start libraries-long "$here/lib/run" long
+	start_beside libraries-long "$here/lib/run" long
 	start libraries-debian-13 as_root "$here/lib/in-debian-13" "$here/lib/run"
-	start ghost-kills env LOUVER_KILLS=1000 "$here/ghost/run" test_sealed.Crashes
+	start_beside ghost-kills env LOUVER_KILLS=1000 "$here/ghost/run" test_sealed.Crashes
 	for cpus in 2 1; do
 		for vcpus in 2 1; do
 			for kernel in 6.1 6.12; do

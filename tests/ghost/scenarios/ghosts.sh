@@ -78,7 +78,8 @@ expect "an #include" 1 "$(status_of as_alice g 'echo "#include \"sealed-cc/a.h\"
 expect_said "refused: .*a.h\" is sealed"
 
 echo "The keys, and a canary of a ghost that is running:"
-canary='nc -l -p 7000 >/dev/null & sleep 1; touch plain; mkdir -p sealed; mkfifo in out; exec 3<>in;
+canary='nc -l -p 7000 >/dev/null & until grep -q ":1B58 .* 0A " /proc/net/tcp*; do sleep 0.1; done;
+	touch plain; mkdir -p sealed; mkfifo in out; exec 3<>in;
 	{ $R canary sealed/canary 7000 <in >out & } ; read -r _ <out'
 as_alice g "R=\"$G sealed-toy\"; $canary"
 for group in gpg ssh toy; do

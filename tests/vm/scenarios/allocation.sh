@@ -4,7 +4,7 @@
 # shellcheck source=tests/vm/scenarios/parts/leaks.sh
 . /in/scenarios/parts/leaks.sh
 
-# fail_in RANGE PERCENT: allocations whose near callers lie in that range.
+# fail_in RANGE N: every Nth allocation whose near callers lie in that range.
 fail_in() {
 	local injector
 	for injector in /sys/kernel/debug/failslab /sys/kernel/debug/fail_page_alloc; do
@@ -16,7 +16,8 @@ fail_in() {
 		echo 0 >$injector/verbose
 		echo N >$injector/ignore-gfp-wait
 		echo 1000000 >$injector/times
-		echo "$2" >$injector/probability
+		echo "$2" >$injector/interval
+		echo 100 >$injector/probability
 	done
 	echo 0 >/sys/kernel/debug/fail_page_alloc/min-order
 	echo N >/sys/kernel/debug/fail_page_alloc/ignore-gfp-highmem
@@ -47,7 +48,7 @@ make_nice g
 checksum=$(in_guest g checksum)
 refused=0 injected=0
 for round in $(seq 12); do
-	fail_in "$in_kvm_intel" $((round % 3 * 4 + 2))
+	fail_in "$in_kvm_intel" $((50 / (round % 3 * 2 + 1)))
 	louver vm protect g >/tmp/said 2>&1 || refused=$((refused + 1))
 	# The module places the gates again after this write.
 	must in_guest g rewrite
@@ -68,12 +69,12 @@ expect_workers g
 stop_guest g
 
 # As on stock KVM, QEMU stops a VM whose EPT cannot be filled.
-for percent in 30 100; do
+for interval in 3 1; do
 	boot_old g 1
 	make_nice g
 	must louver vm protect g
 	must in_guest g exposure
-	fail_in "$in_kvm" $percent
+	fail_in "$in_kvm" $interval
 	for _ in $(seq 4); do
 		! louver vm unprotect g || louver vm protect g || true
 	done >/dev/null 2>&1

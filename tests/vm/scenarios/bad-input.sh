@@ -29,6 +29,7 @@ kill_throughout() {
 		[ $status = 137 ] || break
 		kills=$((kills + 1)) delay=$((delay + 4000 + delay / 8))
 	done
+	expect "its status, when left to finish" 0 $status
 	expect_range "moments at which $1 was killed" 3 1000 $kills
 }
 

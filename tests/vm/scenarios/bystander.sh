@@ -3,7 +3,9 @@
 
 # For a second after a VM's start, KVM's own jump labels add to each exit.
 exit_cost() {
+	ask_monitor "$1" stop >/dev/null
 	sleep 1.5
+	monitor "$1" cont
 	echo $(($(in_guest "$1" exit-cost)))
 }
 
@@ -11,7 +13,7 @@ exit_cost() {
 exits_in_a_while() {
 	local before
 	before=$(traced exits guest-kernel guest-user)
-	sleep 2
+	sleep 1
 	echo $(($(traced exits guest-kernel guest-user) - before))
 }
 

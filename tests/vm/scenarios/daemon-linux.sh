@@ -13,10 +13,14 @@ boot_linux g 6.1 1
 await_event 'event=protected .* mode="gates"'
 expect_gates g
 first=$(louver vm report g | grep ' syscall$')
-in_guest g "reboot -f"
-eventually "it has gates again" has_field g mode gates
-must louver vm report g
-expect_said ' syscall$'
+# KASLR takes the same place again about once in 500 boots, and such a boot shows nothing.
+for _ in 1 2 3 4 5; do
+	in_guest g "reboot -f"
+	eventually "it has gates again" has_field g mode gates
+	must louver vm report g
+	expect_said ' syscall$'
+	[ "$(grep ' syscall$' /tmp/said)" = "$first" ] || break
+done
 [ "$(grep ' syscall$' /tmp/said)" != "$first" ] || fail "the kernel has not moved"
 expect_gates g
 expect_isolated g "probe exposure"

@@ -6,7 +6,7 @@ must louver check
 must louver check --kernel "$(uname -r)"
 boot_old g 1
 make_nice g
-eventually "the guest has gates" sh -c 'louver vm status g | grep -q "mode  *gates"'
+eventually "the guest has gates" has_field g mode gates
 expect_isolated g exposure
 eventually "the journal has the interval before that" \
 	sh -c 'journalctl -u louver -p warning | grep -q "event=unprotected_interval vm=\"g\""'

@@ -66,4 +66,5 @@ set_policy preferred
 start_domain
 expect "the guest's own check" "$PRESENT" "$(in_guest g exposure)"
 expect_range "user instructions outside any view" 1000 100000000000 "$(bare_instructions)"
-expect "AppArmor's denials that name Louver" 0 "$(journalctl -b | grep DENIED | grep -c louver)"
+must journalctl -b
+expect "AppArmor's denials that name Louver" 0 "$(grep DENIED /tmp/said | grep -c louver)"

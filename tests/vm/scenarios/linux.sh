@@ -76,8 +76,8 @@ compare_memory() {
 	done
 	expect "bytes compared" "$((0xff00000)) $((0xff00000))" "$(stat -c %s /tmp/*.ram | xargs)"
 	# KVM itself rewrites the guest's clock and steal-time records on arrival.
-	expect_range "pages that differ" 0 $((1 + vcpus)) \
-		"$(cmp -l /tmp/*.ram | awk '{ print int(($1 - 1) / 4096) }' | uniq | wc -l)"
+	[ "$(status_of cmp -l /tmp/*.ram)" -le 1 ] || fail "cmp: $(cat /tmp/said)"
+	expect_range "pages that differ" 0 $((1 + vcpus)) "$(awk '{ print int(($1 - 1) / 4096) }' /tmp/said | uniq | wc -l)"
 }
 
 boot_linux g "$kernel" "$vcpus"

@@ -48,7 +48,8 @@ expect_range "VMFUNCs meanwhile" 10000 100000000 $(($(vmfuncs) - switches))
 
 must in_guest g disguise
 expect "tracking, once it no longer looks like Linux" cr3 "$(status_field g tracking)"
-louver vm status g | grep -q "not recognised as Linux" || fail "no word that such a guest is untested"
+must louver vm status g
+expect_said "not recognised as Linux"
 check_isolation
 expect "mode after all that" gates "$(status_field g mode)"
 

@@ -72,7 +72,9 @@ the_way_back() {
 	for daemon_is in running dead; do
 		start_daemon
 		boot_two
-		eventually "both have gates" has_field b mode gates
+		for name in a b; do
+			eventually "$name has gates" has_field $name mode gates
+		done
 		must louver vm list
 		expect_said "new VMs start with protection on"
 		[ $daemon_is = running ] || kill_daemon
@@ -84,6 +86,7 @@ the_way_back() {
 		ask_monitor a system_reset >/dev/null
 		await_guest a
 		boot_old new 1
+		make_nice new
 		sleep 2
 		for name in a b new; do
 			expect "$name's own check, with the daemon $daemon_is" "$PRESENT" "$(in_guest $name exposure)"
@@ -105,6 +108,7 @@ the_way_back() {
 # each after its depth.
 released_interfaces() {
 	boot_old g 1
+	make_nice g
 	while IFS=: read -r command names; do
 		# shellcheck disable=SC2086 # the words are arguments
 		must louver $command --json

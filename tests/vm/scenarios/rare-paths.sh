@@ -49,7 +49,8 @@ dirty_ring() {
 	must in_guest g rep-stos
 	expect_range "exits for 2,048 repeats" 1 3000 "$(status_field g write)"
 	must in_guest g user-rep-stos
-	expect "warnings in the host's log" 0 "$(dmesg | grep -c WARNING:)"
+	must dmesg
+	expect "warnings in the host's log" 0 "$(grep -c WARNING: /tmp/said)"
 	expect_isolated g exposure
 	stop_guest g
 }

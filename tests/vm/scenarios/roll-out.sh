@@ -23,8 +23,14 @@ expect_same_life() {
 	expect "boots that it has announced" "0 0" "$(count_boots) $(on b count_boots)"
 }
 
+# A line of our own marks the end of what the guest has said.
 count_boots() {
-	timeout 1 cat 0<>/tmp/g.shell.out | grep -c guest-status || true
+	local line boots=0
+	echo end 1<>/tmp/g.shell.out
+	while read -r line && [ "${line%end}" = "$line" ]; do
+		[ "${line#*guest-status}" = "$line" ] || boots=$((boots + 1))
+	done <>/tmp/g.shell.out
+	echo $boots
 }
 
 export ANSIBLE_PIPELINING=1 ANSIBLE_TIMEOUT=300 LC_ALL=C.UTF-8

@@ -1,5 +1,6 @@
 # shellcheck shell=dash disable=SC2154,SC2034
 # The four trackers: what each costs, and whether it sees a top-level entry far from the others.
+# Takes $vcpus, and $kernel for a Linux guest too.
 
 # Sets $loads to the exits for CR3 while the workers take turns.
 count_loads() {
@@ -50,9 +51,10 @@ expect "tracking, for the rest of that kernel's life" cr3 "$(status_field g trac
 expect "the same by the dry run" cr3 "$(louver vm protect g --dry-run --json | field tracking)"
 stop_guest g
 
+[ -n "${kernel-}" ] || return 0
 # Processes come and go, so roots are freed and their frames used again.
 guest_patience=120
-boot_linux g 6.1 "$vcpus"
+boot_linux g "$kernel" "$vcpus"
 mark_log g
 for tracker in cr3 cr3-targets l3; do
 	must louver vm protect g --mode gates --tracking $tracker

@@ -42,11 +42,15 @@ abuse() {
 
 # Has louver look at a guest in chaos, which may have hung or rebooted, and boots it again.
 end_life() {
-	local command
-	for command in status audit; do
-		sleep 0.05
-		[ "$(status_of louver vm $command g)" -le 3 ] || fail "$command: $(cat /tmp/said)"
-	done
+	sleep 0.05
+	status_json g >/dev/null
+	sleep 0.05
+	# The guest may have mapped its kernel for its processes, or left paging, so any verdict will do, or a refusal.
+	case $(status_of louver vm audit g --json) in
+	0 | 1) field state </tmp/said >/dev/null ;;
+	3) ;;
+	*) fail "audit: $(cat /tmp/said)" ;;
+	esac
 	ask_monitor g stop >/dev/null
 	timeout 1 cat <>/tmp/g.shell.out >/dev/null 2>&1 || true
 	ask_monitor g system_reset >/dev/null

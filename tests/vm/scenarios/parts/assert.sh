@@ -113,9 +113,24 @@ await_vm() {
 	fail "QEMU did not start"
 }
 
+# status_json GUEST: only a state that calls for action excuses an exit status other than 0.
+status_json() {
+	local json status=0
+	json=$(louver vm status "$1" --json) || status=$?
+	case $status:$json in
+	0:?* | 1:*'"state": "unprotected"'* | 1:*'"state": "exposed"'* | 3:*'"state": "held"'*) echo "$json" ;;
+	*) fail "'louver vm status $1' gave status $status: $json" ;;
+	esac
+}
+
 # status_field GUEST NAME
 status_field() {
-	louver vm status "$1" --json | field "$2"
+	status_json "$1" | field "$2"
+}
+
+# has_field GUEST NAME VALUE
+has_field() {
+	[ "$(status_field "$1" "$2")" = "$3" ]
 }
 
 is_open_to_meltdown() {
@@ -147,7 +162,7 @@ mark_log() {
 
 # Levels 0 to 4 are the kernel's, and 8 to 12 the same from a process.
 guest_warnings() {
-	answer "$1" "dmesg -r | grep -E '^<([0-4]|8|9|1[0-2])>' | grep -vE '${2:-^$}' || echo none"
+	answer "$1" "dmesg -r >/log && { grep -E '^<([0-4]|8|9|1[0-2])>' /log | grep -vE '${2:-^$}' || echo none; }"
 }
 
 # expect_clean_log GUEST [PATTERN-TO-IGNORE]
@@ -169,7 +184,7 @@ expect_progress() {
 # trapped GUEST: the crossings so far that took the trap path.
 trapped() {
 	local status
-	status=$(louver vm status "$1" --json) || true
+	status=$(status_json "$1")
 	echo $(($(echo "$status" | field entry) + $(echo "$status" | field return)))
 }
 
@@ -204,10 +219,20 @@ expect_workers() {
 	expect_range "rounds of the slowest worker" 1 1000000 $(($(answer "$1" rounds) - before))
 }
 
-# make_nice GUEST: a test kernel's workers would starve louver of a lone processor.
+# make_nice GUEST: a test kernel's workers would starve louver of a lone processor. Where the host can, they also get
+# only a tenth of the time, since the emulator skips the rest of a wait.
 make_nice() {
-	# shellcheck disable=SC2046 # one word for each thread
-	renice -n 10 -p $(ls "/proc/$(cat "/tmp/$1.pid")/task")
+	local pid cgroups=/sys/fs/cgroup
+	read -r pid <"/tmp/$1.pid"
+	if grep -qw cpu $cgroups/cgroup.controllers && grep -qx 0::/ "/proc/$pid/cgroup"; then
+		echo +cpu >$cgroups/cgroup.subtree_control
+		mkdir -p "$cgroups/nice-$1"
+		echo "5000 50000" >"$cgroups/nice-$1/cpu.max"
+		echo "$pid" >"$cgroups/nice-$1/cgroup.procs"
+	else
+		# shellcheck disable=SC2046 # one word for each thread
+		renice -n 10 -p $(ls "/proc/$pid/task")
+	fi
 }
 
 is_debug_host() {
@@ -237,13 +262,17 @@ eventually() {
 
 # gate_samples GUEST: in how many of 150 looks QEMU finds a test kernel's RIP in the gates.
 gate_samples() {
+	local start samples
+	start=$(stat -c %s "/tmp/$1.monitor.out")
 	for _ in $(seq 150); do
-		monitor "$1" "info registers -a"
-		usleep 3000
+		# shellcheck disable=SC2016 # the monitor expands it
+		monitor "$1" 'p/x $pc'
+		usleep 1000
 	done
 	ask_monitor "$1" "info status" >/dev/null
-	[ "$(grep -c ^RIP= "/tmp/$1.monitor.out")" -ge 150 ] || fail "QEMU has given too few samples"
-	grep -c ^RIP=ffffffff80e "/tmp/$1.monitor.out" || true
+	samples=$(tail -c "+$((start + 1))" "/tmp/$1.monitor.out")
+	[ "$(echo "$samples" | grep -c ^0x)" = 150 ] || fail "QEMU has not given each sample"
+	echo "$samples" | grep -c ^0xffffffff80e || true
 }
 
 # run_cases FUNCTION...: or those that $only names. Each leaves the host as it found it.

@@ -68,11 +68,6 @@ has_metric() {
 	[ "$(metrics | grep -F "$1" | sed -n '/^#/d; s/.* //p')" = "$2" ]
 }
 
-# has_field GUEST NAME VALUE
-has_field() {
-	[ "$(louver vm status "$1" --json 2>/dev/null | pick "$2" 2>/dev/null)" = "$3" ]
-}
-
 bare_instructions() {
 	traced bare-instructions guest-user
 }

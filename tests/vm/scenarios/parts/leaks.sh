@@ -25,9 +25,11 @@ has_given_all_back() {
 # kmemleak spares what is younger than five seconds, or has changed since its last scan.
 unreferenced_objects() {
 	sleep 5
-	echo scan >/sys/kernel/debug/kmemleak
-	echo scan >/sys/kernel/debug/kmemleak
-	grep -c ^unreferenced /sys/kernel/debug/kmemleak || true
+	for _ in 1 2; do
+		echo scan >/sys/kernel/debug/kmemleak || fail "kmemleak does not scan"
+	done
+	must cat /sys/kernel/debug/kmemleak
+	grep -c ^unreferenced /tmp/said || true
 }
 
 # What stays charged to the cgroup `counted` once its processes have gone. This works on any host,
