@@ -107,15 +107,10 @@ impl Library {
             symbols,
         };
         library.set_up(&library.manifest.setup, None)?;
-        match library
-            .manifest
-            .init
-            .as_ref()
-            .map(|init| (init, library.call(init, &[]) as i32))
-        {
-            Some((init, status)) if status != 0 => Err(format!("{init} has returned {status}")),
-            _ => Ok(library),
-        }
+        // `init` is one more setup call, which has no arguments.
+        let init = (library.manifest.init.clone()).map(|name| vec![Entry::Text(name)]);
+        library.set_up(init.as_slice(), None)?;
+        Ok(library)
     }
 
     /// Calls a function that the manifest names for Louver's own use: `init`, a `setup` or `close`, or the allocator's.

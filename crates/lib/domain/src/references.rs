@@ -10,7 +10,7 @@ use louver_manifest::{Action, Amount, Body, Handle, Life, Loan, Reference, Signa
 use louver_marshal::copy::Side;
 use louver_marshal::frame::call_with_words;
 use louver_marshal::handles::{Leftover, Use};
-use louver_marshal::memory::{At, Scope, length};
+use louver_marshal::memory::{At, Scope, length, null};
 use louver_marshal::wire::{MALFORMED, Put, Reader, Result};
 
 use crate::instance::{Instance, Worker};
@@ -61,10 +61,7 @@ impl<'w> LibrarySide<'w> {
 
     fn receive_handle(&mut self, ty: &'static Handle, token: u64) -> Result<u64> {
         if token == 0 {
-            return ty
-                .is_nullable
-                .then_some(0)
-                .ok_or_else(|| "it is null".into());
+            return null(ty.is_nullable);
         }
         let (used, thread) = (Use { token, ty }, self.worker.id.get());
         let shared = self.instance.lock();
@@ -79,19 +76,12 @@ impl<'w> LibrarySide<'w> {
     }
 
     fn receive_gift(&mut self, loan: &Loan, scope: Scope, from: &mut Reader) -> Result<u64> {
+        let stated = loan.length.as_ref().map(|size| scope.amount(size));
         if !from.flag()? {
-            let is_empty = loan
-                .length
-                .as_ref()
-                .is_some_and(|size| scope.amount(size) == Ok(0));
-            return is_empty.then_some(0).ok_or_else(|| "it is null".into());
+            return null(stated == Some(Ok(0)));
         }
         let bytes = from.run()?;
-        if loan
-            .length
-            .as_ref()
-            .is_some_and(|size| scope.amount(size) != Ok(bytes.len() as i64))
-        {
+        if stated.is_some_and(|size| size != Ok(bytes.len() as i64)) {
             return Err(MALFORMED.into());
         }
         self.copy_of(bytes)
@@ -172,11 +162,8 @@ impl<'w> LibrarySide<'w> {
     /// Calls the function that measures the result once before the call itself. Such a function may convert the value,
     /// and so free the bytes that the call has returned. When it is called again afterwards, it has no cause to.
     pub fn measure_early(&self, signature: &Signature, arguments: Scope) {
-        if let Some(Type::Reference(Reference::Loan(Loan {
-            length: Some(length @ Amount::Call(..)),
-            ..
-        }))) = &signature.result
-        {
+        let length = signature.result.as_ref().and_then(Type::loan_length);
+        if let Some(length @ Amount::Call(..)) = length {
             let _ = self.measure(length, arguments);
         }
     }
@@ -267,7 +254,7 @@ impl Side<'static> for LibrarySide<'_> {
         match ty {
             Reference::Handle(handle) => self.receive_handle(handle, from.word()?),
             Reference::Callback { index, is_nullable } => match from.word()? {
-                0 => is_nullable.then_some(0).ok_or_else(|| "it is null".into()),
+                0 => null(*is_nullable),
                 number => callback::address(self.instance, *index, number),
             },
             Reference::Loan(loan) => self.receive_gift(loan, scope, from),

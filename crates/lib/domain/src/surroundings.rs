@@ -36,6 +36,7 @@ pub struct Told<'a> {
     is_process_locale: bool,
 }
 
+#[derive(Default)]
 pub struct Surroundings {
     /// The launcher's environment, which is trusted.
     first: HashSet<&'static [u8]>,
@@ -101,11 +102,8 @@ impl Surroundings {
             first: HashSet::from_iter(
                 environ::entries(|_| true).map(|it| &*it.to_bytes().to_vec().leak()),
             ),
-            variables: None,
-            entries: HashSet::new(),
-            environments: Vec::new(),
             process_locale: b"C\0".repeat(CATEGORIES.len()),
-            locales: HashMap::new(),
+            ..Self::default()
         }
     }
 

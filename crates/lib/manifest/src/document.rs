@@ -27,7 +27,7 @@ pub const MAX_OF_A_SORT: usize = 255;
 const MAX_FUNCTIONS: usize = 8192;
 const MAX_SETUP_ARGUMENTS: usize = 12;
 
-type Result<T> = std::result::Result<T, Fault>;
+type Result<T, E = Fault> = std::result::Result<T, E>;
 type Section<T> = BTreeMap<Spanned<String>, T>;
 
 #[derive(Deserialize)]
@@ -111,10 +111,7 @@ fn in_order<T>(section: Section<T>, limit: usize) -> Result<(Vec<Spanned<String>
 }
 
 impl Texts {
-    fn parse<T>(
-        &self,
-        each: impl Fn(&str) -> std::result::Result<T, String>,
-    ) -> std::result::Result<Vec<T>, String> {
+    fn parse<T>(&self, each: impl Fn(&str) -> Result<T, String>) -> Result<Vec<T>, String> {
         match self {
             Self::One(text) => Ok(vec![each(text)?]),
             Self::Many(texts) if (1..=MAX_OF_A_SORT).contains(&texts.len()) => {
@@ -127,7 +124,7 @@ impl Texts {
 }
 
 impl<'a> Names<'a> {
-    fn function(&self, name: &str) -> std::result::Result<usize, String> {
+    fn function(&self, name: &str) -> Result<usize, String> {
         let index = self.functions.get(name).copied();
         index.ok_or_else(|| format!("{name:?} is not in [functions]"))
     }
@@ -149,7 +146,7 @@ impl<'a> Names<'a> {
     }
 }
 
-fn check_setup(calls: &[Vec<Entry>]) -> std::result::Result<(), String> {
+fn check_setup(calls: &[Vec<Entry>]) -> Result<(), String> {
     let is_call = |call: &Vec<Entry>| match &call[..] {
         [Entry::Text(_), arguments @ ..] => arguments.len() <= MAX_SETUP_ARGUMENTS,
         _ => false,
@@ -159,14 +156,14 @@ fn check_setup(calls: &[Vec<Entry>]) -> std::result::Result<(), String> {
     })
 }
 
-fn check_kind(kind: &Kind) -> std::result::Result<(), String> {
+fn check_kind(kind: &Kind) -> Result<(), String> {
     if kind.if_parent_ends == Orphan::Close && kind.close.is_none() {
         return Err("to be closed with its parent, it needs `close`".into());
     }
     check_setup(&kind.setup)
 }
 
-fn check_table(table: &[Entry], names: &Names) -> std::result::Result<(), String> {
+fn check_table(table: &[Entry], names: &Names) -> Result<(), String> {
     table.iter().try_for_each(|entry| match entry {
         Entry::Text(name) => names.function(name).map(drop),
         Entry::Number(_) => Ok(()),
@@ -310,7 +307,7 @@ impl Document {
 }
 
 impl Manifest {
-    pub fn parse(bytes: &[u8]) -> std::result::Result<Self, Mistake> {
+    pub fn parse(bytes: &[u8]) -> Result<Self, Mistake> {
         FORMAT.read(bytes, Document::resolve)
     }
 }

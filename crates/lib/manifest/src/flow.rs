@@ -145,19 +145,15 @@ impl Checker<'_> {
     }
 
     fn buffer(&self, buffer: &Buffer) -> Result<Flow> {
+        let is_echo = match (&buffer.sent, &buffer.returned) {
+            (Some(Type::Struct(a)), Some(Type::Struct(b))) => std::sync::Arc::ptr_eq(a, b),
+            _ => false,
+        };
         if buffer.stream.is_some() {
-            return match (&buffer.sent, &buffer.returned, &buffer.count) {
-                (Some(Type::Struct(sent)), Some(Type::Struct(returned)), Count::One)
-                    if self.is_call
-                        && sent.state.is_some()
-                        && std::sync::Arc::ptr_eq(sent, returned) =>
-                {
-                    Ok(CALL)
-                }
-                _ => {
-                    Err("`as` is for an `inout` argument, of one struct that has a `state`".into())
-                }
-            };
+            let has_state = matches!(&buffer.sent, Some(Type::Struct(it)) if it.state.is_some());
+            let fits = self.is_call && is_echo && has_state && matches!(buffer.count, Count::One);
+            let problem = "`as` is for an `inout` argument, of one struct that has a `state`";
+            return fits.then_some(CALL).ok_or_else(|| problem.into());
         }
         if let Count::Of(amount) = &buffer.count
             && !self.amount(amount)?
@@ -166,13 +162,8 @@ impl Checker<'_> {
         }
         // Such an element would cross before the length that it needs.
         let is_measured = |ty: &Type| {
-            matches!(
-                ty,
-                Type::Reference(Reference::Loan(Loan {
-                    length: Some(_),
-                    ..
-                }))
-            ) || matches!(ty, Type::Buffer(inner) if matches!(inner.count, Count::Of(_)))
+            ty.loan_length().is_some()
+                || matches!(ty, Type::Buffer(inner) if matches!(inner.count, Count::Of(_)))
         };
         if buffer.sent.iter().chain(&buffer.returned).any(is_measured) {
             return Err("a pointer with a length needs a struct around it here".into());
@@ -182,10 +173,6 @@ impl Checker<'_> {
         if buffer.is_retained && !sent.lasts {
             return Err("what is `retained` holds only numbers and callbacks".into());
         }
-        let is_echo = match (&buffer.sent, &buffer.returned) {
-            (Some(Type::Struct(a)), Some(Type::Struct(b))) => std::sync::Arc::ptr_eq(a, b),
-            _ => false,
-        };
         let flow = Flow {
             call: sent.call && (returned.reply || (is_echo && returned.echo)),
             echo: true,
@@ -280,13 +267,8 @@ fn state_of(record: &Record) -> Option<usize> {
 }
 
 /// Each member of a stream crosses both ways, or is the library's to fill.
-fn check_stream(record: &Record, has_allocator: bool) -> Result<()> {
-    let checker = Checker {
-        record,
-        is_call: false,
-        has_allocator,
-    };
-    for member in &record.members {
+fn check_stream(checker: &Checker) -> Result<()> {
+    for member in &checker.record.members {
         let fits = match &member.ty {
             Type::Number(number) if number.secrecy.is_some() => true,
             Type::Reference(Reference::Loan(loan)) => {
@@ -309,10 +291,15 @@ pub fn check_struct(variants: Vec<Record>, has_allocator: bool) -> Result<Struct
     {
         return Err("its variants differ in size".into());
     }
+    let checker = |record| Checker {
+        record,
+        is_call: false,
+        has_allocator,
+    };
     if let [only] = &variants[..]
         && let state @ Some(_) = state_of(only)
     {
-        check_stream(only, has_allocator)?;
+        check_stream(&checker(only))?;
         return Ok(Struct {
             variants,
             state,
@@ -323,13 +310,8 @@ pub fn check_struct(variants: Vec<Record>, has_allocator: bool) -> Result<Struct
     // puts a number where the caller has a pointer.
     let mut flow = if variants.len() > 1 { CALL } else { ANYWHERE };
     for record in &variants {
-        let checker = Checker {
-            record,
-            is_call: false,
-            has_allocator,
-        };
         for member in &record.members {
-            flow = flow.and(checker.member(member)?);
+            flow = flow.and(checker(record).member(member)?);
         }
     }
     let flow = flow.deeper()?;

@@ -68,11 +68,8 @@ fn string(is_path: bool) -> Type {
 /// Marks each member that gives the length of a loan among the members, or of the result.
 fn mark_loan_lengths(members: &mut [(String, Type)], result: Option<&Type>) {
     let types = members.iter().map(|(_, ty)| ty).chain(result);
-    let lengths = Vec::from_iter(types.filter_map(|ty| match ty {
-        Type::Reference(Reference::Loan(Loan {
-            length: Some(Amount::Member(index)),
-            ..
-        })) => Some(*index),
+    let lengths = Vec::from_iter(types.filter_map(|ty| match ty.loan_length()? {
+        Amount::Member(index) => Some(*index),
         _ => None,
     }));
     for index in lengths {

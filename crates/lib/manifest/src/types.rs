@@ -232,6 +232,15 @@ impl Type {
         }
     }
 
+    /// The length that the manifest gives, if this is a loan that does not end at a NUL.
+    #[inline]
+    pub fn loan_length(&self) -> Option<&Amount> {
+        match self {
+            Self::Reference(Reference::Loan(loan)) => loan.length.as_ref(),
+            _ => None,
+        }
+    }
+
     /// Whether it has a pointer in place, as a member at any depth.
     pub(crate) fn holds_pointer(&self) -> bool {
         match self {

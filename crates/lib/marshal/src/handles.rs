@@ -23,7 +23,7 @@ const MARK: u64 = 0x4c << 56;
 pub type Thread = usize;
 pub type Index = usize;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum State {
     Live,
     /// The object is an argument of a callback on this thread, and its token lasts only for that callback.
@@ -32,9 +32,11 @@ enum State {
     Ending,
     /// The handle has ended, but its node is still needed, by children that stay or by a call.
     Dead,
+    #[default]
     Free,
 }
 
+#[derive(Default)]
 struct Node {
     state: State,
     generation: u32,
@@ -402,15 +404,8 @@ impl<'m> Handles<'m> {
             kind,
             address,
             parent,
-            children: BTreeSet::new(),
             maker,
-            users: 0,
-            users_below: 0,
-            owner: None,
-            has_loans: false,
-            is_marked: false,
-            takers: 0,
-            is_inherited: false,
+            ..Node::default()
         };
         match self.nodes.get_mut(index) {
             Some(slot) => *slot = node,

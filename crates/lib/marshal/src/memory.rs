@@ -89,11 +89,8 @@ pub struct Misfit<'m>(&'m str, i64);
 
 impl fmt::Display for Misfit<'_> {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(
-            out,
-            "`{}`: the manifest does not allow {:#x}",
-            self.0, self.1
-        )
+        let Self(name, value) = self;
+        write!(out, "`{name}`: the manifest does not allow {value:#x}")
     }
 }
 
@@ -151,6 +148,12 @@ impl<'m> Scope<'m> {
             Count::Of(amount) => length(self.amount(amount)?, buffer.element_size()),
         }
     }
+}
+
+/// The address that the receiver gets for a null pointer, or the refusal if it may not be null.
+#[inline]
+pub fn null(is_allowed: bool) -> Result<u64> {
+    is_allowed.then_some(0).ok_or_else(|| "it is null".into())
 }
 
 pub fn length(count: i64, element_size: usize) -> Result<usize> {

@@ -41,12 +41,8 @@ pub struct Resident {
 
 impl fmt::Display for Backend {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        out.pad(match self {
-            Self::Pku => "pku",
-            Self::Process => "process",
-            Self::Vmfunc => "vmfunc",
-            Self::Pagetable => "pagetable",
-        })
+        // A formatter is a serializer, which writes the variant's name as the JSON has it.
+        self.serialize(out)
     }
 }
 

@@ -46,10 +46,6 @@ pub fn describe(headers: &[PathBuf], compiler_options: &[String]) -> Result<Stri
     Ok(String::from_utf8_lossy(&output.stdout).into())
 }
 
-pub fn parse(xml: &str) -> Result<Document<'_>> {
-    Document::parse(xml).or_else(|error| refuse!("castxml's output is not XML: {error}"))
-}
-
 impl<'a> Declarations<'a> {
     pub fn new(document: &'a Document<'a>) -> Self {
         let all = || document.root_element().children();

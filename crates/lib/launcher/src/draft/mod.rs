@@ -72,7 +72,8 @@ pub fn draft(library: &str, headers: &[PathBuf], compiler_options: &[String]) ->
     exports.dedup_by(|a, b| a.name == b.name);
 
     let xml = headers::describe(headers, compiler_options)?;
-    let document = headers::parse(&xml)?;
+    let document = roxmltree::Document::parse(&xml)
+        .or_else(|error| refuse!("castxml's output is not XML: {error}"))?;
     let declarations = headers::Declarations::new(&document);
     let (mut guesser, mut functions) = (Guesser::new(&declarations), String::new());
     for name in exports

@@ -94,6 +94,11 @@ impl<'m, S: Side<'m>> Copier<'m, S> {
         buffer.sent.is_some() || !self.is_callee_hostile
     }
 
+    /// The type of the elements that come back, if the callee's copy starts with the caller's.
+    fn shown_element<'b>(&self, buffer: &'b Buffer) -> Option<&'b Type> {
+        (buffer.returned.as_ref()).filter(|_| self.shows_contents(buffer))
+    }
+
     /// Returns the callee's copy as its call begins, if changes will show against that. A hostile callee gets zeros,
     /// which do not tell a write of zero from none. So a lone number that is wide enough starts as a random one.
     pub(super) fn baseline(&self, buffer: &Buffer, at: At, size: usize) -> Option<Box<[u8]>> {
@@ -114,11 +119,7 @@ impl<'m, S: Side<'m>> Copier<'m, S> {
         count: usize,
         to: &mut Vec<u8>,
     ) {
-        match buffer
-            .returned
-            .as_ref()
-            .filter(|_| self.shows_contents(buffer))
-        {
+        match self.shown_element(buffer) {
             Some(ty) if is_plain(ty) => to.extend_from_slice(at.bytes(count * ty.size())),
             Some(ty) => (0..count).for_each(|index| send_old(ty, at.plus(index * ty.size()), to)),
             None => {}
@@ -132,11 +133,7 @@ impl<'m, S: Side<'m>> Copier<'m, S> {
         count: usize,
         from: &mut Reader,
     ) -> Result<()> {
-        match buffer
-            .returned
-            .as_ref()
-            .filter(|_| self.shows_contents(buffer))
-        {
+        match self.shown_element(buffer) {
             Some(ty) if is_plain(ty) => from.bytes(count * ty.size()).map(|bytes| at.write(bytes)),
             Some(ty) => {
                 (0..count).try_for_each(|index| receive_old(ty, at.plus(index * ty.size()), from))

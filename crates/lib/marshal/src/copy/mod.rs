@@ -12,7 +12,7 @@ mod changes;
 use louver_manifest::{Amount, Buffer, Count, Level, Life, Member, Number, Reference, Type};
 
 use crate::frame::Values;
-use crate::memory::{Arena, At, Scope};
+use crate::memory::{Arena, At, Scope, null};
 use crate::wire::{MALFORMED, Put, Reader, Result, about};
 use changes::Awaited;
 
@@ -243,9 +243,7 @@ impl<'m, S: Side<'m>> Copier<'m, S> {
         if !from.flag()? {
             let is_empty =
                 matches!(&buffer.count, Count::Of(amount) if scope.amount(amount) == Ok(0));
-            return (buffer.is_nullable || is_empty)
-                .then_some(0)
-                .ok_or_else(|| "it is null".into());
+            return null(buffer.is_nullable || is_empty);
         }
         if matches!(buffer.count, Count::Terminated) {
             let text = from.run()?;

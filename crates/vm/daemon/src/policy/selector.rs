@@ -3,17 +3,18 @@
 //! A name may be a glob pattern. One that only looks like a VM's name would leave that VM to `[default]`, so invisible
 //! characters are refused, and likely mistakes are pointed out.
 
-use std::fmt;
-
 use glob::Pattern;
 use icu_properties::CodePointSetData;
 use icu_properties::props::DefaultIgnorableCodePoint;
 use louver_discover::MAX_NAME;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// It is displayed as `name=TEXT` or `uuid=TEXT`.
+#[derive(Clone, Debug, PartialEq, Eq, strum::Display)]
 pub enum Selector {
+    #[strum(to_string = "uuid={0}")]
     Uuid(String),
     /// A VM may be called anything, so a name always fits as it stands, even one that is also a pattern.
+    #[strum(to_string = "name={text}")]
     Name {
         text: String,
         pattern: Option<Pattern>,
@@ -101,15 +102,5 @@ impl Selector {
         };
         Self::by_name(&text.to_lowercase())
             .is_ok_and(|lower| lower.fit(Some(&name.to_lowercase()), None).is_some())
-    }
-}
-
-/// As `name=TEXT` or `uuid=TEXT`.
-impl fmt::Display for Selector {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Uuid(uuid) => write!(out, "uuid={uuid}"),
-            Self::Name { text, .. } => write!(out, "name={text}"),
-        }
     }
 }
