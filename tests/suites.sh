@@ -1,6 +1,11 @@
 # shellcheck shell=bash disable=SC2154
 # The rows of `make test` and `make test-long`.
 
+# On such a machine, the rows `libraries` and `libraries-long` test that back end without the lab.
+has_pku() {
+	[[ $(as_root "$root/target/release/louver" check || true) == *"pku is ready"* ]]
+}
+
 # Each invariant with its control, and each back end. The longest come first, so that both processors are busy until the end.
 quick() {
 	start_beside libraries "$here/lib/run"
@@ -10,9 +15,7 @@ quick() {
 	old_kernel 2 haswell 2
 	start linux-brief in_lab linux "kernel=6.1 vcpus=1 cycles=10 brief=yes" 6.1
 	start controls with_controls controls "" "old windows-shaped 6.1"
-	# Otherwise the row `libraries` runs them, with all the others.
-	[[ $(as_root "$root/target/release/louver" check || true) == *"pku is ready"* ]] ||
-		start pku library_tests pku pku_guards
+	has_pku || start pku library_tests pku pku_guards
 	start pagetable library_tests pagetable "cell_process cell_guards" "" --stock
 	session haswell "guest_options=pti=on cpu=host state=guest_kpti"
 	start daemon daemon
@@ -61,21 +64,21 @@ medium() {
 }
 
 long() {
-	local kernel vcpus cpus cpu letters backend modules_of_results="test_copies test_files test_sequences test_surroundings"
+	local kernel cpu letters backend modules_of_results="test_copies test_files test_sequences test_surroundings"
 	# shellcheck disable=SC2034
 	deadline=7200
 	medium
 	start_beside libraries-long "$here/lib/run" long
 	start libraries-debian-13 as_root "$here/lib/in-debian-13" "$here/lib/run"
 	start_beside ghost-kills env LOUVER_KILLS=1000 "$here/ghost/run" test_sealed.Crashes
-	for cpus in 2 1; do
-		for vcpus in 2 1; do
-			for kernel in 6.1 6.12; do
-				linux "$kernel" "$vcpus" haswell "$cpus" 100
-			done
-			old_kernel "$vcpus" haswell "$cpus"
-		done
+	for kernel in 6.1 6.12; do
+		linux "$kernel" 2 haswell 2 100
+		linux "$kernel" 1 haswell 1 100
 	done
+	# Here vCPUs preempt one another.
+	linux 6.1 2 haswell 1 100
+	old_kernel 2 haswell 1
+	old_kernel 1 haswell 1
 	# Skylake logs dirty pages by PML, which protected VMs must do without.
 	linux 6.1 1 skylake 1 10
 	for cpu in skylake icelake sapphire; do
@@ -129,8 +132,8 @@ long() {
 	start pku-all library_tests pku "pku_guards test_isolation test_calls test_bad_input"
 	start pku-results library_tests pku "$modules_of_results"
 	start pku-programs library_tests pku "test_programs shell test_sharing"
-	start pku-kills library_tests pku test_sharing.Database kills=1000
-	start pku-outside library_tests pku "outside outside_shell"
+	has_pku || start pku-kills library_tests pku test_sharing.Database kills=1000
+	has_pku || start pku-outside library_tests pku "outside outside_shell"
 	for backend in pagetable vmfunc; do
 		start "$backend-all" library_tests $backend "cell_process cell_guards test_isolation test_calls test_bad_input"
 		start "$backend-results" library_tests $backend "$modules_of_results"

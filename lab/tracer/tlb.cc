@@ -1,5 +1,5 @@
 // Each processor's TLB, as the SDM's "Caching Translation Information" allows it to be: an
-// entry stays until something must invalidate it. Bochs itself always walks afresh.
+// entry stays until something must invalidate it. Bochs itself walks afresh after a VM entry.
 //
 // An entry has a time of birth, and each tag a time of its last invalidation. Tags that
 // share a slot invalidate each other, which can hide a stale use but never invent one.

@@ -112,6 +112,7 @@ static void update(struct louver_vcpu *lv, bool rebuild)
 {
 	struct louver_vm *vm = lv->vm;
 
+	lockdep_assert_held(&vm->lock);
 	if (rebuild) {
 		lv->must_rebuild = false;
 		louver_read_layout(lv->vcpu, &lv->layout);

@@ -56,7 +56,7 @@ expect_range "lines of check that say so" 1 1 "$(louver check | grep -c 'ghost c
 enroll_toy g
 boot_for_ghosts g 3
 must in_guest g "mkfifo /tmp/in /tmp/out; toy use_cache 1024 0<>/tmp/in 1<>/tmp/out & head -n 1 /tmp/out"
-head -c 1048576 /dev/urandom >/tmp/table
+head -c 1048576 /usr/bin/louver >/tmp/table
 
 echo "An observer in the guest:"
 start_ghost_daemon --socket g=/tmp/socket

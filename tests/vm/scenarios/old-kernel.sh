@@ -2,11 +2,13 @@
 # The test kernel with the layout of Linux before 4.15. Takes $vcpus.
 # Its workers check registers and event frames all the time, and stop it if one is wrong.
 
+has_had_nmis() {
+	[ $(($(answer g nmis-on))) -ge "$1" ]
+}
+
 survive_nmis() {
-	local before
-	before=$(($(in_guest g nmis-on)))
-	sleep 0.3
-	expect_range "NMIs survived" 300 1000000 $(($(in_guest g nmis-off) - before))
+	eventually "it has survived 300 NMIs" has_had_nmis $(($(answer g nmis-on) + 300))
+	must in_guest g nmis-off
 }
 
 check_isolation() {

@@ -53,7 +53,7 @@ evidence() {
 		"$(for name in host_name mode policy; do field $name </tmp/said; done | xargs)"
 	expect_said '"since": "20'
 	expect "files with a verdict" "$(ls /sys/devices/system/cpu/vulnerabilities)" \
-		"$(sed -n 's/.*"file": "\(.*\)".*/\1/p' /tmp/said | sort -u)"
+		"$(pick file </tmp/said | grep -vx null | sort -u)"
 	expect_said "0xffff"
 	for json in "" --json; do
 		must louver vm audit g --for-auditor $json
@@ -87,7 +87,7 @@ the_way_back() {
 		await_guest a
 		boot_old new 1
 		make_nice new
-		sleep 2
+		[ $daemon_is = dead ] || eventually "the daemon has seen it" has_metric 'louver_vm_isolated{name="new"' 0
 		for name in a b new; do
 			expect "$name's own check, with the daemon $daemon_is" "$PRESENT" "$(in_guest $name exposure)"
 		done

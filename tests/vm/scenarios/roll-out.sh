@@ -26,12 +26,12 @@ expect_same_life() {
 # A line of our own marks the end of what the guest has said.
 count_boots() {
 	local line boots=0
-	echo end 1<>/tmp/g.shell.out
+	echo end >&0
 	while read -r line && [ "${line%end}" = "$line" ]; do
 		[ "${line#*guest-status}" = "$line" ] || boots=$((boots + 1))
-	done <>/tmp/g.shell.out
+	done
 	echo $boots
-}
+} <>/tmp/g.shell.out
 
 export ANSIBLE_PIPELINING=1 ANSIBLE_TIMEOUT=300 LC_ALL=C.UTF-8
 export ANSIBLE_SSH_ARGS="-o ControlMaster=auto -o ControlPersist=2h"

@@ -75,5 +75,5 @@ expect_range "crossings that trapped, which is to each kernel's first process at
 echo "When its policy is off:"
 change_policy off
 eventually "it is not on standby" has_field g standby false
-sleep 1
+eventually "the daemon has been round since" has_metric 'louver_vm_info{' 1 'policy="off"'
 expect "times that it was called unprotected" 0 "$(grep -c ^event=unprotected /tmp/journal)"

@@ -12,7 +12,11 @@ expect_gates g
 
 must in_guest g "insmod /spare/*dummy.ko && ip link set dummy0 up"
 loaded=$(status_field g executable_pages)
-must in_guest g "rmmod dummy && sleep 1"
+must in_guest g "rmmod dummy"
+has_given_up_pages() {
+	[ "$(status_field g executable_pages)" -lt "$loaded" ]
+}
+eventually "the kernel has freed the module" has_given_up_pages
 expect_range "executable pages given up with a module" 1 100 $((loaded - $(status_field g executable_pages)))
 
 must in_guest g "echo 0 >/sys/devices/system/cpu/cpu1/online && echo 1 >/sys/devices/system/cpu/cpu1/online"

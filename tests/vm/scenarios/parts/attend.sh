@@ -63,9 +63,9 @@ metrics() {
 	busybox wget -qO- http://127.0.0.1:9775/metrics
 }
 
-# has_metric START VALUE
+# has_metric START VALUE [LABEL]
 has_metric() {
-	[ "$(metrics | grep -F "$1" | sed -n '/^#/d; s/.* //p')" = "$2" ]
+	[ "$(metrics | grep -F "$1" | grep -F "${3-}" | sed -n '/^#/d; s/.* //p')" = "$2" ]
 }
 
 bare_instructions() {
