@@ -21,11 +21,11 @@ static const struct louver_ops ops = {
 };
 
 /* Called as kvm-intel.ko loads. If the device cannot be made, KVM serves on without it. */
-void louver_init(bool enable_vnmi)
+void louver_init(void)
 {
 	int r;
 
-	louver_host_init(enable_vnmi);
+	louver_host_init();
 	/*
 	 * Pairs with the acquires in kvm/hooks.h and kvm/views.c, since VMs may exist already.
 	 * None has Louver's EPTs before the device exists.

@@ -47,6 +47,7 @@ struct louver_info {
 	__u32 host;
 };
 
+/* EMEDIUMTYPE refuses the VM of a TDX guest. */
 struct louver_bind {
 	__s32 vm_fd;		/* from KVM_CREATE_VM, by way of pidfd_getfd() */
 	__u32 reserved;
@@ -171,7 +172,7 @@ struct louver_vcpu_state {
 	__u32 sysenter_gates;
 	__u32 event_gates;
 	__u32 uses_pebs;
-	__u32 reserved;
+	__u32 has_cet;		/* this rules out gates too */
 	/* Whichever of lstar and sysenter is surest to be the kernel's own, or zero. */
 	__u64 own_entry;
 	__u64 kernel_base;	/* the lowest address that is hidden */

@@ -96,9 +96,11 @@ expect_kvm stock "while the headers and source are older"
 
 echo "A source that Louver's patch does not fit:"
 must dpkg -r "louver-modules-$release"
-sed -i 's/kfree(kvm_regs)/no_such_line()/' "$tree"/usr/src/louver-*/hooks/6.12.patch
+sed -i 's/kvm_arch_pre_destroy_vm/no_such_call/' "$tree"/usr/src/louver-*/hooks/common.patch
 must apt-get install -y --allow-downgrades "linux-image-$release=$version"
 expect_said "keeps its stock KVM: the build failed"
+must sh -c "cat /var/lib/dkms/louver/*/build/make.log"
+expect_said "the hook destroy-vm does not fit"
 expect_kvm stock "after a failed build"
 must dpkg --audit
 [[ ! -s $said ]] || die "FAILED: $(<"$said")"

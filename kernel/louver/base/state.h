@@ -184,7 +184,7 @@ struct louver_vm {
 struct louver_layout {
 	struct louver_range idt, gdt, ldt, tss;
 	u64 lstar, syscall_mask, sysenter_eip;
-	u64 levels;
+	u32 levels, has_cet;
 };
 
 #define LOUVER_IDT_PAGES 2

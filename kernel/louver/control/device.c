@@ -221,6 +221,8 @@ static int bind(struct file *file, const struct louver_bind *request)
 		return -EBADF;
 	if (request->reserved)
 		return -EINVAL;
+	if (!louver_ops_for(vm_file->private_data))
+		return -EMEDIUMTYPE;
 	if (!binding)
 		return -ENOMEM;
 	binding->vm_file = vm_file;

@@ -76,6 +76,7 @@ static int describe_vcpu(struct kvm_vcpu *vcpu, void *data)
 		.condition = louver_condition(vcpu, &layout),
 		.levels = kernel.levels,
 		.uses_pebs = louver_uses_pebs(vcpu),
+		.has_cet = layout.has_cet,
 		.own_entry = own_entry(vcpu, &kernel),
 		.root.cr3 = kernel.cr3,
 		.lstar = kernel.lstar,
@@ -166,11 +167,11 @@ static int look_up_ram(struct louver_vcpu *lv, gpa_t gpa, void *contents)
 	for (int try = 0; try < MAX_FAULT_TRIES; try++) {
 		unsigned long sequence = kvm->mmu_invalidate_seq;
 		int kind = LOUVER_PAGE_ABSENT, r;
-		kvm_pfn_t pfn;
+		struct louver_pfn held;
 
 		smp_rmb(); /* pairs with kvm_mmu_invalidate_end() */
-		pfn = louver_get_pfn(kvm, gpa_to_gfn(gpa));
-		if (is_error_noslot_pfn(pfn))
+		held = louver_get_pfn(kvm, gpa_to_gfn(gpa));
+		if (is_error_noslot_pfn(held.pfn))
 			return -EFAULT;
 
 		r = louver_load_views(lv->vcpu);
@@ -178,8 +179,8 @@ static int look_up_ram(struct louver_vcpu *lv, gpa_t gpa, void *contents)
 			r = fault_in(lv->vcpu, gpa);
 		scoped_guard(read_lock, &kvm->mmu_lock)
 			if (!r && !mmu_invalidate_retry(kvm, sequence))
-				kind = look_up(lv, gpa, pfn_to_hpa(pfn), contents);
-		louver_put_pfn(pfn);
+				kind = look_up(lv, gpa, pfn_to_hpa(held.pfn), contents);
+		louver_put_pfn(held);
 		if (r || kind != LOUVER_PAGE_ABSENT)
 			return r ?: kind;
 		cond_resched();

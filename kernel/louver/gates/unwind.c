@@ -17,8 +17,8 @@ static void restore_registers(struct louver_vcpu *lv)
 {
 	const struct louver_scratch *scratch = lv->window.scratch;
 
-	kvm_rax_write(lv->vcpu, scratch->rax);
-	kvm_rcx_write(lv->vcpu, scratch->rcx);
+	louver_rax(lv->vcpu) = scratch->rax;
+	louver_rcx(lv->vcpu) = scratch->rcx;
 }
 
 static void restore_flags(struct louver_vcpu *lv, unsigned long saved, unsigned long mask)
@@ -86,7 +86,7 @@ static bool roll_back(struct louver_vcpu *lv, unsigned int offset)
 				   (vmx_get_rflags(lv->vcpu) & X86_EFLAGS_IF)))
 			lv->probed_gate = index;
 		if (at->flags_in_ah)
-			restore_flags(lv, kvm_rax_read(lv->vcpu) >> 8, X86_EFLAGS_ZF);
+			restore_flags(lv, louver_rax(lv->vcpu) >> 8, X86_EFLAGS_ZF);
 		if (at->registers_saved)
 			restore_registers(lv);
 		if (at->stack_saved)

@@ -2,7 +2,7 @@
 /*
  * Reads from a vCPU's registers where its kernel lies, and whether that can be isolated. A
  * layout is the registers by which the processor enters the kernel: those of the descriptor
- * tables, the system-call MSRs, and the paging mode.
+ * tables, the system-call MSRs, the paging mode, and whether CET is on.
  */
 #include "guest.h"
 
@@ -29,6 +29,7 @@ static __always_inline struct louver_layout layout_of(struct kvm_vcpu *vcpu)
 		.syscall_mask = louver_syscall_mask(vcpu),
 		.sysenter_eip = vmcs_readl(GUEST_SYSENTER_EIP),
 		.levels = louver_levels(vcpu),
+		.has_cet = kvm_is_cr4_bit_set(vcpu, X86_CR4_CET),
 	};
 }
 
@@ -50,7 +51,8 @@ bool louver_has_layout(struct kvm_vcpu *vcpu, const struct louver_layout *known)
 	return same_range(now.idt, known->idt) && same_range(now.gdt, known->gdt) &&
 	       same_range(now.ldt, known->ldt) && same_range(now.tss, known->tss) &&
 	       now.lstar == known->lstar && now.syscall_mask == known->syscall_mask &&
-	       now.sysenter_eip == known->sysenter_eip && now.levels == known->levels;
+	       now.sysenter_eip == known->sysenter_eip && now.levels == known->levels &&
+	       now.has_cet == known->has_cet;
 }
 
 /*

@@ -8,6 +8,7 @@
 struct louver_anchor {
 	/* Whether lv or cell is set. The hooks test this first, so other vCPUs pay one test. */
 	bool is_hooked;
+	bool intercepts_sysenter_eip;
 	/*
 	 * Even an unprotected vCPU needs the next three, to notice a new kernel; see
 	 * life/succession.c.

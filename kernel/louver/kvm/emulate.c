@@ -21,7 +21,7 @@ static bool could_overrun_dirty_ring(struct kvm_vcpu *vcpu)
 
 	return vcpu->kvm->dirty_ring_size && ctxt->rep_prefix && ctxt->opcode_len == 1 &&
 	       (opcode == OPCODE_MOVS || opcode == OPCODE_STOS) &&
-	       (kvm_rcx_read(vcpu) & GENMASK(8 * ctxt->ad_bytes - 1, 0)) > 1;
+	       (louver_rcx(vcpu) & GENMASK(8 * ctxt->ad_bytes - 1, 0)) > 1;
 }
 
 /* Runs one repeat and leaves RIP at the instruction, as if an interrupt had come after it. */
@@ -34,7 +34,7 @@ static int emulate_one_repeat(struct kvm_vcpu *vcpu)
 	ctxt->_eip = ctxt->eip;
 	r = kvm_emulate_instruction(vcpu, EMULTYPE_NO_DECODE);
 	if (!ctxt->have_exception)
-		kvm_rcx_write(vcpu, kvm_rcx_read(vcpu) - 1);
+		louver_rcx(vcpu)--;
 	return r;
 }
 

@@ -14,6 +14,7 @@
 #include <asm/vmx.h>
 
 #include "../uapi.h"
+#include "series.h"
 
 struct kvm_page_fault;
 
@@ -65,18 +66,35 @@ struct louver_ops {
 /* Set by kvm-intel.ko, which every VM that can reach it keeps loaded. */
 extern const struct louver_ops *louver_ops;
 
+/* The operations for @kvm, or NULL if it is none of Louver's business. */
+static inline const struct louver_ops *louver_ops_for(struct kvm *kvm)
+{
+	return louver_is_tdx(kvm) ? NULL : smp_load_acquire(&louver_ops); /* see louver_init() */
+}
+
 /* Whether @role is a view's. The TDP MMU has no use for the quadrant, so it holds view + 1. */
 static inline bool louver_is_view(union kvm_mmu_page_role role)
 {
 	return role.quadrant;
 }
 
-/* Adds MBEC's right to run user pages to an executable SPTE, in the user view alone. */
+/* Gives an executable SPTE of the user view MBEC's right to run user pages, and no other of a view. */
 static inline u64 louver_adjust_spte(union kvm_mmu_page_role role, u64 spte)
 {
+	if (!louver_is_view(role))
+		return spte;
 	if (role.quadrant == LOUVER_USER_VIEW + 1 && (spte & VMX_EPT_EXECUTABLE_MASK))
-		spte |= LOUVER_EPT_USER_EXECUTE;
-	return spte;
+		return spte | LOUVER_EPT_USER_EXECUTE;
+	return spte & ~LOUVER_EPT_USER_EXECUTE;
+}
+
+u64 __louver_finish_leaf(union kvm_mmu_page_role role, u64 spte, struct kvm_page_fault *fault);
+
+/* The same for the SPTE that KVM has made for @fault. */
+static inline u64 louver_finish_leaf(union kvm_mmu_page_role role, u64 spte,
+				     struct kvm_page_fault *fault)
+{
+	return unlikely(louver_is_view(role)) ? __louver_finish_leaf(role, spte, fault) : spte;
 }
 
 static inline bool louver_has_views(struct kvm_vcpu *vcpu)
@@ -119,20 +137,20 @@ static inline void louver_track_write(struct kvm_vcpu *vcpu, gfn_t gfn)
 
 static inline void louver_set_regs(struct kvm_vcpu *vcpu, const struct kvm_regs *regs)
 {
-	if (louver_ops)
+	if (louver_ops_for(vcpu->kvm))
 		louver_ops->setting_rip(vcpu, regs->rip);
 }
 
 static inline int louver_post_create_vm(struct kvm *kvm)
 {
-	const struct louver_ops *ops = smp_load_acquire(&louver_ops); /* see louver_init() */
+	const struct louver_ops *ops = louver_ops_for(kvm);
 
 	return ops ? ops->created(kvm) : 0;
 }
 
 static inline void louver_pre_destroy_vm(struct kvm *kvm)
 {
-	if (louver_ops)
+	if (louver_ops_for(kvm))
 		louver_ops->destroy(kvm);
 }
 
@@ -146,16 +164,18 @@ static inline int louver_check_extension(long capability)
 
 static inline int louver_enable_cap(struct kvm_vcpu *vcpu, const struct kvm_enable_cap *request)
 {
-	if (!louver_check_extension(request->cap))
+	if (!louver_ops_for(vcpu->kvm) || !louver_check_extension(request->cap))
 		return -EINVAL;
 	return louver_ops->enable_cell(vcpu, request);
 }
 
 /*
  * Zaps a range of frames in all views, invalid roots too, and returns whether a TLB flush is
- * due. The patch adds it to tdp_mmu.c.
+ * due. A hook adds it to tdp_mmu.c.
  */
 bool louver_zap_in_views(struct kvm *kvm, gfn_t start, gfn_t end);
+/* Handles a fault as far as the EPT goes, and returns a RET_PF_* value. A hook adds it to mmu.c. */
+int louver_do_page_fault(struct kvm_vcpu *vcpu, gpa_t gpa, u64 error_code);
 
 /* Exported by views.c for kvm-intel.ko. */
 bool louver_views_available(void);

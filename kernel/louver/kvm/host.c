@@ -52,6 +52,11 @@ static u32 host_flaws(void)
 	       flag_if(may_have_smt, LOUVER_HOST_SMT);
 }
 
+static bool has_execute_only(void)
+{
+	return vmx_capability.ept & VMX_EPT_EXECUTE_ONLY_BIT;
+}
+
 /* All the LOUVER_HOST_* bits that hold on this host. */
 u32 louver_host_features(void)
 {
@@ -69,7 +74,7 @@ u32 louver_host_features(void)
 			LOUVER_HOST_DESCRIPTOR_EXITS : 0) |
 	       (plain ? LOUVER_HOST_PLAIN_VMX : 0) |
 	       (vmfunc ? LOUVER_HOST_VMFUNC : 0) | (louver_mbec ? LOUVER_HOST_MBEC : 0) |
-	       (cpu_has_vmx_ept_execute_only() ? LOUVER_HOST_EXECUTE_ONLY : 0) |
+	       (has_execute_only() ? LOUVER_HOST_EXECUTE_ONLY : 0) |
 	       host_flaws();
 }
 
@@ -99,13 +104,17 @@ bool louver_host_can_have_cells(void)
  */
 static bool can_use_mbec(void)
 {
-	return enable_ept && cpu_has_vmx_ept_execute_only() &&
+	return enable_ept && has_execute_only() &&
 	       (__rdmsr(MSR_IA32_VMX_PROCBASED_CTLS2) >> 32 & SECONDARY_EXEC_MODE_BASED_EPT_EXEC);
 }
 
-void louver_host_init(bool enable_vnmi)
+void louver_note_virtual_nmis(bool are_on)
 {
-	uses_virtual_nmis = enable_vnmi;
+	uses_virtual_nmis = are_on;
+}
+
+void louver_host_init(void)
+{
 	louver_mbec = can_use_mbec();
 	louver_lstar_slot = kvm_find_user_return_msr(MSR_LSTAR);
 	louver_syscall_mask_slot = kvm_find_user_return_msr(MSR_SYSCALL_MASK);

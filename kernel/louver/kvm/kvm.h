@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
  * Layer 0: all that the rest of Louver knows of KVM's insides. A port to another series of
- * Linux changes this folder and the hooks' patch, and should touch little else.
+ * Linux changes series.h and the hooks, and should touch little else.
  *
  * Outside this folder, code includes none of KVM's private headers, and reads no field of
  * struct vcpu_vmx or of a vCPU's or VM's arch. It uses <linux/kvm_host.h>, the accessors
@@ -9,9 +9,8 @@
  *
  * The VMCS	vmcs_read32 vmcs_read64 vmcs_readl vmcs_write32 vmcs_write64 vmcs_writel
  *		__vmcs_readl __vmcs_writel vmcs_set_bits vmcs_clear_bits ept_sync_context
- *		vmx_set_intercept_for_msr vmx_update_exception_bitmap
- * Registers	kvm_rax_read kvm_rax_write kvm_rcx_read kvm_rcx_write kvm_rip_read
- *		kvm_rip_write kvm_rsp_write kvm_register_read kvm_get_linear_rip
+ *		vmx_update_exception_bitmap
+ * Registers	kvm_rip_read kvm_rip_write kvm_rsp_write kvm_register_read kvm_get_linear_rip
  *		kvm_read_cr3 kvm_set_cr3 kvm_pdptr_read kvm_is_cr0_bit_set kvm_is_cr4_bit_set
  *		vmx_get_cpl vmx_get_rflags vmx_set_rflags vmx_get_interrupt_shadow
  * Modes	is_protmode is_paging is_long_mode is_smm is_guest_mode
@@ -39,8 +38,11 @@
 #include "hooks.h"
 #include "vmx_hooks.h"
 
-/* Gates know neither shadow stacks nor FRED, which KVM must therefore keep from guests. */
-static_assert((CR4_RESERVED_BITS & (X86_CR4_CET | X86_CR4_FRED)) == (X86_CR4_CET | X86_CR4_FRED));
+/* Louver knows neither FRED nor LASS, which KVM must therefore keep from guests. */
+static_assert(CR4_RESERVED_BITS & X86_CR4_FRED);
+#ifdef X86_CR4_LASS
+static_assert(CR4_RESERVED_BITS & X86_CR4_LASS);
+#endif
 
 /* What an exit handler returns to resume the guest. */
 #define LOUVER_RESUME		1
@@ -48,7 +50,7 @@ static_assert((CR4_RESERVED_BITS & (X86_CR4_CET | X86_CR4_FRED)) == (X86_CR4_CET
 /* host.c */
 extern bool louver_mbec;
 extern int louver_lstar_slot, louver_syscall_mask_slot;
-void louver_host_init(bool enable_vnmi);
+void louver_host_init(void);
 u32 louver_host_features(void);
 bool louver_host_can_protect(void);
 bool louver_host_can_have_gates(void);
@@ -86,6 +88,10 @@ static inline void louver_set_vm(struct kvm *kvm, struct louver_vm *vm)
 }
 
 /* The guest's registers and mode. */
+
+/* These take all 64 bits in any mode, which KVM's accessors of these names do not everywhere. */
+#define louver_rax(vcpu)		((vcpu)->arch.regs[VCPU_REGS_RAX])
+#define louver_rcx(vcpu)		((vcpu)->arch.regs[VCPU_REGS_RCX])
 
 static inline bool louver_is_boot_vcpu(struct kvm_vcpu *vcpu)
 {
@@ -239,6 +245,28 @@ static inline void louver_set_switch_controls(struct kvm_vcpu *vcpu,
 	vm_exit_controls_set(to_vmx(vcpu), controls.exit);
 }
 
+/* Whether RDMSR and WRMSR of SYSENTER_EIP exit. KVM keeps to this when it works its intercepts out anew. */
+static inline void louver_intercept_sysenter_eip(struct kvm_vcpu *vcpu, bool exits)
+{
+	louver_anchor(vcpu)->intercepts_sysenter_eip = exits;
+	vmx_set_intercept_for_msr(vcpu, MSR_IA32_SYSENTER_EIP, MSR_TYPE_RW, exits);
+}
+
+/* Has a change of CR4.CET exit, until louver_release_cr4(). KVM may leave that bit to the guest. */
+static inline void louver_watch_cet(struct kvm_vcpu *vcpu)
+{
+	if (likely(!(vcpu->arch.cr4_guest_owned_bits & X86_CR4_CET)))
+		return;
+	vmcs_writel(CR4_READ_SHADOW, kvm_read_cr4(vcpu));
+	vcpu->arch.cr4_guest_owned_bits &= ~X86_CR4_CET;
+	vmcs_writel(CR4_GUEST_HOST_MASK, ~vcpu->arch.cr4_guest_owned_bits);
+}
+
+static inline void louver_release_cr4(struct kvm_vcpu *vcpu)
+{
+	set_cr4_guest_host_mask(to_vmx(vcpu));
+}
+
 /* How many CR3-target values a VMCS holds. */
 static inline int louver_host_cr3_targets(void)
 {
@@ -259,7 +287,7 @@ static inline bool louver_kvm_emulates_umip(struct kvm_vcpu *vcpu)
 /* Against L1TF, KVM flushes the L1 cache after any exit that may have left host data there. */
 static inline void louver_request_l1_flush(struct kvm_vcpu *vcpu)
 {
-	vcpu->arch.l1tf_flush_l1d = true;
+	__louver_request_l1_flush(vcpu);
 }
 
 /* KVM may have VERW clear nothing in a guest, to speed up one that does not need it. */
@@ -273,15 +301,13 @@ static inline void louver_let_verw_clear(struct kvm_vcpu *vcpu)
 /* An EXIT_REASON_* value. */
 static inline u16 louver_exit_reason(struct kvm_vcpu *vcpu)
 {
-	return to_vmx(vcpu)->exit_reason.basic;
+	return louver_last_exit(vcpu).basic;
 }
 
 /* Whether KVM has dealt with the exit already, or the entry has failed. */
 static inline bool louver_needs_no_handler(struct kvm_vcpu *vcpu, fastpath_t fastpath)
 {
-	struct vcpu_vmx *vmx = to_vmx(vcpu);
-
-	return vmx->fail || vmx->exit_reason.failed_vmentry || fastpath != EXIT_FASTPATH_NONE;
+	return to_vmx(vcpu)->fail || louver_last_exit(vcpu).failed_vmentry || fastpath != EXIT_FASTPATH_NONE;
 }
 
 /* Whether the exit came while the processor was delivering an interrupt or exception. */
@@ -326,18 +352,28 @@ static inline int louver_ept_levels(struct kvm_vcpu *vcpu)
 /* The EPT pointer for a four-level @root of ours, with the flags that KVM gives its own. */
 static inline u64 louver_eptp(struct kvm_vcpu *vcpu, const u64 *root)
 {
-	return construct_eptp(vcpu, __pa(root), PT64_ROOT_4LEVEL);
+	return __pa(root) | VMX_EPTP_MT_WB | VMX_EPTP_PWL_4 |
+	       (vcpu->arch.mmu->root_role.ad_disabled ? 0 : VMX_EPTP_AD_ENABLE_BIT);
 }
+
+/* A host page that is held in place. */
+struct louver_pfn {
+	kvm_pfn_t pfn;
+	struct page *page;
+};
 
 /* Faults @gfn in for reading, and holds its page until louver_put_pfn(). */
-static inline kvm_pfn_t louver_get_pfn(struct kvm *kvm, gfn_t gfn)
+static inline struct louver_pfn louver_get_pfn(struct kvm *kvm, gfn_t gfn)
 {
-	return gfn_to_pfn_prot(kvm, gfn, false, NULL);
+	struct louver_pfn held = {};
+
+	held.pfn = __louver_get_pfn(kvm, gfn, &held.page);
+	return held;
 }
 
-static inline void louver_put_pfn(kvm_pfn_t pfn)
+static inline void louver_put_pfn(struct louver_pfn held)
 {
-	kvm_release_pfn_clean(pfn);
+	__louver_put_pfn(held.pfn, held.page);
 }
 
 #endif

@@ -17,13 +17,13 @@
 static_assert(!(FROZEN_SPTE & LOUVER_EPT_USER_EXECUTE));
 
 const struct louver_ops *louver_ops __read_mostly;
-EXPORT_SYMBOL_GPL(louver_ops);
+LOUVER_EXPORT(louver_ops);
 
 bool louver_views_available(void)
 {
 	return tdp_mmu_enabled;
 }
-EXPORT_SYMBOL_GPL(louver_views_available);
+LOUVER_EXPORT(louver_views_available);
 
 /*
  * Whether every remote TLB flush reaches the vCPUs as a request. On Hyper-V, KVM can flush by
@@ -37,7 +37,7 @@ bool louver_views_flush_by_request(void)
 	return true;
 #endif
 }
-EXPORT_SYMBOL_GPL(louver_views_flush_by_request);
+LOUVER_EXPORT(louver_views_flush_by_request);
 
 static union kvm_mmu_page_role view_role(union kvm_mmu_page_role role, enum louver_view view)
 {
@@ -45,14 +45,14 @@ static union kvm_mmu_page_role view_role(union kvm_mmu_page_role role, enum louv
 	/* With EPT A/D flags, each walk of a write-protected guest table would be a write. */
 	role.ad_disabled = true;
 	/* This keeps the pieces of a split huge page from becoming executable. */
-	role.access = view == LOUVER_KERNEL_VIEW ? ACC_ALL & ~ACC_EXEC_MASK : ACC_ALL;
+	role.access = view == LOUVER_KERNEL_VIEW ? ACC_ALL & ~LOUVER_ACC_EXECUTE : ACC_ALL;
 	return role;
 }
 
 /* Turns @role into the kernel view's, if the vCPU is to have views. */
 union kvm_mmu_page_role louver_root_role(struct kvm_vcpu *vcpu, union kvm_mmu_page_role role)
 {
-	const struct louver_ops *ops = smp_load_acquire(&louver_ops); /* see louver_init() */
+	const struct louver_ops *ops = louver_ops_for(vcpu->kvm);
 
 	if (!ops || !ops->wants_views(vcpu) || role.smm || role.guest_mode)
 		return role;
@@ -69,7 +69,7 @@ u64 *louver_view_root(struct kvm_vcpu *vcpu, enum louver_view view)
 		return NULL;
 	return __va(root);
 }
-EXPORT_SYMBOL_GPL(louver_view_root);
+LOUVER_EXPORT(louver_view_root);
 
 /*
  * Makes the other view current. The TDP MMU works on the current root, which only this vCPU's
@@ -105,7 +105,7 @@ static int load_user_view(struct kvm_vcpu *vcpu)
 	kvm_mmu_free_roots(vcpu->kvm, mmu, KVM_MMU_ROOT_PREVIOUS(0));
 	mmu->root_role = view_role(role, LOUVER_USER_VIEW);
 	swap_views(mmu);
-	r = kvm_tdp_mmu_alloc_root(vcpu);
+	r = louver_alloc_root(vcpu);
 	swap_views(mmu);
 	mmu->root_role = role;
 
@@ -124,7 +124,24 @@ int louver_load_views(struct kvm_vcpu *vcpu)
 	kvm_mmu_free_obsolete_roots(vcpu);
 	return kvm_mmu_reload(vcpu) ?: __louver_prepare_entry(vcpu);
 }
-EXPORT_SYMBOL_GPL(louver_load_views);
+LOUVER_EXPORT(louver_load_views);
+
+/*
+ * Checks the bits of a view's finished SPTE against the rights that map_view() has withheld. What
+ * KVM's ACC_* rights stand for is its own affair, and has changed before.
+ */
+u64 __louver_finish_leaf(union kvm_mmu_page_role role, u64 spte, struct kvm_page_fault *fault)
+{
+	u64 forbidden = (fault->denied & LOUVER_ACC_READ ? VMX_EPT_READABLE_MASK : 0) |
+			(fault->denied & ACC_WRITE_MASK ? VMX_EPT_WRITABLE_MASK : 0) |
+			(fault->denied & ACC_EXEC_MASK ? VMX_EPT_EXECUTABLE_MASK : 0);
+
+	if (!fault->slot)
+		return spte;
+	if (WARN_ON_ONCE(spte & forbidden))
+		spte &= ~forbidden;
+	return louver_adjust_spte(role, spte);
+}
 
 static int map_view(struct kvm_vcpu *vcpu, enum louver_view view, struct kvm_page_fault fault)
 {
@@ -135,9 +152,9 @@ static int map_view(struct kvm_vcpu *vcpu, enum louver_view view, struct kvm_pag
 		mapping.no_huge_page = true;
 	/* Each vCPU copies the levels above 2 MiB (memory/window.c), so they may hold no leaves. */
 	fault.max_level = mapping.no_huge_page ? PG_LEVEL_4K : min_t(u8, fault.max_level, PG_LEVEL_2M);
-	fault.denied = (mapping.no_read ? ACC_USER_MASK : 0) |
+	fault.denied = (mapping.no_read ? LOUVER_ACC_READ : 0) |
 		       (mapping.no_write ? ACC_WRITE_MASK : 0) |
-		       (mapping.no_execute ? ACC_EXEC_MASK : 0);
+		       (mapping.no_execute ? LOUVER_ACC_EXECUTE : 0);
 	if (mapping.overlay && fault.slot) {
 		fault.pfn = page_to_pfn(mapping.overlay);
 		fault.map_writable = false;
@@ -170,13 +187,13 @@ int louver_map_views(struct kvm_vcpu *vcpu, struct kvm_page_fault *fault)
  */
 int louver_fault_in(struct kvm_vcpu *vcpu, gpa_t gpa, u64 error_code)
 {
-	int r = kvm_mmu_do_page_fault(vcpu, gpa, error_code, false, NULL, NULL);
+	int r = louver_do_page_fault(vcpu, gpa, error_code);
 
 	if (r == RET_PF_EMULATE || r == RET_PF_WRITE_PROTECTED)
 		return -ENXIO;
 	return min(r, 0);
 }
-EXPORT_SYMBOL_GPL(louver_fault_in);
+LOUVER_EXPORT(louver_fault_in);
 
 /*
  * Unmaps @count frames from both views, and flushes the TLBs. Call it in the same hold of
@@ -189,7 +206,7 @@ void louver_unmap_frames(struct kvm *kvm, gfn_t gfn, unsigned int count)
 	if (louver_zap_in_views(kvm, gfn, gfn + count))
 		kvm_flush_remote_tlbs(kvm);
 }
-EXPORT_SYMBOL_GPL(louver_unmap_frames);
+LOUVER_EXPORT(louver_unmap_frames);
 
 /*
  * Frees the views' tables, as a memslot deletion does, but spares the ordinary root. Takes
@@ -211,6 +228,6 @@ void louver_discard_views(struct kvm *kvm)
 	kvm_make_all_cpus_request(kvm, KVM_REQ_MMU_FREE_OBSOLETE_ROOTS);
 	write_unlock(&kvm->mmu_lock);
 
-	kvm_tdp_mmu_zap_invalidated_roots(kvm);
+	louver_zap_invalid_roots(kvm);
 }
-EXPORT_SYMBOL_GPL(louver_discard_views);
+LOUVER_EXPORT(louver_discard_views);

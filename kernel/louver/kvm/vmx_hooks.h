@@ -9,7 +9,8 @@
 /* From louver_handle_exit(): KVM must handle the exit. No handler of KVM's returns this value. */
 #define LOUVER_NOT_OURS 2
 
-void louver_init(bool enable_vnmi);
+void louver_note_virtual_nmis(bool are_on);
+void louver_init(void);
 void louver_exit(void);
 void louver_vcpu_free(struct kvm_vcpu *vcpu);
 void louver_cell_free(struct kvm_vcpu *vcpu);

@@ -47,7 +47,7 @@ static int use_view(struct louver_cell *cell, unsigned int view)
 
 		if (!tables)
 			return -ENOMEM;
-		tables[0] = __pa(tables + PTRS_PER_PTE) | VMX_EPT_RWX_MASK;
+		tables[0] = __pa(tables + PTRS_PER_PTE) | VMX_EPT_RWX_MASK | LOUVER_EPT_USER_EXECUTE;
 		cell->tables[view] = tables;
 	}
 	cell->view = view;
@@ -126,7 +126,7 @@ void louver_cell_leave(struct kvm_vcpu *vcpu)
 
 static int handle_vmfunc(struct kvm_vcpu *vcpu, struct louver_cell *cell)
 {
-	u32 function = kvm_rax_read(vcpu), view = kvm_rcx_read(vcpu);
+	u32 function = louver_rax(vcpu), view = louver_rcx(vcpu);
 
 	if (function || view >= cell->views) {
 		kvm_queue_exception(vcpu, UD_VECTOR);

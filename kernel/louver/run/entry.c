@@ -56,20 +56,21 @@ static void set_controls(struct louver_vcpu *lv, bool ours)
 			  SECONDARY_EXEC_MODE_BASED_EPT_EXEC);
 
 	secondary |= descriptor_exits(lv, ours);
-	if (ours && louver_mbec && !lv->step.runs_user_pages)
+	if (ours ? louver_mbec && !lv->step.runs_user_pages : louver_kvm_uses_mbec())
 		secondary |= SECONDARY_EXEC_MODE_BASED_EPT_EXEC;
 	if (lv->gates) {
 		secondary |= SECONDARY_EXEC_ENABLE_VMFUNC;
 		/* A root that lacks the gates must not show the guest a fault in one. */
 		vmcs_set_bits(EXCEPTION_BITMAP, BIT(PF_VECTOR));
 		match_missing_code(lv->vcpu);
+		louver_watch_cet(lv->vcpu);
 	}
 	louver_set_secondary_controls(lv->vcpu, secondary);
 	set_step_control(lv);
 	louver_set_cr3_controls(lv, ours);
 
 	if (lv->active != ours)
-		vmx_set_intercept_for_msr(lv->vcpu, MSR_IA32_SYSENTER_EIP, MSR_TYPE_RW, ours);
+		louver_intercept_sysenter_eip(lv->vcpu, ours);
 	lv->active = ours;
 }
 
@@ -81,6 +82,7 @@ static void set_gates(struct louver_vcpu *lv, struct louver_gates *gates)
 		vmcs_write64(EPTP_LIST_ADDRESS, __pa(lv->window.eptp_list));
 	} else if (lv->gates) {
 		vmx_update_exception_bitmap(lv->vcpu);
+		louver_release_cr4(lv->vcpu);
 	}
 	if (gates != lv->gates)
 		lv->gate_rip = 0;
@@ -111,6 +113,7 @@ static bool has_other_user_pages(struct louver_vcpu *lv)
 static void update(struct louver_vcpu *lv, bool rebuild)
 {
 	struct louver_vm *vm = lv->vm;
+	bool can_have_gates;
 
 	lockdep_assert_held(&vm->lock);
 	if (rebuild) {
@@ -119,9 +122,11 @@ static void update(struct louver_vcpu *lv, bool rebuild)
 		lv->kernel_base = louver_kernel_base(lv->vcpu, &lv->layout);
 	}
 	louver_follow(lv, rebuild);
-	if (lv->roots[0]->copied && vm->placement)
+	/* Gates neither begin with ENDBR64, nor keep a shadow stack. */
+	can_have_gates = !lv->roots[0]->copied && !lv->layout.has_cet;
+	if (!can_have_gates && vm->placement)
 		louver_gates_remove(vm);
-	else if (!lv->roots[0]->copied && louver_revival_is_due(lv))
+	else if (can_have_gates && louver_revival_is_due(lv))
 		louver_gates_revive(lv);
 
 	if (rebuild || lv->generation != vm->generation || lv->roots[0]->copied != !!lv->root_copy ||
@@ -183,7 +188,7 @@ int louver_prepare(struct kvm_vcpu *vcpu)
 		  lv->generation != READ_ONCE(vm->generation) || !louver_has_layout(vcpu, &lv->layout);
 
 	if (rebuild || louver_must_follow(lv) || has_other_user_pages(lv) || louver_search_is_due(lv) ||
-	    (louver_revival_is_due(lv) && !lv->root_copy)) {
+	    (louver_revival_is_due(lv) && !lv->root_copy && !lv->layout.has_cet)) {
 		guard(mutex)(&vm->lock);
 
 		/* Whoever changed these has left a request, so this entry will be called off. */

@@ -11,7 +11,8 @@
  */
 #include "run.h"
 
-#define VIOLATION_EXECUTABLE (VMX_EPT_EXECUTABLE_MASK << EPT_VIOLATION_RWX_SHIFT)
+/* Of an EPT violation's qualification: the entry lets the kernel run the page. */
+#define VIOLATION_EXECUTABLE BIT(5)
 
 struct violation {
 	gpa_t gpa;

@@ -168,7 +168,7 @@ structures! {
         sysenter_gates: u32,
         event_gates: u32,
         uses_pebs: u32,
-        reserved: u32,
+        has_cet: u32,
         own_entry: u64,
         kernel_base: u64,
         root: RootRegisters,

@@ -88,7 +88,7 @@ fn layouts_agree() {
         RootRegisters "root_registers" { cr3 pdptes }
         VcpuState "vcpu_state" GET_VCPU {
             vcpu condition levels has_views copies_root syscall_gates sysenter_gates event_gates
-            uses_pebs own_entry kernel_base root user_root lstar sysenter spec_ctrl idt gdt ldt tss
+            uses_pebs has_cet own_entry kernel_base root user_root lstar sysenter spec_ctrl idt gdt ldt tss
         }
         Pages "pages" GET_PAGES { vcpu count gpa kinds }
         Read "read" READ { vcpu source gpa data }

@@ -118,6 +118,7 @@ impl Admitted<'_> {
             _ if self.own_kpti => Err("it runs its own KPTI"),
             PAE_LEVELS => Err("there are no gates for a 32-bit kernel"),
             5 => Err("there are no gates for five-level paging"),
+            _ if vcpu.has_cet != 0 => Err("it has turned CET on, which gates do not keep to"),
             _ if vcpu.copies_root != 0 => Err(
                 "its root page table maps itself, or has kernel entries in its lower half or outside RAM",
             ),

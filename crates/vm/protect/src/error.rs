@@ -4,6 +4,7 @@
 use std::io;
 
 use louver_ioctl::abi;
+use rustix::io::Errno;
 
 use crate::host::Lack;
 
@@ -41,6 +42,10 @@ pub enum Error {
         "the l3 tracker can miss a kernel page table, so only the benchmark's modules have it; use the default tracker"
     )]
     NoL3Tracker,
+    #[error(
+        "it is a TDX guest, whose memory no hypervisor can reach; use the guest's own defences"
+    )]
+    Tdx,
     #[error("the VM has ended; `louver vm list` shows those that run")]
     Gone,
     #[error("the VM did not answer in time; try again once the host is less busy")]
@@ -63,6 +68,7 @@ impl Error {
                 | Self::Unauditable(_)
                 | Self::NoGates(_)
                 | Self::NoL3Tracker
+                | Self::Tdx
         )
     }
 
@@ -71,7 +77,7 @@ impl Error {
         match self {
             // Louver's modules are loaded, so the state is unknown.
             Self::Host(Lack::Version(_) | Lack::DeviceNode) => false,
-            Self::Host(_) | Self::SeveralVms(_) => true,
+            Self::Host(_) | Self::SeveralVms(_) | Self::Tdx => true,
             _ => false,
         }
     }
@@ -79,12 +85,11 @@ impl Error {
 
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
-        match error.kind() {
-            io::ErrorKind::PermissionDenied => Self::Privilege,
-            io::ErrorKind::TimedOut => Self::Unresponsive,
-            _ if rustix::io::Errno::from_io_error(&error) == Some(rustix::io::Errno::SRCH) => {
-                Self::Gone
-            }
+        match Errno::from_io_error(&error) {
+            Some(Errno::SRCH) => Self::Gone,
+            Some(Errno::MEDIUMTYPE) => Self::Tdx,
+            _ if error.kind() == io::ErrorKind::PermissionDenied => Self::Privilege,
+            _ if error.kind() == io::ErrorKind::TimedOut => Self::Unresponsive,
             _ => Self::Io(error),
         }
     }

@@ -174,6 +174,9 @@ pub(crate) fn warnings(
     if vcpus.iter().any(|vcpu| vcpu.uses_pebs != 0) {
         warnings.push("it has turned PEBS on, which gives no samples while it is protected");
     }
+    if vcpus.iter().any(|vcpu| vcpu.has_cet != 0) {
+        warnings.push("it has turned CET on, and such a guest is untested");
+    }
     if vcpus.iter().any(|vcpu| vcpu.levels != 4) {
         warnings.push("with PAE or five-level paging, every kernel but Linux is untested");
     } else if vcpus.first().is_some_and(|vcpu| vcpu.copies_root != 0) {
