@@ -46,3 +46,10 @@ build_ioctl_fuzzer() {
 	cargo test --quiet --no-run --locked --workspace --manifest-path "$root/Cargo.toml" --target-dir "$root/target" &&
 		strip -o "$build/fuzz-ioctls.part" "$root/target/debug/fuzz-ioctls" && mv "$build"/fuzz-ioctls{.part,}
 }
+
+# need_controls: the modules that can take a defence out, and that have the benchmark's tracker.
+need_controls() {
+	local patches=("$here/vm/controls.patch" "$root/bench/l3.patch")
+	[[ $host_series == 6.12 ]] || patches+=("$here/vm/controls-7.patch")
+	need_modules controls "${patches[@]}"
+}

@@ -52,7 +52,7 @@ same_results() {
 
 # The modules that take defences out, and Debian's own.
 with_controls() {
-	in_lab "$@" --add "$build/controls" --add "$build/stock"
+	in_lab "$@" --add "$built/controls" --add "$built/stock"
 }
 
 # with_fuzzer COMMAND...: one that takes the options of lab/run.
@@ -61,8 +61,7 @@ with_fuzzer() {
 }
 
 on_debug_host() {
-	(need_debug_kernel && need_modules debug-controls "$here/vm/controls.patch") &&
-		in_lab "$@" --host debug --add "$build/debug-controls"
+	need_debug_kernel && need_controls && in_lab "$@" --host debug --add "$built/controls"
 }
 
 # kvm_selftests LETTERS: those whose names start with one.

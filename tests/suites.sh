@@ -14,6 +14,7 @@ quick() {
 	start hostile in_lab hostile "rounds=10 lives=8" hostile
 	old_kernel 2 haswell 2
 	start linux-brief in_lab linux "kernel=6.1 vcpus=1 cycles=10 brief=yes" 6.1
+	[[ $host_series != 6.12 ]] || start linux-on-7.3 in_lab linux "kernel=6.1 vcpus=1 cycles=10 brief=yes" 6.1 --kernel 7.3
 	start controls with_controls controls "" "old windows-shaped 6.1"
 	has_pku || start pku library_tests pku pku_guards
 	start pagetable library_tests pagetable "cell_process cell_guards" "" --stock
@@ -32,6 +33,7 @@ quick() {
 	start no-vmx in_lab unsupported "cause='no Intel VT-x with EPT'" old --cpu tcg
 	start demo-lib make -C "$root" demo-lib
 	start install "$here/install.sh"
+	start hooks "$here/vm/hooks.sh"
 	start kernel-names as_root "$here/vm/kernel-names.sh"
 }
 
@@ -117,10 +119,10 @@ long() {
 	start ioctls-debug with_fuzzer on_debug_host ioctls "seed=1000 steps=200" old --cpus 2
 	start allocation on_debug_host allocation "" old
 	start lifetimes in_lab lifetimes "cycles=1000 lifetimes=100" old
-	start leak-control with_controls leak-control "modules=controls cycles=50" old
+	start leak-control with_controls leak-control "cycles=50" old
 	# The debug host counts each byte, but is too slow for so many.
 	start lifetimes-debug on_debug_host lifetimes "cycles=12 lifetimes=7" old
-	start leak-control-debug on_debug_host leak-control "modules=debug-controls cycles=3" old
+	start leak-control-debug on_debug_host leak-control "cycles=3" old
 	start fleet in_lab fleet "" old --cpus 2
 	host_memory anonymous plain haswell 1
 	host_memory anonymous mitigated skylake 2
@@ -160,9 +162,9 @@ long() {
 	start libvirt libvirt
 	# Each of these takes both processors.
 	wait
-	start migration on_pair migration moves=50 6.1 --add "$build/stock"
+	start migration on_pair migration moves=50 6.1 --add "$built/stock"
 	wait
-	start downtime on_pair downtime "" 6.1 --add "$build/stock"
+	start downtime on_pair downtime "" 6.1 --add "$built/stock"
 	wait
 	start roll-out roll_out
 }

@@ -98,7 +98,7 @@ need_compiler() {
 # need_tools [PACKAGE]...: and all that the lab itself is built with.
 need_tools() {
 	need_compiler gcc-12 binutils patch cpio xz-utils zstd kmod libelf1 erofs-utils xorriso isolinux \
-		syslinux-common bochsbios vgabios debian-archive-keyring "$@"
+		syslinux-common bochsbios vgabios debian-archive-keyring bubblewrap "$@"
 }
 
 # The number in the names of DPDK's packages and libraries.

@@ -14,6 +14,7 @@ need_guest_kernel() {
 	local suite package
 	kernel=$host_kernel architecture=amd64
 	case $1 in
+	# lab/build-guests has asked for this as the host's.
 	6.12) ;;
 	6.1)
 		# This machine's own sources include the security updates.

@@ -23,7 +23,7 @@ build_boot_cd() {
 	mkdir -p initramfs/bin cd
 	cp "$cache/busybox/bin/busybox" initramfs/bin
 	cp "$root/lab/host/mount-root" initramfs/init
-	copy_modules "$host_kernel" initramfs/modules sd_mod crc32c_generic erofs overlay msr irqbypass ata_piix
+	copy_modules "$host_kernel" initramfs/modules sd_mod crc32c erofs overlay msr irqbypass ata_piix
 	pack_initramfs initramfs >cd/initrd
 	cp "$host_kernel/vmlinuz" /usr/lib/ISOLINUX/isolinux.bin /usr/lib/syslinux/modules/bios/ldlinux.c32 cd
 	# TCG's timer follows the wall clock, so a busy machine could fail the kernel's check of it.
@@ -88,7 +88,7 @@ add_modules() {
 	need_modules
 	# They keep the name's .xz but stay unpacked, which saves emulated time. modprobe goes by a file's contents.
 	for module in "$host_kernel/lib/modules/$host_release"/kernel/arch/x86/kvm/kvm*.ko*; do
-		exclusively modules install -D -m 644 "$build/$modules/$(basename "$module" .xz)" "$1/${module#"$host_kernel"}"
+		exclusively modules install -D -m 644 "$built/modules/$(basename "$module" .xz)" "$1/${module#"$host_kernel"}"
 	done
 }
 

@@ -12,8 +12,8 @@ namespace tracer {
 
 namespace {
 
-// Software bit of KVM's: the page is read-only for dirty logging alone.
-constexpr u64 KVM_MAY_WRITE = 1ULL << 58;
+// Software bit of KVM's, in Linux 6.12 and in 7: the page is read-only for dirty logging alone.
+constexpr u64 KVM_MAY_WRITE = 1ULL << 58 | 1ULL << 55;
 
 template <typename T, unsigned BITS> class Slots {
 public:

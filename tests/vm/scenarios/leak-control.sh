@@ -1,9 +1,9 @@
 # shellcheck shell=dash disable=SC2034,SC2154
-# Each way of looking for a leak sees a planted one. Takes $modules and $cycles.
+# Each way of looking for a leak sees a planted one. Takes $cycles.
 
 # shellcheck source=tests/vm/scenarios/parts/leaks.sh
 . /in/scenarios/parts/leaks.sh
-use_modules "/in/$modules"
+use_modules /in/controls
 echo freeing >/sys/module/kvm/parameters/without
 
 leak() {

@@ -55,6 +55,33 @@ dirty_ring() {
 	stop_guest g
 }
 
+log_for_a_while() {
+	boot_old g 1
+	must louver vm protect g --mode gates
+	log_dirty_pages g
+	expect_workers g
+	ask_monitor g migrate_cancel >/dev/null
+	eventually "the logging has ended" eval 'ask_monitor g "info migrate" | grep -q "status: cancelled"'
+}
+
+# Linux 7's KVM then joins small pages into huge ones, with the rights of the first.
+end_of_dirty_logging() {
+	log_for_a_while
+	expect_isolated g exposure
+	expect_workers g
+	stop_guest g
+	uname -r | grep -q '^7' || return 0
+
+	set_tracer counting
+	without apart
+	log_for_a_while
+	expect "audit's status" 1 "$(status_of louver vm audit g --json)"
+	expect "its state" exposed "$(field state </tmp/said)"
+	stop_guest g
+	without nothing
+	set_tracer fatal
+}
+
 # flushes_for_grants: sets $flushes. KVM asks for one whenever it has walked the guest's tables, as each grant does.
 flushes_for_grants() {
 	local before setting=/sys/module/kvm_intel/parameters/vmentry_l1d_flush
@@ -113,4 +140,4 @@ open_returns_first() {
 	must in_guest g "cycles 1"
 }
 
-run_cases ring_0_on_user_pages vsyscall_page read_only_code dirty_ring l1_flush
+run_cases ring_0_on_user_pages vsyscall_page read_only_code dirty_ring l1_flush end_of_dirty_logging
