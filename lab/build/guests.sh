@@ -12,10 +12,12 @@ declare -A guest_kernels=(
 # need_guest_kernel NAME: sets $kernel, a directory, and $architecture.
 need_guest_kernel() {
 	local suite package
-	kernel=$host_kernel architecture=amd64
+	architecture=amd64
 	case $1 in
-	# lab/build-guests has asked for this as the host's.
-	6.12) ;;
+	6.12)
+		(need_host_kernel 6.12)
+		kernel=$cache/linux-6.12
+		;;
 	6.1)
 		# This machine's own sources include the security updates.
 		kernel=$cache/linux-6.1

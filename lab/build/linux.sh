@@ -28,7 +28,7 @@ with_series() {
 newest_release() {
 	refresh_lists >&2
 	private_apt apt-cache pkgnames "linux-image-$1." | sed -nE 's/^linux-image-(.*\+deb[0-9]+-amd64)$/\1/p' | sort -V |
-		tail -n 1 | grep . || die "apt knows no Linux $1; its sources need Debian 12's bookworm and bookworm-security"
+		tail -n 1 | grep . || die "apt knows no Linux $1; 6.12 is in Debian's bookworm-security, and 7.x in trixie-backports"
 }
 
 # unpack_source SERIES RELEASE: leaves the tarball of just that kernel's source under ./usr/src.

@@ -84,8 +84,11 @@ static void map_page(struct builder *b, u64 address, u64 leaf)
 	if (address < b->lv->kernel_base)
 		return;
 	entry = entry_in(descend(b, directory_entry(b, address)), address, PG_LEVEL_4K);
-	if (entry && !*entry)
-		*entry = leaf | LOUVER_LEAF_FLAGS;
+	if (!entry || *entry)
+		return;
+	leaf |= LOUVER_LEAF_FLAGS;
+	/* Under CET, a read-only page that is dirty is a shadow stack, which a process can write. */
+	*entry = (leaf & (_PAGE_USER | _PAGE_RW)) == _PAGE_USER ? leaf & ~_PAGE_DIRTY : leaf;
 }
 
 static void map_absent(struct builder *b, struct louver_range range)

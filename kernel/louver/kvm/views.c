@@ -167,6 +167,9 @@ int louver_map_views(struct kvm_vcpu *vcpu, struct kvm_page_fault *fault)
 {
 	int r = map_view(vcpu, LOUVER_KERNEL_VIEW, *fault);
 
+	/* KVM takes a retry to mean that nothing maps the page, and so does not mark it dirty. */
+	if (r == RET_PF_RETRY)
+		return r;
 	/* KVM looks for an MMIO entry in the current root, so only that gets one. */
 	if (!fault->slot || !louver_view_root(vcpu, LOUVER_USER_VIEW))
 		return r;
