@@ -9,7 +9,7 @@
  *
  * The VMCS	vmcs_read32 vmcs_read64 vmcs_readl vmcs_write32 vmcs_write64 vmcs_writel
  *		__vmcs_readl __vmcs_writel vmcs_set_bits vmcs_clear_bits ept_sync_context
- *		vmx_update_exception_bitmap
+ *		vmx_set_intercept_for_msr vmx_update_exception_bitmap
  * Registers	kvm_rip_read kvm_rip_write kvm_rsp_write kvm_register_read kvm_get_linear_rip
  *		kvm_read_cr3 kvm_set_cr3 kvm_pdptr_read kvm_is_cr0_bit_set kvm_is_cr4_bit_set
  *		vmx_get_cpl vmx_get_rflags vmx_set_rflags vmx_get_interrupt_shadow
