@@ -1,5 +1,6 @@
 #!/bin/bash
 # Checks that kernel/apply-hooks names a hook that does not fit, and never guesses between two places.
+# shellcheck disable=SC2154 # the sourced file sets them
 set -euo pipefail
 here=$(dirname "$(readlink -f "$0")")
 source "$here/../common.sh"
