@@ -19,6 +19,10 @@ unpack_release() {
 	echo "$release" >release
 }
 
+is_host_series() {
+	[[ $1 =~ ^(6\.12|7\.2|7\.3)$ ]]
+}
+
 # with_series SERIES COMMAND...: debian.sh then uses the suite that has that series of Linux.
 with_series() {
 	if [[ $1 == 6.12 ]]; then "${@:2}"; else from_suite deb trixie-backports amd64 "${@:2}"; fi
@@ -58,7 +62,7 @@ unpack_host_kernel() {
 # shellcheck disable=SC2034
 need_host_kernel() {
 	host_series=${1:-${LOUVER_KERNEL:-6.12}}
-	[[ $host_series =~ ^(6\.12|7\.2|7\.3)$ ]] || die "the host's kernel is 6.12, 7.2 or 7.3, not '$host_series'"
+	is_host_series "$host_series" || die "the host's kernel is 6.12, 7.2 or 7.3, not '$host_series'"
 	host_kernel=$cache/linux-$host_series built=$build/linux-$host_series
 	cached "$host_kernel" "fetching Debian's Linux $host_series, with its headers and source" \
 		with_series "$host_series" unpack_host_kernel "$host_series"

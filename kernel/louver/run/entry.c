@@ -109,6 +109,12 @@ static bool has_other_user_pages(struct louver_vcpu *lv)
 	return lv->last_entry != louver_last_entry(lv) && (lv->gates || louver_in_user_mode());
 }
 
+/* Gates neither serve a copied root, nor begin with ENDBR64, nor keep a shadow stack. */
+static bool allows_gates(struct louver_vcpu *lv, bool root_is_copied)
+{
+	return !root_is_copied && !lv->layout.has_cet;
+}
+
 /* Follows the vCPU's root, and builds its skeleton again if need be. Under vm->lock. */
 static void update(struct louver_vcpu *lv, bool rebuild)
 {
@@ -122,8 +128,7 @@ static void update(struct louver_vcpu *lv, bool rebuild)
 		lv->kernel_base = louver_kernel_base(lv->vcpu, &lv->layout);
 	}
 	louver_follow(lv, rebuild);
-	/* Gates neither begin with ENDBR64, nor keep a shadow stack. */
-	can_have_gates = !lv->roots[0]->copied && !lv->layout.has_cet;
+	can_have_gates = allows_gates(lv, lv->roots[0]->copied);
 	if (!can_have_gates && vm->placement)
 		louver_gates_remove(vm);
 	else if (can_have_gates && louver_revival_is_due(lv))
@@ -188,7 +193,7 @@ int louver_prepare(struct kvm_vcpu *vcpu)
 		  lv->generation != READ_ONCE(vm->generation) || !louver_has_layout(vcpu, &lv->layout);
 
 	if (rebuild || louver_must_follow(lv) || has_other_user_pages(lv) || louver_search_is_due(lv) ||
-	    (louver_revival_is_due(lv) && !lv->root_copy && !lv->layout.has_cet)) {
+	    (louver_revival_is_due(lv) && allows_gates(lv, lv->root_copy))) {
 		guard(mutex)(&vm->lock);
 
 		/* Whoever changed these has left a request, so this entry will be called off. */
