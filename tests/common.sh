@@ -11,6 +11,7 @@ run_scenario() {
 	local status=0 added
 	added=$(mktemp -d)
 	cp -r "$here"/{vm,lib,ghost}/scenarios "$added"
+	[[ -z ${row_sources-} ]] || sha256sum "$here"/*/scenarios/"$2.sh" >>"$row_sources"
 	"$root/lab/$1" --timeout "$deadline" --add "$added/scenarios" "${@:4}" \
 		<(printf '%s\n' "$3" ". /in/scenarios/parts/assert.sh" ". /in/scenarios/$2.sh" "reach_end") || status=$?
 	rm -r "$added"
