@@ -56,7 +56,7 @@ u64 *louver_read_table(struct kvm *kvm, gfn_t gfn);
 bool louver_walk(struct kvm *kvm, gfn_t table, int level, u64 address, struct louver_walk *walk);
 bool louver_walk_current(struct kvm_vcpu *vcpu, u64 address, struct louver_walk *walk);
 bool louver_read_virtual(struct kvm_vcpu *vcpu, u64 address, void *data, size_t size);
-void louver_set_accessed(struct kvm_vcpu *vcpu, u64 address, gfn_t table);
+bool louver_set_accessed(struct kvm_vcpu *vcpu, u64 address, gfn_t table);
 
 /* layout.c */
 void louver_read_layout(struct kvm_vcpu *vcpu, struct louver_layout *layout);

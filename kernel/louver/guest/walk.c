@@ -111,21 +111,23 @@ bool louver_read_virtual(struct kvm_vcpu *vcpu, u64 address, void *data, size_t 
 /*
  * Makes the update to the entry for @address in @table that the processor could not, because
  * the EPT write-protects @table: sets the accessed flag, or else the dirty flag. The vCPUs must
- * be stopped.
+ * be stopped. Returns whether there was anything to set.
  */
-void louver_set_accessed(struct kvm_vcpu *vcpu, u64 address, gfn_t table)
+bool louver_set_accessed(struct kvm_vcpu *vcpu, u64 address, gfn_t table)
 {
 	bool write_protect = kvm_is_cr0_bit_set(vcpu, X86_CR0_WP);
 	struct kvm *kvm = vcpu->kvm;
 	struct louver_walk walk;
+	bool changed = false;
 
 	louver_walk_current(vcpu, address, &walk);
 	for (int level = PG_LEVEL_4K; level <= PT64_ROOT_MAX_LEVEL; level++) {
-		u8 flags;
+		u8 flags, old;
 
 		if (walk.tables[level] != table)
 			continue;
-		flags = (u8)read_entry(kvm, table, address, level);
+		old = (u8)read_entry(kvm, table, address, level);
+		flags = old;
 		if (!(flags & _PAGE_PRESENT))
 			continue;
 		if ((flags & _PAGE_ACCESSED) && louver_is_leaf(flags, level) &&
@@ -133,5 +135,7 @@ void louver_set_accessed(struct kvm_vcpu *vcpu, u64 address, gfn_t table)
 			flags |= _PAGE_DIRTY;
 		flags |= _PAGE_ACCESSED;
 		kvm_write_guest(kvm, entry_gpa(table, address, level), &flags, sizeof(flags));
+		changed |= flags != old;
 	}
+	return changed;
 }

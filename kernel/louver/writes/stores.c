@@ -74,6 +74,7 @@ int louver_handle_store(struct louver_vcpu *lv, gfn_t gfn, bool is_hidden)
 	const unsigned long translated = EPT_VIOLATION_GVA_IS_VALID | EPT_VIOLATION_GVA_TRANSLATED;
 	struct kvm_vcpu *vcpu = lv->vcpu;
 	bool in_event = louver_exited_in_event(vcpu);
+	bool by_walk = (vmx_get_exit_qual(vcpu) & translated) == EPT_VIOLATION_GVA_IS_VALID;
 	bool by_kernel_code = !in_event && !louver_in_user_mode();
 	struct louver_vm *vm = lv->vm;
 	int r = LOUVER_RESUME;
@@ -92,13 +93,18 @@ int louver_handle_store(struct louver_vcpu *lv, gfn_t gfn, bool is_hidden)
 	if (!is_special(vm, gfn))
 		return LOUVER_RESUME;
 
-	if ((vmx_get_exit_qual(vcpu) & translated) == EPT_VIOLATION_GVA_IS_VALID) {
-		louver_set_accessed(vcpu, vmcs_readl(GUEST_LINEAR_ADDRESS), gfn);
+	/*
+	 * A page walk writes only to set a flag. But if this host is a VM, the KVM beneath it
+	 * emulates some instructions, and asks to write each table that it walks for them. Such a
+	 * walk finds no flag to set, and gets no further until the table is lent.
+	 */
+	if (by_walk && louver_set_accessed(vcpu, vmcs_readl(GUEST_LINEAR_ADDRESS), gfn)) {
+		/* The instruction can run again. */
 	} else if (is_hidden && in_event) {
 		kvm_make_request(KVM_REQ_TRIPLE_FAULT, vcpu);
 	} else if (is_hidden) {
 		r = louver_emulate(vcpu);
-	} else if (!by_kernel_code || !louver_try_emulating(vcpu, &r)) {
+	} else if (by_walk || !by_kernel_code || !louver_try_emulating(vcpu, &r)) {
 		louver_step_store(lv, gfn);
 		return LOUVER_RESUME;
 	}
