@@ -21,13 +21,13 @@ private_apt() {
 refresh_lists() {
 	local stamp=${apt_state:-$cache/apt}/refreshed
 	[[ -n $(find "$stamp" -mmin -240 2>/dev/null) ]] && return
-	private_apt apt-get update
+	private_apt apt-get update >&2
 	touch "$stamp"
 }
 
 # kernel_behind META: the release of the kernel that a meta-package stands for.
 kernel_behind() {
-	refresh_lists >&2
+	refresh_lists
 	private_apt apt-cache depends "$1" | sed -n 's/^ *Depends: linux-image-//p' | grep . ||
 		die "apt does not know $1; its sources need Debian 12's bookworm and bookworm-security"
 }

@@ -32,17 +32,6 @@ need_guest_kernel() {
 	esac
 }
 
-# An uncompressed kernel saves the emulated guest from unpacking itself.
-unpack_vmlinux() {
-	local image=$1/vmlinuz sectors offset length
-	# These are setup_sects, payload_offset and payload_length of the boot protocol.
-	read -r sectors < <(od -An -tu1 -j $((0x1f1)) -N1 "$image")
-	read -r offset length < <(od -An -tu4 -j $((0x248)) -N8 "$image")
-	# The payload ends with four bytes of size. This also unpacks xz.
-	dd if="$image" iflag=skip_bytes,count_bytes skip=$(((sectors + 1) * 512 + offset)) \
-		count=$((length - 4)) status=none | zstd -dc >vmlinux
-}
-
 # build_probe FILE [GCC-OPTION]...
 build_probe() {
 	gcc -O2 -Wall -Werror -static -s -o "$@" "$root"/lab/guest/probe/*.c

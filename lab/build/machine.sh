@@ -73,13 +73,13 @@ start_bochs() {
 	emulator=$!
 }
 
-# start_tcg COUNT MIB SECONDS
+# start_tcg COUNT MIB SECONDS QEMU-ARG...: those say how it boots.
 start_tcg() {
 	# QEMU 7.2 now and then leaves garbage in RFLAGS after CMPXCHG16B, and the host then double-faults.
 	timeout -s KILL "$3" qemu-system-x86_64 -accel tcg -cpu max,la57=off,cx16=off -smp "$1" -m "$2" \
-		-nodefaults -vga std -display none -no-reboot -boot d \
+		-nodefaults -vga std -display none -no-reboot "${@:4}" \
 		-drive "file=${base_disk//,/,,},format=raw,index=0,snapshot=on" \
-		-drive file=run.img,format=raw,index=1 -cdrom "$boot_cd" \
+		-drive file=run.img,format=raw,index=1 \
 		-serial file:console -serial file:output </dev/null >emulator 2>&1 &
 	emulator=$!
 }

@@ -55,20 +55,36 @@ build_system() {
 	fit_for_lab "$PWD/tree"
 }
 
-# copy_system SUITE TREE
+# add_series BASE SERIES: that system, with a Linux from trixie-backports in place of its own.
+add_series() {
+	local release
+	release=$(with_series "$2" newest_release "$2")
+	cp -a --reflink=auto "$1/tree" tree
+	sed -n 's/ trixie / trixie-backports /p' tree/etc/apt/sources.list | sed -n 1p >tree/etc/apt/sources.list.d/backports.list
+	in_system "$PWD/tree" apt-get update
+	in_system "$PWD/tree" apt-get purge -qq -y 'linux-image-*' 'linux-headers-*' 'linux-source-*'
+	in_system "$PWD/tree" apt-get install -y --no-install-recommends -t trixie-backports linux-{image,headers}-"$release" "linux-source-$2"
+	in_system "$PWD/tree" apt-get clean
+}
+
+# copy_system SUITE TREE [SERIES]
 copy_system() {
 	local directory
 	((EUID == 0)) || die "a whole system can be made only by root"
 	directory=$cache/system-$1-$(digest - <<<"$every_system ${system_packages[$1]} $(declare -f fit_for_lab add_ssh_key)")
 	need_tools mmdebstrap
 	cached "$directory" "installing Debian ($1)" build_system "$1"
+	if [[ ${3:-6.12} != 6.12 ]]; then
+		cached "$directory-$3" "installing Linux $3 in Debian ($1)" add_series "$directory" "$3"
+		directory+=-$3
+	fi
 	rm -rf "$2"
 	cp -a --reflink=auto "$directory/tree" "$2"
 }
 
-# system_release TREE: of its Linux 6.12.
+# system_release TREE: of its newest Linux.
 system_release() {
-	basename "$(dirname "$(echo "$1"/usr/lib/modules/6.12.*/kernel)")"
+	basename "$(dirname "$(printf '%s\n' "$1"/usr/lib/modules/*/kernel | sort -V | tail -n 1)")"
 }
 
 # keep_few_modules TREE: depmod would take an emulated host half an hour over them all.
