@@ -185,6 +185,10 @@ struct louver_vcpu_state {
 	struct louver_range idt, gdt, ldt, tss;
 };
 
+/* Where Louver's own pages lie in guest-physical space. The first of them are the gates' code. */
+#define LOUVER_WINDOW		0xfee01000ULL
+#define LOUVER_CODE_PAGES	10
+
 /*
  * What the user view holds at a guest-physical page: nothing, RAM, a page of Louver's, or
  * zeroes.

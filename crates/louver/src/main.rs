@@ -20,7 +20,7 @@ use std::process::ExitCode;
 use clap::Parser;
 use louver_daemon::check::check_policy;
 use louver_daemon::{libvirt, reader};
-use louver_vm::{host, kernels};
+use louver_vm::kernels;
 
 use cli::libraries::LibCommand;
 use cli::{Cli, Command};
@@ -31,7 +31,7 @@ fn run(Cli { json, command }: Cli) -> louver_daemon::Result<Verdict> {
     match command {
         Command::Check { kernel: None } => {
             let check = WholeCheck {
-                host: host::check()?,
+                host: louver_vm::check::check()?,
                 lib: louver_lib::availability(),
                 ghost: louver_ghost::check(),
             };
@@ -58,6 +58,9 @@ fn run(Cli { json, command }: Cli) -> louver_daemon::Result<Verdict> {
         Command::Daemon { policy, .. } => match louver_daemon::run(policy.as_deref())? {},
         Command::LibvirtHook { operation } => libvirt::hook(&operation, io::stdin())?,
         Command::Reader => reader::serve()?,
+        Command::SelfTestGuests => {
+            louver_self_test::serve().map_err(louver_self_test::Error::from)?
+        }
     }
     Ok(Verdict::Good)
 }

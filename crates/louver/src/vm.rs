@@ -120,6 +120,10 @@ pub fn run(command: VmCommand, json: bool) -> louver_daemon::Result<Verdict> {
             targets,
             for_auditor,
         } => each_vm::run(&targets, json, |vm| audit(vm, for_auditor))?,
+        VmCommand::SelfTest => {
+            let trial = louver_self_test::run()?;
+            show(&trial, json, supported_if(trial.passed))
+        }
         VmCommand::Report(target) => {
             let bundle = report::report(&Vm::find(&target.vm)?)?;
             show(&bundle, json, Verdict::Good)

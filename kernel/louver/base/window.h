@@ -14,11 +14,13 @@
 #include <asm/apicdef.h>
 #include <linux/sizes.h>
 
-#define LOUVER_WINDOW		((gpa_t)APIC_DEFAULT_PHYS_BASE + PAGE_SIZE)
+#include "../uapi.h"
+
+static_assert((LOUVER_WINDOW - APIC_DEFAULT_PHYS_BASE) == PAGE_SIZE);
+
 #define LOUVER_WINDOW_SIZE	(SZ_1M - PAGE_SIZE)
 
 /* Offsets into the window. It starts with the gates' code, which is execute-only. */
-#define LOUVER_CODE_PAGES	10
 #define LOUVER_OPERANDS		(LOUVER_CODE_PAGES * PAGE_SIZE)	/* a read-only page for VERW */
 /* Never mapped, so any access exits. The scratch page follows, so that a stack can run off it. */
 #define LOUVER_ABSENT		(16 * PAGE_SIZE)

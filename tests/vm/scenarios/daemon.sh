@@ -31,6 +31,8 @@ hook() {
 }
 
 guest_patience=20
+pass_self_test
+dmesg -c >/dev/null
 
 echo "A wrong policy, on a host that has had none:"
 write_policy sometimes

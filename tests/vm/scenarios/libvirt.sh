@@ -10,7 +10,7 @@ wish() {
 
 expect_never_bare() {
 	expect_gates_and_work
-	expect "user instructions outside any view" 0 "$(bare_instructions)"
+	expect "user instructions outside any view" "$bare" "$(bare_instructions)"
 }
 
 must qemu-img create -f qcow2 /var/lib/libvirt/images/g.qcow2 1M
@@ -20,7 +20,15 @@ echo "Metadata strengthens the host's default, even with the daemon stopped:"
 set_policy off
 must systemctl stop louver
 define_domain "$(wish required)" "$DISK"
-start_domain
+rm -rf /var/lib/louver/self-test
+make_pipes
+must virsh start g --paused
+must louver check
+expect_said "^self-test  passed"
+# The self-test's own guests have run unprotected.
+bare=$(bare_instructions)
+must virsh resume g
+await_guest g
 expect "QEMU's confinement" "libvirt-$UUID (enforce)" "$(cat "/proc/$(qemu_pid)/attr/current")"
 expect "libvirtd's" "libvirtd (enforce)" "$(cat "/proc/$(pidof libvirtd)/attr/current")"
 must systemctl start louver

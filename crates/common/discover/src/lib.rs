@@ -13,6 +13,8 @@ use rustix::time::{ClockId, clock_gettime};
 use serde::Serialize;
 
 pub const MAX_NAME: usize = 1024;
+/// The hidden command of `louver` that holds the self-test's VMs. Nobody else may act on those, so they are not listed.
+pub const SELF_TEST: &str = "self-test-guests";
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct VmProcess {
@@ -95,6 +97,12 @@ fn numbered_entries(directory: &Path) -> io::Result<impl Iterator<Item = i32> + 
         .filter_map(|entry| entry.file_name().to_str()?.parse().ok()))
 }
 
+/// Only root's word is taken for that, or any user could hide a VM from the policy.
+fn is_self_test(arguments: &[&str], read_status: impl Fn() -> io::Result<String>) -> bool {
+    let is_roots = |status: String| status.lines().any(|line| line == "Uid:\t0\t0\t0\t0");
+    arguments.starts_with(&["louver", SELF_TEST]) && read_status().is_ok_and(is_roots)
+}
+
 /// The VM that this process holds, perhaps with no vCPU yet.
 pub fn examine(pid: i32) -> io::Result<Option<VmProcess>> {
     let directory = Path::new("/proc").join(pid.to_string());
@@ -119,6 +127,9 @@ pub fn examine(pid: i32) -> io::Result<Option<VmProcess>> {
     let command_line = fs::read(directory.join("cmdline"))?;
     let command_line = String::from_utf8_lossy(&command_line);
     let arguments: Vec<&str> = command_line.split('\0').collect();
+    if is_self_test(&arguments, || fs::read_to_string(directory.join("status"))) {
+        return Ok(None);
+    }
     Ok(Some(VmProcess {
         pid,
         name: guest_name(&arguments),
@@ -174,6 +185,19 @@ pub fn start_time(pid: i32) -> Option<SystemTime> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_root_can_pass_for_the_self_test() {
+        let passes = |command, ids: &str| {
+            is_self_test(&["louver", command], || {
+                Ok(format!("Name:\tx\nUid:\t{ids}\n"))
+            })
+        };
+        assert!(passes(SELF_TEST, "0\t0\t0\t0"));
+        assert!(!passes(SELF_TEST, "1000\t1000\t1000\t1000"));
+        assert!(!passes(SELF_TEST, "1000\t0\t0\t0"));
+        assert!(!passes("vm", "0\t0\t0\t0"));
+    }
 
     #[test]
     fn reads_a_name_in_each_of_qemus_forms() {

@@ -73,6 +73,9 @@ pub enum Command {
     /// For the daemon, which passes a VM on standard input
     #[command(hide = true)]
     Reader,
+    /// For the self-test, which reads its standard output
+    #[command(hide = true, name = louver_discover::SELF_TEST)]
+    SelfTestGuests,
 }
 
 fn kernel_release(text: &str) -> Result<String, &'static str> {

@@ -43,6 +43,8 @@ pub enum VmCommand {
     },
     /// Gather what a bug report needs, with none of the guest's memory
     Report(Target),
+    /// Try isolation on this processor with a throw-away guest, and time it
+    SelfTest,
 }
 
 #[derive(Args)]

@@ -4,7 +4,7 @@
 use std::io::{Result, Write};
 
 use louver_lib::Availability;
-use louver_vm::host::Check;
+use louver_vm::check::Check;
 use louver_vm::kernels::KernelCheck;
 use serde::Serialize;
 
@@ -38,6 +38,17 @@ impl Render for Check {
             (Some(problem), true) => writeln!(out, "louver vm  ready, but {problem}"),
             (Some(problem), false) => writeln!(out, "louver vm  unavailable: {problem}"),
         }?;
+        for warning in &self.vm.warnings {
+            writeln!(out, "warning    {warning}")?;
+        }
+        match &self.vm.self_test {
+            Some(test) if test.passed => writeln!(out, "self-test  passed on {}", test.date)?,
+            None if self.vm.supported => writeln!(
+                out,
+                "self-test  not run: `louver vm self-test` tries this host before any guest of yours has to"
+            )?,
+            _ => {}
+        }
         if self.vm.arming {
             writeln!(out, "arming     on: new VMs start with protection")?;
         }

@@ -8,6 +8,7 @@ mod daemon;
 mod evidence;
 mod ghosts;
 mod libraries;
+mod trial;
 mod vm;
 
 use std::io::{Result, Write};

@@ -10,7 +10,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use louver_ioctl::Control;
 use louver_ioctl::abi::{self, Request};
-use louver_vm::internals::{Ram, UserView, address_space, control, plan};
+use louver_vm::internals::{Ram, UserView, address_space, plan};
 use louver_vm::{Result, Vm, audit::audit};
 use louver_x86::paging::{Memory, PAGE_SIZE, Page};
 
@@ -87,7 +87,7 @@ fn expect_known(error: &io::Error) {
 impl Subject {
     pub fn new(name: &str) -> Result<Self> {
         let (vm, holder) = (Vm::find(name)?, Vm::find(name)?);
-        let (vcpu, ram) = (control(&vm).vcpu(0)?, Ram::new(control(&vm)));
+        let (vcpu, ram) = (vm.control().vcpu(0)?, Ram::new(vm.control()));
         let space = address_space(&ram, &vcpu.root, vcpu.levels)?;
         let good = plan(&space, &vcpu).expect("the guest can have gates").plan;
         let site = good.exits[0].steps[0] & !(PAGE_SIZE - 1);
@@ -105,7 +105,7 @@ impl Subject {
     }
 
     fn control(&self) -> &Control {
-        control(&self.vm)
+        self.vm.control()
     }
 
     fn restore(&self) -> io::Result<()> {
@@ -180,7 +180,7 @@ impl Subject {
         if can_run {
             offer()
         } else {
-            control(&self.holder).while_held(abi::MAX_HOLD_MS, offer)?
+            self.holder.control().while_held(abi::MAX_HOLD_MS, offer)?
         }
     }
 

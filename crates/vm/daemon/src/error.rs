@@ -35,13 +35,20 @@ pub enum Error {
     SessionWish,
     #[error(transparent)]
     Vm(#[from] louver_vm::Error),
+    #[error(transparent)]
+    SelfTest(#[from] louver_self_test::Error),
     #[error("cannot {0}: {1}")]
     System(&'static str, io::Error),
 }
 
 impl Error {
     pub fn is_unsupported(&self) -> bool {
-        matches!(self, Self::Required(error) | Self::Vm(error) if error.is_unsupported())
+        match self {
+            Self::Required(error)
+            | Self::Vm(error)
+            | Self::SelfTest(louver_self_test::Error::Vm(error)) => error.is_unsupported(),
+            _ => false,
+        }
     }
 
     pub(crate) fn at(file: impl Into<PathBuf>) -> impl FnOnce(io::Error) -> Self {

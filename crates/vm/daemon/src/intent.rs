@@ -4,11 +4,13 @@
 //! running daemon will undo what they have done.
 
 use louver_discover::VmProcess;
-use louver_vm::host;
+use louver_vm::{host, trial};
 
 use crate::policy::{Level, Policy, Rule};
 use crate::stand_down::is_stood_down;
 use crate::{store, wishes};
+
+pub(crate) const FAILED: &str = "this host has failed its self-test, and `louver check` says why";
 
 /// A VM's rule, with its own wish, as it counts on this host now.
 pub(crate) fn rule_for(policy: &Policy, process: &VmProcess) -> Rule {
@@ -16,14 +18,16 @@ pub(crate) fn rule_for(policy: &Policy, process: &VmProcess) -> Rule {
     policy.rule_for(name, uuid, uuid.and_then(wishes::wish))
 }
 
-/// Why the daemon keeps Louver off a VM with this rule, if it does.
-pub(crate) fn exemption(rule: &Rule) -> Option<&'static str> {
+/// Why the daemon keeps Louver off a VM with this rule, if it does. `verdict` is that of the self-test.
+pub(crate) fn exemption(rule: &Rule, verdict: Option<bool>) -> Option<&'static str> {
     if rule.level == Level::Off {
         Some("its policy is off")
     } else if !rule.wants_protection(host::is_open_to_meltdown()) {
         Some("this processor is not open to Meltdown")
+    } else if is_stood_down() {
+        Some("the host has been stood down")
     } else {
-        is_stood_down().then_some("the host has been stood down")
+        (verdict == Some(false) && rule.level != Level::Required).then_some(FAILED)
     }
 }
 
@@ -38,6 +42,6 @@ pub fn intent(process: &VmProcess) -> Option<Intent> {
     let rule = rule_for(&store::in_force()?, process);
     Some(Intent {
         policy: rule.level.into_str(),
-        protects: exemption(&rule).is_none(),
+        protects: exemption(&rule, trial::verdict()).is_none(),
     })
 }

@@ -5,7 +5,7 @@
 //! sandboxed process for each VM, its *reader*. docs/vm/daemon.md is the manual. Read the modules in this order:
 //!
 //! - `policy` and `store`: what the operator asks for.
-//! - `service`, `arrivals` and `fleet`: the main thread.
+//! - `service`, `arrivals` and `fleet`: the main thread. `trials`: the one that runs the self-test.
 //! - `keeper`, `course` and `ledger`: one VM's thread, its decisions and its record.
 //! - `reader` and `sandbox`: the process that looks into a guest.
 //! - `metrics` and `http`: what the daemon serves to Prometheus.
@@ -30,6 +30,7 @@ mod sandbox;
 mod service;
 pub mod stand_down;
 mod store;
+mod trials;
 mod wishes;
 
 pub use error::{Error, Result};

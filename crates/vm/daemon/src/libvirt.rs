@@ -85,9 +85,15 @@ impl Domain {
 
 /// Before QEMU starts, whether to boot, to arrive or to restore.
 fn prepare(domain: &Domain) -> Result<()> {
+    let is_required =
+        || -> Result<_> { Ok(domain.may_need_louver() && domain.is_required(&policies()?)) };
+    // Before the lock, which the daemon needs each second. `ready` tells of a host that lacks something, or has failed.
+    if is_required()? && host::ready().is_ok() {
+        louver_self_test::run_once()?;
+    }
     let _arming = locks::lock_arming()?;
     wishes::set_wish(&domain.uuid, domain.wish)?;
-    if domain.may_need_louver() && domain.is_required(&policies()?) {
+    if is_required()? {
         host::ready().map_err(Error::Required)?;
         host::set_arming(true).map_err(Error::trying("have the module arm new VMs"))?;
     }

@@ -2,6 +2,7 @@
 //! request, and `http` serves the page.
 
 use louver_vm::status::{CAUSES, State};
+use louver_vm::trial::Trial;
 use prometheus::core::Collector;
 use prometheus::{CounterVec, GaugeVec, Opts, Registry, Result, TextEncoder};
 
@@ -13,6 +14,9 @@ const WHO: [&str; 4] = ["name", "uuid", "pid", "policy"];
 
 pub struct Snapshot {
     pub host_is_ready: bool,
+    pub trial: Option<Trial>,
+    /// Why the self-test could not run.
+    pub hindrance: Option<String>,
     pub is_arming: bool,
     pub is_open_to_meltdown: bool,
     pub is_stood_down: bool,
@@ -40,6 +44,18 @@ impl Page {
     fn flag(&self, name: &str, help: &str, value: bool) -> Result<()> {
         let gauge = self.gauge(name, help, &[])?;
         gauge.with_label_values::<&str>(&[]).set(value.into());
+        Ok(())
+    }
+
+    fn add_trial(&self, trial: Option<&Trial>, hindrance: Option<&str>) -> Result<()> {
+        let help = "The result of this host's self-test, and why it has not passed, as labels.";
+        let info = self.gauge("louver_host_self_test_info", help, &["result", "reason"])?;
+        let labels = match trial.map(|trial| trial.problem.as_deref()) {
+            None => ["not_run", hindrance.unwrap_or_default()],
+            Some(None) => ["passed", ""],
+            Some(Some(problem)) => ["failed", problem],
+        };
+        info.with_label_values(&labels).set(1.0);
         Ok(())
     }
 
@@ -139,6 +155,7 @@ pub fn render(snapshot: &Snapshot) -> Result<String> {
     )?;
     let help = "Whether `louver vm stand-down` has suspended the policy.";
     page.flag("louver_host_stood_down", help, snapshot.is_stood_down)?;
+    page.add_trial(snapshot.trial.as_ref(), snapshot.hindrance.as_deref())?;
     page.add_unmatched(&snapshot.unmatched)?;
     page.add_totals(&snapshot.vms)?;
     page.add_vms(&snapshot.vms)?;
@@ -168,6 +185,8 @@ mod tests {
         });
         let snapshot = Snapshot {
             host_is_ready: false,
+            trial: Some(Trial::of_crashed_host()),
+            hindrance: None,
             is_arming: false,
             is_open_to_meltdown: true,
             is_stood_down: false,
@@ -182,6 +201,9 @@ mod tests {
             has("louver_unprotected_vms{policy=\"required\"} 2"),
             "{page}"
         );
+        assert!(has(
+            r#"louver_host_self_test_info{reason="the host has gone down each time that it ran",result="failed"} 1"#
+        ));
         assert!(has("louver_host_ready 0") && !has("louver_host_ready 1"));
         assert!(has(
             r#"louver_vm_isolated{name="a\"} 1\nlouver_host_ready 1\\",pid="1",policy="required",uuid=""} 1"#

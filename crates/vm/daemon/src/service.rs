@@ -10,9 +10,13 @@ use std::net::{SocketAddr, TcpListener};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::Receiver;
+use std::time::Duration;
+use std::{io, thread};
 
 use louver_service::journal::{Field, Priority, log};
 use louver_vm::host;
+use louver_vm::trial::{Trial, hindrance};
 use sd_notify::NotifyState;
 
 use crate::arrivals::Arrivals;
@@ -20,7 +24,7 @@ use crate::fleet::Fleet;
 use crate::metrics::{self, Snapshot};
 use crate::stand_down::{self, is_stood_down};
 use crate::store::{Loaded, Source};
-use crate::{Error, Result, http, keeper, locks, matches, wishes};
+use crate::{Error, Result, http, keeper, locks, matches, trials, wishes};
 
 fn complain(event: &str, error: &dyn std::error::Error) {
     log(Priority::Error, event, &[("reason", &error.to_string())]);
@@ -35,12 +39,15 @@ fn take_policy(source: &Source, loaded: &Loaded) {
 
 fn serve_metrics(address: SocketAddr, fleet: Arc<Fleet>) -> Result<()> {
     let page = move || {
-        let (host_is_ready, is_arming) = (host::ready().is_ok(), host::is_arming());
+        let (trial, hindrance, is_arming) = (Trial::kept(), hindrance(), host::is_arming());
+        let host_is_ready = trial.is_some() && host::ready().is_ok();
         let (is_open_to_meltdown, is_stood_down) = (host::is_open_to_meltdown(), is_stood_down());
         let snapshot = {
             let known = fleet.lock();
             Snapshot {
                 host_is_ready,
+                trial,
+                hindrance,
                 is_arming,
                 is_open_to_meltdown,
                 is_stood_down,
@@ -142,6 +149,15 @@ fn first_fleet(source: &Source) -> Result<Fleet> {
     Ok(Fleet::new(loaded.policy, is_valid))
 }
 
+/// libvirt starts its guests once the daemon is ready, so that waits for the self-test, within systemd's patience.
+fn report_ready(self_test: Receiver<()>) -> io::Result<()> {
+    let report = move || {
+        let _ = self_test.recv_timeout(Duration::from_secs(60));
+        sd_notify::notify(false, &[NotifyState::Ready])
+    };
+    thread::Builder::new().spawn(report).map(drop)
+}
+
 pub fn run(file: Option<&Path>) -> Result<Infallible> {
     let _only = locks::be_the_only_daemon()?;
     let hung_up = Arc::new(AtomicBool::new(false));
@@ -164,7 +180,9 @@ pub fn run(file: Option<&Path>) -> Result<Infallible> {
         "started",
         &[("version", &env!("CARGO_PKG_VERSION"))],
     );
-    let _ = sd_notify::notify(false, &[NotifyState::Ready]);
+    trials::start()
+        .and_then(report_ready)
+        .map_err(Error::trying("start a thread"))?;
 
     // The VMs that the unmatched rules were last worked out for.
     let mut matched_for = None;

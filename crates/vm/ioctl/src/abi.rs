@@ -5,6 +5,9 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub const API_VERSION: u32 = 4;
 
+pub const WINDOW: u64 = 0xfee0_1000;
+pub const CODE_PAGES: u64 = 10;
+
 pub const HOST_EPT: u32 = 1 << 0;
 pub const HOST_TDP_MMU: u32 = 1 << 1;
 pub const HOST_UNRESTRICTED_GUEST: u32 = 1 << 2;

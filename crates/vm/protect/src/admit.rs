@@ -48,9 +48,13 @@ pub struct Admitted<'a> {
     pub left: Option<(State, &'static str)>,
     ram: Ram<'a>,
     own_kpti: bool,
+    insists_on_gates: bool,
 }
 
 pub fn admit<'a>(vm: &'a Vm, options: &Options) -> Result<Admitted<'a>> {
+    if let Some(failure) = vm.host.failure() {
+        return Err(failure.into());
+    }
     if options.tracking == Tracking::L3 && vm.host.bits & abi::HOST_L3_TRACKER == 0 {
         return Err(Error::NoL3Tracker);
     }
@@ -58,6 +62,7 @@ pub fn admit<'a>(vm: &'a Vm, options: &Options) -> Result<Admitted<'a>> {
     let mut guest = Admitted {
         vcpu: survey.vcpus.first().copied(),
         own_kpti: survey.has_own_kpti()?,
+        insists_on_gates: options.mode == Some(Mode::Gates),
         ram: survey.ram,
         selection: Selection::default(),
         left: None,
@@ -115,6 +120,9 @@ impl Admitted<'_> {
             .ok_or("its kernel has not booted yet, and gates need `protect` again once it has")?;
         match vcpu.levels {
             _ if !vm.host.gates => Err(host::NO_VMFUNC),
+            _ if vm.host.is_faster_without_gates() && !self.insists_on_gates => {
+                Err(host::FASTER_WITHOUT_GATES)
+            }
             _ if self.own_kpti => Err("it runs its own KPTI"),
             PAE_LEVELS => Err("there are no gates for a 32-bit kernel"),
             5 => Err("there are no gates for five-level paging"),

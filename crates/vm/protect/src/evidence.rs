@@ -50,13 +50,6 @@ fn read_line(path: &str) -> Option<String> {
     Some(fs::read_to_string(path).ok()?.trim().to_owned())
 }
 
-fn module_build() -> Option<String> {
-    const NOTE_HEADER: usize = 16;
-    let note = fs::read("/sys/module/kvm_intel/notes/.note.gnu.build-id").ok()?;
-    let id = note.get(NOTE_HEADER..)?;
-    Some(id.iter().map(|byte| format!("{byte:02x}")).collect())
-}
-
 impl Origin {
     pub fn now() -> Self {
         let cpuinfo = host::cpuinfo();
@@ -64,7 +57,7 @@ impl Origin {
         Self {
             date: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
             louver: env!("CARGO_PKG_VERSION"),
-            module_build: module_build(),
+            module_build: host::build_id("kvm_intel"),
             host_name: rustix::system::uname().nodename().to_string_lossy().into(),
             host_kernel: kernels::running(),
             processor: field("model name"),

@@ -1,16 +1,16 @@
 //! Whether this machine can protect VMs, and if not, what it lacks and how to get that.
 //!
-//! `louver check` prints the answer, and each command that opens a VM gets `/dev/louver` through the same checks. This
+//! `check` reports the answer, and each command that opens a VM gets `/dev/louver` through the same checks. This
 //! module also reads and sets the kernel module's `arm` parameter, with which new VMs start protected.
 
-use std::fs;
-use std::io;
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader};
 use std::path::Path;
 
 use louver_ioctl::{Device, abi};
-use serde::Serialize;
 
 use crate::kernels::{self, Misfit};
+use crate::trial::Trial;
 use crate::{Error, Result, flaws};
 
 /// Why this machine cannot protect VMs.
@@ -28,6 +28,10 @@ pub enum Lack {
         "the loaded KVM modules are the stock ones, without Louver; stop or migrate the VMs, and load Louver's (docs/install.md)"
     )]
     StockModules,
+    #[error(
+        "the kernel has refused Louver's modules, so the stock ones are loaded; under Secure Boot, sign them and enrol their key (docs/install.md), or else see the kernel's log"
+    )]
+    Refused,
     #[error(transparent)]
     Kernel(Misfit),
     #[error(
@@ -48,6 +52,10 @@ pub enum Lack {
         "KVM runs under Hyper-V, without virtual NMIs or the monitor trap flag, or with allow_smaller_maxphyaddr; reload kvm_intel with its defaults, on bare metal"
     )]
     UnusualVmx,
+    #[error(
+        "this host has failed its self-test: {0}; send us the output of `louver vm self-test --json`, which runs it again"
+    )]
+    SelfTest(String),
 }
 
 const NEEDS: [(u32, Lack); 5] = [
@@ -60,9 +68,15 @@ const NEEDS: [(u32, Lack); 5] = [
 const GATES_NEED: u32 = abi::HOST_VMFUNC | abi::HOST_EXECUTE_ONLY;
 
 const ARM_PARAMETER: &str = "/sys/module/kvm_intel/parameters/arm";
+/// `packaging/load-stock` leaves this.
+const REFUSAL_MARK: &str = "/run/louver/modules-refused";
 
 pub(crate) const NO_VMFUNC: &str =
     "this processor cannot switch EPTs by VMFUNC, as Haswell and later can";
+
+pub(crate) const DEAR_CROSSINGS: &str = "this host is itself a VM, so each system call and interrupt of a protected guest costs VM exits, even with gates";
+pub(crate) const FASTER_WITHOUT_GATES: &str =
+    "the self-test has found trap mode faster on this host, which is itself a VM";
 
 /// A field of the first processor in `/proc/cpuinfo`.
 pub(crate) fn field<'a>(cpuinfo: &'a str, name: &str) -> Option<&'a str> {
@@ -72,8 +86,17 @@ pub(crate) fn field<'a>(cpuinfo: &'a str, name: &str) -> Option<&'a str> {
         .map(|(_, value)| value.trim())
 }
 
+fn has_flag(cpuinfo: &str, flag: &str) -> bool {
+    field(cpuinfo, "flags").is_some_and(|all| all.split(' ').any(|it| it == flag))
+}
+
+/// Whether this host is itself a VM.
+pub(crate) fn is_nested(cpuinfo: &str) -> bool {
+    has_flag(cpuinfo, "hypervisor")
+}
+
 fn processor_lack(cpuinfo: &str) -> Option<Lack> {
-    let has = |flag| field(cpuinfo, "flags").is_some_and(|all| all.split(' ').any(|f| f == flag));
+    let has = |flag| has_flag(cpuinfo, flag);
     if !has("vmx") {
         Some(Lack::Vmx)
     } else {
@@ -81,8 +104,19 @@ fn processor_lack(cpuinfo: &str) -> Option<Lack> {
     }
 }
 
+/// The first processor's part of `/proc/cpuinfo`. The whole is slow to make on a large host.
 pub(crate) fn cpuinfo() -> String {
-    fs::read_to_string("/proc/cpuinfo").unwrap_or_default()
+    let lines = File::open("/proc/cpuinfo").map(|file| BufReader::new(file).lines());
+    let lines = lines.into_iter().flatten().map_while(io::Result::ok);
+    Vec::from_iter(lines.take_while(|line| !line.is_empty())).join("\n")
+}
+
+/// The GNU build id of a loaded module.
+pub(crate) fn build_id(module: &str) -> Option<String> {
+    const NOTE_HEADER: usize = 16;
+    let note = fs::read(format!("/sys/module/{module}/notes/.note.gnu.build-id")).ok()?;
+    let id = note.get(NOTE_HEADER..)?;
+    Some(id.iter().map(|byte| format!("{byte:02x}")).collect())
 }
 
 /// Whether the loaded KVM is Louver's.
@@ -93,10 +127,12 @@ pub fn has_module() -> bool {
 fn why_no_device() -> Lack {
     processor_lack(&cpuinfo()).unwrap_or(if has_module() {
         Lack::DeviceNode
-    } else if Path::new("/sys/module/kvm_intel").exists() {
-        kernels::misfit(&kernels::running()).map_or(Lack::StockModules, Lack::Kernel)
-    } else {
+    } else if !Path::new("/sys/module/kvm_intel").exists() {
         Lack::Module
+    } else if Path::new(REFUSAL_MARK).exists() {
+        Lack::Refused
+    } else {
+        kernels::misfit(&kernels::running()).map_or(Lack::StockModules, Lack::Kernel)
     })
 }
 
@@ -105,6 +141,9 @@ pub(crate) struct Features {
     pub gates: bool,
     pub mbec: bool,
     pub is_open_to_meltdown: bool,
+    pub is_nested: bool,
+    /// Its self-test, if that has run.
+    pub trial: Option<Trial>,
     /// All its `abi::HOST_*` bits.
     pub bits: u32,
 }
@@ -115,8 +154,22 @@ impl Features {
             gates: info.host & GATES_NEED == GATES_NEED,
             mbec: info.host & abi::HOST_MBEC != 0,
             is_open_to_meltdown: is_open_to_meltdown(),
+            is_nested: is_nested(&cpuinfo()),
+            trial: Trial::kept(),
             bits: info.host,
         }
+    }
+
+    /// A host that has failed its self-test cannot protect, though its VMs can still be examined and unprotected.
+    pub fn failure(&self) -> Option<Lack> {
+        let failed = self.trial.as_ref().filter(|trial| !trial.passed)?;
+        Some(Lack::SelfTest(failed.problem.clone().unwrap_or_default()))
+    }
+
+    /// Only another hypervisor can make VMFUNC so dear, so elsewhere a timing that says so is a fluke.
+    pub fn is_faster_without_gates(&self) -> bool {
+        let timings = self.trial.as_ref().and_then(|trial| trial.timings);
+        self.is_nested && timings.is_some_and(|timings| timings.favour_trap_mode())
     }
 }
 
@@ -139,9 +192,15 @@ pub(crate) fn open() -> Result<(Device, Features)> {
     Ok((device, Features::of(info)))
 }
 
-/// Whether this machine can protect VMs now.
+/// Fails unless the processor and the modules could protect VMs, whatever the self-test has found. Returns whether
+/// they could have gates.
+pub fn has_all_it_needs() -> Result<bool> {
+    Ok(open()?.1.gates)
+}
+
+/// Whether this machine can protect VMs now, as far as is known.
 pub fn ready() -> Result<()> {
-    open().map(drop)
+    open()?.1.failure().map_or(Ok(()), |lack| Err(lack.into()))
 }
 
 /// The host kernel's own verdict on its processor. Without one, the processor counts as open.
@@ -156,50 +215,6 @@ pub fn is_arming() -> bool {
 
 pub fn set_arming(on: bool) -> io::Result<()> {
     fs::write(ARM_PARAMETER, if on { "Y" } else { "N" })
-}
-
-#[derive(Debug, Serialize)]
-pub struct Check {
-    pub processor: String,
-    /// The host kernel's own verdict on its processor.
-    pub meltdown: String,
-    pub vm: VmSupport,
-}
-
-#[derive(Debug, Serialize)]
-pub struct VmSupport {
-    pub supported: bool,
-    pub gates: bool,
-    /// Whether new VMs start with protection on.
-    pub arming: bool,
-    /// What is missing, and how to get it.
-    pub problem: Option<String>,
-}
-
-/// Fails only if the answer cannot be had, as without privilege.
-pub fn check() -> Result<Check> {
-    let vm = match open() {
-        Ok((_, Features { gates, .. })) => VmSupport {
-            supported: true,
-            gates,
-            arming: is_arming(),
-            problem: (!gates).then(|| format!("only trap mode works: {NO_VMFUNC}")),
-        },
-        Err(Error::Host(lack)) => VmSupport {
-            supported: false,
-            gates: false,
-            arming: is_arming(),
-            problem: Some(lack.to_string()),
-        },
-        Err(error) => return Err(error),
-    };
-    Ok(Check {
-        processor: field(&cpuinfo(), "model name")
-            .unwrap_or("unknown")
-            .to_owned(),
-        meltdown: flaws::host_says(flaws::MELTDOWN_FILE).unwrap_or_else(|| "unknown".into()),
-        vm,
-    })
 }
 
 #[cfg(test)]

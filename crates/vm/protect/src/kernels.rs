@@ -10,18 +10,19 @@ use std::process::Command;
 use louver_ioctl::abi;
 use serde::Serialize;
 
+const SERIES: [&str; 3] = ["6.12", "7.2", "7.3"];
 const SECURE_BOOT: &str =
     "/sys/firmware/efi/efivars/SecureBoot-8be4df61-93ca-11d2-aa0d-00e098032b8c";
 
-/// Why Louver's modules cannot be built for a kernel at all.
+/// Why the packages have no modules for a kernel.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Misfit {
     #[error(
-        "{0} hosts are unsupported, since Louver's modules are built from Debian's own KVM; use Debian 12 or 13 with its Linux 6.12"
+        "{0} hosts are unsupported by the packages, which use Debian's own KVM; use Debian, or build the modules from this kernel's source (docs/install.md)"
     )]
     Distribution(String),
     #[error(
-        "Linux {0} is unsupported; install Debian's Linux 6.12, which on Debian 12 is linux-image-6.12-amd64"
+        "Linux {0} is unsupported; install Debian's Linux 6.12, 7.2 or 7.3, such as Debian 12's linux-image-6.12-amd64"
     )]
     Series(String),
 }
@@ -44,7 +45,7 @@ enum Problem {
     )]
     Version(String),
     #[error(
-        "Secure Boot is on and its Louver modules are unsigned, so it would have no KVM at all; sign them (docs/install.md)"
+        "Secure Boot is on and its Louver modules are unsigned, so it would fall back on its stock KVM; sign them (docs/install.md)"
     )]
     Unsigned,
 }
@@ -74,7 +75,8 @@ fn misfit_on(os_release: &str, release: &str) -> Option<Misfit> {
             value("NAME=").unwrap_or(id).to_owned(),
         ))
     } else {
-        (!release.starts_with("6.12.")).then(|| Misfit::Series(release.to_owned()))
+        let series = Vec::from_iter(release.split(['.', '+', '-']).take(2)).join(".");
+        (!SERIES.contains(&series.as_str())).then(|| Misfit::Series(release.to_owned()))
     }
 }
 
@@ -94,14 +96,13 @@ fn module_field(release: &str, field: &str) -> Result<String, Problem> {
 }
 
 fn will_boot_with_ours(release: &str) -> Result<(), Problem> {
-    if let Some(misfit) = misfit(release) {
-        return Err(misfit.into());
-    }
+    // Modules that were built by hand count, whatever the kernel.
+    let lack = |otherwise| misfit(release).map_or(otherwise, Problem::Misfit);
     if !Path::new(&format!("/lib/modules/{release}/kernel")).exists() {
-        return Err(Problem::Missing);
+        return Err(lack(Problem::Missing));
     }
     match module_field(release, "louver")? {
-        version if version.is_empty() => return Err(Problem::Stock),
+        version if version.is_empty() => return Err(lack(Problem::Stock)),
         version if version != abi::API_VERSION.to_string() => {
             return Err(Problem::Version(version));
         }
@@ -136,6 +137,7 @@ mod tests {
         let named = |name: &str| Some(Misfit::Distribution(name.into()));
 
         assert_eq!(misfit_on(debian, "6.12.57+deb12-amd64"), None);
+        assert_eq!(misfit_on(debian, "7.3.8+deb13-amd64"), None);
         assert_eq!(misfit_on(debian, "6.8.12-4-pve"), named("Proxmox"));
         assert_eq!(misfit_on(ubuntu, "6.8.0-45-generic"), named("Ubuntu"));
         assert_eq!(

@@ -6,7 +6,8 @@
 //! plans their gates, and reports. The `louver` command and the daemon call it, and docs/vm/architecture.md has the
 //! design. Read the modules in this order:
 //!
-//! - `host`, `discover`, `vm` and `memory`: reaching a VM.
+//! - `host`, `trial` and `check`: what this machine can do.
+//! - `discover`, `vm` and `memory`: reaching a VM.
 //! - `protect`, with `admit`, `survey`, `kpti`, `mitigate` and `planner`: turning protection on. `forecast` is its dry
 //!   run.
 //! - `status` and `summary`: a VM's state.
@@ -16,6 +17,7 @@
 
 mod admit;
 pub mod audit;
+pub mod check;
 pub mod discover;
 mod error;
 pub mod evidence;
@@ -35,6 +37,7 @@ mod shared_code;
 pub mod status;
 pub mod summary;
 mod survey;
+pub mod trial;
 mod vm;
 
 /// For `louver-fuzz` alone. None of this is an interface.
@@ -44,10 +47,6 @@ pub mod internals {
     pub use crate::kpti::switches_root;
     pub use crate::memory::{Ram, UserView, address_space};
     pub use crate::planner::plan;
-
-    pub fn control(vm: &crate::Vm) -> &louver_ioctl::Control {
-        &vm.control
-    }
 }
 
 pub use error::{Error, Obstacle, Result};

@@ -13,10 +13,11 @@ use strum::IntoStaticStr;
 
 use crate::mitigate::{Guest, Report, Selection, lacks_ibrs};
 use crate::survey::{HOLD_MS, Survey, glance, survey};
-use crate::{Obstacle, Result, Vm};
+use crate::{Obstacle, Result, Vm, host};
 
 const STANDING_BY: &str = "it is on standby: protection comes on at any sign of another kernel";
 const NO_VIEWS: &str = "one of its processes would have run without isolation";
+const UNTRIED_OR_NO_VIEWS: &str = "one of its processes would have run without isolation, or before the host has passed its self-test";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
@@ -171,6 +172,9 @@ pub(crate) fn warnings(
     if !vm.host.is_open_to_meltdown {
         warnings.push("this processor is not open to Meltdown, so isolation only slows the guest");
     }
+    if vm.host.is_nested {
+        warnings.push(host::DEAR_CROSSINGS);
+    }
     if vcpus.iter().any(|vcpu| vcpu.uses_pebs != 0) {
         warnings.push("it has turned PEBS on, which gives no samples while it is protected");
     }
@@ -211,6 +215,7 @@ fn look<'a>(vm: &'a Vm, raw: &abi::Status) -> Result<Survey<'a>> {
 
 fn state_of(vm: &Vm, raw: &abi::Status, seen: &Survey) -> Result<State> {
     let is_on = raw.protected != 0;
+    let is_sound = is_on && vm.host.failure().is_none();
     let has_views = seen.vcpus.iter().all(|vcpu| vcpu.has_views != 0);
     // The module lets such a kernel run on, but holds the guest at its next process.
     let awaits_hold = matches!(
@@ -221,9 +226,9 @@ fn state_of(vm: &Vm, raw: &abi::Status, seen: &Survey) -> Result<State> {
     Ok(
         if raw.held != 0 || (is_on && raw.required != 0 && awaits_hold) {
             State::Held
-        } else if is_on && seen.vcpus.is_empty() {
+        } else if is_sound && seen.vcpus.is_empty() {
             State::Armed
-        } else if is_on && has_views && seen.obstacle.is_none() {
+        } else if is_sound && has_views && seen.obstacle.is_none() {
             State::Protected
         } else if !vm.host.is_open_to_meltdown {
             State::NotAffected
@@ -283,10 +288,14 @@ pub(crate) fn status_knowing(vm: &Vm, own: u32) -> Result<Status> {
         }),
         standby: raw.standing_by != 0,
         since: since(vm, &raw),
-        reason: match &obstacle {
-            Some(obstacle) => Some(obstacle.to_string()),
-            None if state == State::Held => Some(NO_VIEWS.to_owned()),
-            None => (raw.standing_by != 0).then(|| STANDING_BY.to_owned()),
+        reason: match (&obstacle, vm.host.failure()) {
+            (Some(obstacle), _) => Some(obstacle.to_string()),
+            (None, Some(failure)) if !state.is_safe() => Some(failure.to_string()),
+            _ if state == State::Held && vm.host.trial.is_none() => {
+                Some(UNTRIED_OR_NO_VIEWS.to_owned())
+            }
+            _ if state == State::Held => Some(NO_VIEWS.to_owned()),
+            _ => (raw.standing_by != 0).then(|| STANDING_BY.to_owned()),
         },
         warnings: match state {
             State::Protected | State::Armed | State::Exposed => {

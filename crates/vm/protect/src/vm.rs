@@ -2,6 +2,7 @@
 //!
 //! Opening one needs root. The daemon's sandboxed reader instead *adopts* a binding that the daemon has made for it.
 
+use std::os::fd::RawFd;
 use std::time::SystemTime;
 
 use louver_discover::VmProcess;
@@ -37,6 +38,17 @@ impl Vm {
         })
     }
 
+    /// The self-test's own VM, which this process holds as `vm_fd`. No earlier verdict keeps it from being protected.
+    pub fn on_trial(vm_fd: RawFd) -> Result<Self> {
+        let mut vm = Self::open(VmProcess {
+            pid: std::process::id().cast_signed(),
+            vm_fds: vec![vm_fd],
+            ..VmProcess::default()
+        })?;
+        vm.host.trial = None;
+        Ok(vm)
+    }
+
     /// From a binding that a privileged process has passed on.
     pub fn adopt(process: VmProcess, control: Control) -> Result<Self> {
         let host = host::Features::of(control.info()?);
@@ -46,6 +58,10 @@ impl Vm {
             control,
             host,
         })
+    }
+
+    pub fn control(&self) -> &Control {
+        &self.control
     }
 
     pub fn into_control(self) -> Control {

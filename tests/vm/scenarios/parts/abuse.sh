@@ -34,7 +34,7 @@ said() {
 abuse() {
 	must in_guest g "$1"
 	expect "$1: rounds exposed" 0 "$(said exposed)"
-	if ! is_debug_host && [ "$(nproc)" = 1 ]; then
+	if ! is_debug_host && ! is_nested && [ "$(nproc)" = 1 ]; then
 		expect_range "$1: instructions in the longest exit" 1 $MAX_EXIT_INSTRUCTIONS "$(said longest)"
 		expect_range "$1: KiB that the host has gained" 1 $MAX_KIB "$(kib_gained)"
 	fi

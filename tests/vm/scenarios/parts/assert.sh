@@ -235,6 +235,11 @@ make_nice() {
 	fi
 }
 
+# Under `lab/run --nested`, the tracer is out of reach, and the TSC counts the outer host's instructions too.
+is_nested() {
+	grep -qw hypervisor /proc/cpuinfo
+}
+
 is_debug_host() {
 	[ -e /proc/allocinfo ]
 }

@@ -31,8 +31,14 @@ await_event() {
 	fail "the journal has no '$1': $(cat /tmp/journal)"
 }
 
+# pass_self_test: unless the loaded modules have. Otherwise the daemon would, and the tracer would count its guests.
+pass_self_test() {
+	louver check | grep -q "^self-test  passed" || must louver vm self-test
+}
+
 # start_daemon: with $daemon_options, if there are any.
 start_daemon() {
+	[ -n "${is_untested-}" ] || pass_self_test
 	: >/tmp/journal
 	ln -sf journal /tmp/journal.console
 	# Busy vCPUs would starve it of a lone processor.
@@ -46,10 +52,10 @@ kill_daemon() {
 	wait "$daemon" 2>/dev/null || true
 }
 
-# stop_daemon: and leaves nothing of it.
+# stop_daemon: and leaves nothing of it, but the self-test's verdict.
 stop_daemon() {
 	kill_daemon
-	rm -rf /var/lib/louver /run/louver
+	rm -rf /var/lib/louver/*.toml /var/lib/louver/stood-down /run/louver
 	echo N >/sys/module/kvm_intel/parameters/arm
 }
 

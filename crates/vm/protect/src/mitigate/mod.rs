@@ -111,7 +111,7 @@ const FLAWS: [Flaw; 4] = [
 ];
 
 impl Mitigation {
-    const ALL: [Self; 3] = [Self::Verw, Self::Bhb, Self::Fence];
+    pub const ALL: [Self; 3] = [Self::Verw, Self::Bhb, Self::Fence];
 
     fn bit(self) -> u32 {
         match self {

@@ -5,6 +5,8 @@
 //! its first process, and the keeper answers once it has acted. A keeper runs as root, so it never parses the guest's
 //! memory, and leaves that to a sandboxed `reader`.
 
+mod untested;
+
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
@@ -13,8 +15,8 @@ use std::{io, thread};
 use louver_discover::VmProcess;
 use louver_ioctl::{Control, abi};
 use louver_service::journal::Priority;
-use louver_vm::Vm;
 use louver_vm::status::State;
+use louver_vm::{Vm, trial};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
@@ -23,6 +25,7 @@ use crate::fleet::{Fleet, Kept};
 use crate::ledger::Ledger;
 use crate::policy::Level;
 use crate::reader::{Finding, Question, Reader, Restraint};
+use crate::trials::Mark;
 use crate::{intent, locks};
 
 const TICK: Duration = Duration::from_secs(1);
@@ -37,6 +40,10 @@ struct Keeper {
     is_newcomer: bool,
     course: Course,
     has_new_rule: bool,
+    has_protected: bool,
+    mark: Mark,
+    /// Whether the host has passed its self-test. None if that has not run.
+    verdict: Option<bool>,
     /// The VM's calls that have been answered. None until the keeper is its attendant.
     answered: Option<u32>,
     ledger: Ledger,
@@ -108,6 +115,7 @@ impl Keeper {
         if finding.was_refused {
             return Ok(Some(finding));
         }
+        self.has_protected = true;
         self.course.planned_mitigations = Some(control.status()?.mitigations);
         let is_left = match finding.state {
             State::GuestKpti => self.course.rule.trust_guest_kpti,
@@ -185,7 +193,7 @@ impl Keeper {
             // Theirs tell a user of the command what to type.
             State::Armed | State::GuestKpti => None,
             // A refusal gives the same reason in other words.
-            State::Held if self.ledger.state() == Some(State::Held) => None,
+            State::Held if self.ledger.state() == Some(State::Held) && !self.has_new_rule => None,
             _ => finding.reason,
         };
         self.ledger.record(Some((finding.state, mode)), reason);
@@ -222,6 +230,9 @@ impl Keeper {
         }
 
         let finding = match step {
+            Step::Protect | Step::Check if self.verdict != Some(true) => {
+                Some(self.await_self_test(control, status)?)
+            }
             Step::Protect => self.protect(control, status)?,
             Step::Check => Some(self.ask_twice(&Question::Check)?),
             _ => None,
@@ -236,7 +247,11 @@ impl Keeper {
     /// Any call that came before the step is answered, even if the step fails.
     fn step_and_answer(&mut self, control: &Control) -> io::Result<()> {
         let status = control.status()?;
-        let stepped = self.take_step(control, &status);
+        let stepped = if self.verdict == Some(true) && self.mark.is_set() {
+            self.release_and_step(control, &status)
+        } else {
+            self.take_step(control, &status)
+        };
         if self.answered.replace(status.calls) != Some(status.calls) {
             self.attend(control, &status, abi::ATTEND_NOTHING)?;
         }
@@ -247,8 +262,13 @@ impl Keeper {
         // Without it a stand-down may have to wait a tick, which is no reason to stop protecting.
         let _turn = locks::take_turn();
         let rule = self.fleet.rule_for(&self.process);
-        let exemption = intent::exemption(&rule);
+        let verdict = trial::verdict();
+        let exemption = intent::exemption(&rule, verdict);
         self.has_new_rule = rule != self.course.rule || exemption != self.course.exemption;
+        if std::mem::replace(&mut self.verdict, verdict) != verdict {
+            // A reader knows only the verdict from before its sandbox.
+            (self.reader, self.has_new_rule) = (None, true);
+        }
         if self.has_new_rule {
             self.ledger.level = rule.level;
             self.course = Course::new(rule, exemption, Instant::now());
@@ -297,6 +317,7 @@ impl Keeper {
                 break;
             }
         }
+        self.mark.set(false);
         self.ledger.end_lapse(SystemTime::now());
         self.ledger.log(Priority::Info, "ended", &[]);
     }
@@ -323,14 +344,22 @@ pub fn start(fleet: &Arc<Fleet>, process: VmProcess) -> io::Result<()> {
         ledger: None,
     };
     fleet.lock().vms.insert(process.pid, kept);
+    let verdict = trial::verdict();
     let keeper = Keeper {
         fleet: fleet.clone(),
+        mark: Mark::of(process.pid),
         pidfd,
         is_newcomer: started >= fleet.started,
         ledger: Ledger::new(&process, rule.level, started),
-        course: Course::new(rule.clone(), intent::exemption(&rule), Instant::now()),
+        course: Course::new(
+            rule.clone(),
+            intent::exemption(&rule, verdict),
+            Instant::now(),
+        ),
         process,
         has_new_rule: false,
+        has_protected: false,
+        verdict,
         answered: None,
         reader: None,
     };
