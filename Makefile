@@ -1,5 +1,6 @@
 PREFIX ?= /usr/local
 CARGO ?= cargo
+DEBS ?= build/deb
 
 LOUVER := target/release/louver
 BUILT := target/release/all-built
@@ -43,9 +44,10 @@ bench:
 	bench/ghosts
 	bench/run
 
-# KERNEL is a release, as `uname -r` prints it, to prebuild modules for.
+# KERNEL is a release, as `uname -r` prints it, to prebuild modules for. With REPO_KEY, DEBS becomes an apt repository.
 deb:
-	packaging/build louver dkms $(KERNEL)
+	VERSION="$(VERSION)" DEBS="$(DEBS)" packaging/build louver dkms $(KERNEL)
+	$(if $(REPO_KEY),packaging/sign-repository "$(DEBS)" "$(REPO_KEY)")
 
 fuzz:
 	tests/fuzz

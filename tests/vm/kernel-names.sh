@@ -18,6 +18,6 @@ expect() {
 	done
 }
 
-expect "install louver-dkms" 6.12.999{+deb13,+deb13.1,+deb13+1,+deb12,+bpo,-1}-{,cloud-}amd64
-expect "only Debian's own" 6.12.999+deb13-rt-amd64 6.12.999+deb13.1-arm64 6.1.0-999-amd64 6.120.1+deb13-amd64 6.12.999-2-pve
+expect "install louver-dkms" {6.12,7.2,7.3}.999{+deb13,+deb13.1,+deb13+1,+deb12,+bpo,-1}-{,cloud-}amd64
+expect "only Debian's own" 6.12.999+deb13-rt-amd64 6.12.999+deb13.1-arm64 6.1.0-999-amd64 6.120.1+deb13-amd64 6.12.999-2-pve 7.1.9+deb13-amd64 7.30.1+deb14-amd64
 echo "pass kernel-names"

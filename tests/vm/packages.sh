@@ -1,13 +1,13 @@
 #!/bin/bash
 # Installs, upgrades around and removes the packages in a real Debian. It leaves that system with
-# the DKMS modules in build/systems/SUITE-dkms, and the prebuilt ones in build/deb.
+# the DKMS modules in build/systems/SUITE-SERIES-dkms, and the prebuilt ones in build/deb.
 #
-# usage: tests/vm/packages.sh bookworm|trixie
+# usage: tests/vm/packages.sh bookworm|trixie SERIES
 set -euo pipefail
 here=$(dirname "$(readlink -f "$0")")
 source "$here/../common.sh"
-suite=$1
-tree=$build/systems/$suite.tree said=$build/systems/$suite.said
+suite=$1 series=$2
+tree=$build/systems/$suite-$series.tree said=$build/systems/$suite-$series.said
 
 inside() {
 	in_system "$tree" "$@"
@@ -50,27 +50,60 @@ repack() {
 	dpkg-deb -Znone --build "$files" "$files.deb" >/dev/null
 }
 
+# publish VERSION KEY: to the repository that the system's apt reads.
+publish() {
+	exclusively deb make -s -C "$root" deb VERSION="$1" DEBS="$tree/debs" REPO_KEY="$2" >"$said" 2>&1 || die "FAILED: $(<"$said")"
+}
+
+expect_update_refused() {
+	! inside apt-get update --error-on=any >"$said" 2>&1 || die "FAILED: apt has taken $1"
+	expect_said "$2"
+}
+
+need_tools apt-utils gnupg
+export GNUPGHOME
+GNUPGHOME=$(mktemp -d)
 mkdir -p "$build/systems"
-trap 'rm -rf "$tree"' EXIT
-copy_system "$suite" "$tree"
+trap 'gpgconf --kill all; rm -rf "$tree" "$GNUPGHOME"' EXIT
+copy_system "$suite" "$tree" "$series"
 release=$(system_release "$tree")
 # shellcheck disable=SC2016 # dpkg expands it
 version=$(inside dpkg-query -Wf '${Version}' "linux-image-$release")
 stock_sums=$(module_sums)
-must apt-get update
-mkdir "$tree/debs"
-cp "$build"/deb/louver{,-dkms}_*.deb "$tree/debs"
+ours=$(sed -n 's/^version = "\(.*\)"/\1/p' "$root/Cargo.toml")
+for key in publisher stranger; do
+	gpg --quiet --batch --passphrase '' --quick-generate-key $key ed25519 sign
+done
 
-echo "DKMS:"
-must sh -c "apt-get install -y --no-install-recommends /debs/*.deb"
+echo "DKMS, from a signed repository:"
+publish "$ours~before" publisher
+install -D -m 644 "$tree/debs/louver.asc" "$tree/etc/apt/keyrings/repository.asc"
+echo "deb [signed-by=/etc/apt/keyrings/repository.asc] file:/debs ./" >"$tree/etc/apt/sources.list.d/repository.list"
+must apt-get update --error-on=any
+must apt-get install -y --no-install-recommends louver-dkms
 expect_kvm ours "after the installation"
+
+echo "An upgrade from there:"
+publish "$ours" stranger
+expect_update_refused "another key's repository" "NO_PUBKEY|Missing key"
+publish "$ours" publisher
+echo >>"$tree/debs/Packages"
+expect_update_refused "a changed index" "[Hh]ash [Ss]um mismatch|unexpected size"
+publish "$ours" publisher
+must apt-get update --error-on=any
+must apt-get install -y --only-upgrade louver louver-dkms
+expect_kvm ours "after the upgrade"
 must dkms status louver
-expect_said ": installed"
+expect_said "^louver/$ours, .*: installed$"
+must sh -c "cd /lib/modules/$release/kernel/arch/x86/kvm && ls kvm.ko* kvm-intel.ko* kvm-amd.ko*"
+(($(wc -l <"$said") == 1)) || die "FAILED: the earlier build is left: $(<"$said")"
+rm "$tree"/debs/*~before*
 must sh -c "test -L /etc/systemd/system/multi-user.target.wants/louver.service && louver daemon --check"
 must sh -c "zcat /usr/share/man/man1/louver-vm-protect.1.gz /usr/share/man/man1/louver-daemon.1.gz"
 expect_said mitigate
 must bash -c ". /usr/share/bash-completion/completions/louver && complete -p louver"
-pack_system "$tree" "$build/systems/$suite-dkms"
+pack_system "$tree" "$build/systems/$suite-$series-dkms"
+cp "$tree/var/lib/dkms/mok.pub" "$build/systems/$suite-$series-dkms/dkms.der"
 
 echo "Prebuilt and signed:"
 mkdir "$tree/checkout"
@@ -88,7 +121,7 @@ expect_said louver-test
 echo "A security update that keeps the kernel's name:"
 repack "linux-image-$release" "$version+1"
 must dpkg -i /tmp/repacked.deb
-expect_said "warning: 6.12.* keeps its stock KVM"
+expect_said "warning: $series.* keeps its stock KVM"
 expect_kvm stock "once the kernel is newer than they"
 must sh -c "dpkg -i /debs/louver-dkms_*.deb"
 expect_said "keeps its stock KVM: install linux-headers"
@@ -118,6 +151,7 @@ must apt-get remove -y louver
 expect_stock_files "after the removal"
 [[ -z $(inside sh -c "echo | /etc/libvirt/hooks/qemu.d/louver g prepare begin - 2>&1 || echo refused") ]] ||
 	die "FAILED: the hook that is left behind is in the way"
+rm "$tree/etc/apt/sources.list.d/repository.list"
 must apt-get purge -y 'louver*'
 left=$(inside find /etc /usr /var -name '*louver*')
 [[ -z $left ]] || die "FAILED: left behind: $left"
