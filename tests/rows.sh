@@ -7,18 +7,14 @@ promtool() {
 }
 
 build_kvm_selftests() {
-	local tests=linux-source-6.12/tools/testing/selftests/kvm
-	unpack . linux-source-6.12
-	tar xf usr/src/linux-source-6.12.tar.xz
-	make -C linux-source-6.12 -j"$(nproc)" headers
-	make -C "$tests" -j"$(nproc)"
+	local source=linux-source-$host_series
+	with_series "$host_series" unpack . "$source"
+	tar xf "usr/src/$source.tar.xz"
+	make -C "$source" -j"$(nproc)" headers
+	make -C "$source/tools/testing/selftests/kvm" -j"$(nproc)"
 	mkdir kvm-selftests
-	find "$tests" -type f -executable ! -name '*.sh' -exec install -s -t kvm-selftests {} +
-	rm -r usr linux-source-6.12
-}
-
-need_kvm_selftests() {
-	cached "$cache/kvm-selftests" "building KVM's selftests" build_kvm_selftests
+	find "$source/tools/testing/selftests/kvm" -type f -executable ! -name '*.sh' -exec install -s -t kvm-selftests {} +
+	rm -r usr "$source"
 }
 
 # linux KERNEL VCPUS CPU HOST-CPUS CYCLES
@@ -45,6 +41,18 @@ session() {
 	start "session-$1" in_lab session "$2" 6.1 --cpu "$1" --add "$root/packaging/policy.toml"
 }
 
+# self_test CPU HOST-CPUS
+self_test() {
+	local cet=
+	[[ $1 != sapphire || $host_series == 6.12 ]] || cet=ok
+	start "self-test-$1-$2cpu" in_lab self-test "cet=$cet" old --cpu "$1" --cpus "$2"
+}
+
+# self_test_controls CPU DEFENCE:CHECK...
+self_test_controls() {
+	start "self-test-controls-$1" with_controls self-test-controls "controls='${*:2}'" old --cpu "$1"
+}
+
 # same_results NAME SETTINGS
 same_results() {
 	start "$1" in_lab same-results "kernel=6.12 $2" "6.12 tools-disk"
@@ -66,8 +74,9 @@ on_debug_host() {
 
 # kvm_selftests LETTERS: those whose names start with one.
 kvm_selftests() {
-	need_kvm_selftests &&
-		with_controls kvm-selftests "only='^[$1]'" old --add "$cache/kvm-selftests/kvm-selftests"
+	local directory=$cache/kvm-selftests-$host_series
+	cached "$directory" "building KVM's selftests" build_kvm_selftests &&
+		with_controls kvm-selftests "only='^[$1]'" old --add "$directory/kvm-selftests"
 }
 
 # host_memory BACKING HOST CPU HOST-CPUS
@@ -84,10 +93,19 @@ daemon() {
 		promtool test rules "$here/vm/alerts.yml"
 }
 
-# packages SUITE
+# packages SUITE [SERIES]
 packages() {
-	exclusively deb make -C "$root" deb && "$here/vm/packages.sh" "$1" &&
-		in_lab installed "" old --system "$build/systems/$1-dkms"
+	exclusively deb make -C "$root" deb && "$here/vm/packages.sh" "$1" "${2:-6.12}" &&
+		in_lab installed "" old --system "$build/systems/$1-${2:-6.12}-dkms"
+}
+
+# With the key of the system that packages-trixie has left, and then with a stranger's.
+secure_boot() {
+	local system=$build/systems/trixie-6.12-dkms
+	[[ -e $system/dkms.der ]] || die "run packages-trixie first"
+	openssl req -new -x509 -newkey rsa:2048 -nodes -subj /CN=stranger -keyout "$scratch/key" -outform DER -out "$scratch/other.der" &&
+		in_lab secure-boot modules=ours old --cpu tcg --cpus 2 --system "$system" --secure-boot "$system/dkms.der" &&
+		in_lab secure-boot modules=stock old --cpu tcg --cpus 2 --system "$system" --secure-boot "$scratch/other.der"
 }
 
 from_git() {

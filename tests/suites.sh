@@ -20,6 +20,9 @@ quick() {
 	start pagetable library_tests pagetable "cell_process cell_guards" "" --stock
 	session haswell "guest_options=pti=on cpu=host state=guest_kpti"
 	start daemon daemon
+	start untested-host with_controls untested-host "" old --package util-linux
+	self_test_controls haswell hiding:hidden unwinding:exits-in-gates no-execute:hidden,vmfunc revoking:vmfunc tracking:new-tables \
+		execute-only:own-code vmfunc:crossings unprotecting:unprotect
 	start operator in_lab operator "" old
 	start rare-paths with_controls rare-paths "" "old hostile"
 	start emulation in_lab emulation cpu=host,-umip 6.1
@@ -39,10 +42,16 @@ quick() {
 
 # Of a few minutes each.
 medium() {
-	local selftests='^(mov_ss|sigreturn|single_step|syscall_nt|syscall_arg|sysret|ioperm|test_syscall)'
+	local cpu selftests='^(mov_ss|sigreturn|single_step|syscall_nt|syscall_arg|sysret|ioperm|test_syscall)'
 	start linux-6.12-cut in_lab linux "kernel=6.12 vcpus=2 cycles=10 brief=yes" 6.12 --cpus 2
 	same_results selftests-cut "vcpus=1 suite=selftests passes='gates+nmi trap' only='$selftests'"
 	session icelake "guest_options=pti=off cpu=host,-fsrm state=not_affected"
+	for cpu in haswell skylake icelake sapphire; do
+		self_test $cpu 1
+	done
+	self_test skylake 2
+	self_test_controls skylake mbec:hidden,vmfunc
+	[[ $host_series == 6.12 ]] || self_test_controls sapphire cet:cet
 	start no-pae with_controls no-pae "" "no-pae v86"
 	start low-pages with_controls low-pages "" old
 	start window-36 in_lab window bits=36 6.1 --address-bits 36
@@ -111,6 +120,12 @@ long() {
 		same_results "stressors-$letters" "vcpus=2 suite=stressors passes='gates+nmi trap' only='^[$letters]'"
 	done
 
+	start in-a-vm-self-test in_lab self-test "" old --nested
+	start in-a-vm-flushing with_controls self-test-controls controls=flushing:vmfunc old --nested
+	start in-a-vm-linux in_lab linux "kernel=6.1 vcpus=2 cycles=4 brief=yes" 6.1 --nested --cpus 2
+	start in-a-vm-old-kernel in_lab old-kernel vcpus=2 old --nested --cpus 2
+	start in-a-vm-hostile in_lab hostile "rounds=10 lives=8" hostile --nested --cpus 2
+
 	start hostile-long in_lab hostile "rounds=100 lives=100" hostile
 	start hostile-skylake in_lab hostile "rounds=10 lives=8" hostile --cpu skylake
 	start hostile-2cpu in_lab hostile "rounds=10 lives=8" hostile --cpus 2
@@ -156,15 +171,20 @@ long() {
 
 	start packages-bookworm packages bookworm
 	start packages-trixie packages trixie
+	start packages-7.2 packages trixie 7.2
+	start packages-7.3 packages trixie 7.3
 	start from-git from_git
 	start role "$here/vm/role/run"
 	wait
 	start libvirt libvirt
+	start secure-boot secure_boot
 	# Each of these takes both processors.
 	wait
 	start migration on_pair migration moves=50 6.1 --add "$built/stock"
 	wait
 	start downtime on_pair downtime "" 6.1 --add "$built/stock"
+	wait
+	start newer-host on_pair newer-host series=7.3 6.1 --kernel 6.12 --kernel-of-b 7.3
 	wait
 	start roll-out roll_out
 }

@@ -100,7 +100,12 @@ expect "tracking" reference "$(status_field g tracking)"
 expect_isolated g "probe exposure"
 must in_guest g "probe crossings"
 expect "VMFUNC with gates" "refused=520 accepted=2 in-kernel-view=0" "$(in_guest g "probe vmfunc")"
-check_crossing_cost
+if is_nested; then
+	must louver vm status g
+	expect_said "warning .* itself a VM"
+else
+	check_crossing_cost
+fi
 
 must louver vm unprotect g
 expect_exposed g "probe exposure"

@@ -43,10 +43,11 @@ expect "tracking" reference "$(status_field g tracking)"
 check_isolation
 expect "mode after all that" gates "$(status_field g mode)"
 expect "times that QEMU saw a gate" 0 "$(gate_samples g)"
-before=$(status_field g total) switches=$(vmfuncs)
+before=$(status_field g total)
+is_nested || switches=$(vmfuncs)
 expect_workers g
 expect "exits of ours once warm" 0 $(($(status_field g total) - before))
-expect_range "VMFUNCs meanwhile" 10000 100000000 $(($(vmfuncs) - switches))
+is_nested || expect_range "VMFUNCs meanwhile" 10000 100000000 $(($(vmfuncs) - switches))
 
 must in_guest g disguise
 expect "tracking, once it no longer looks like Linux" cr3 "$(status_field g tracking)"
