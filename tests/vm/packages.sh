@@ -96,7 +96,7 @@ expect_kvm ours "after the upgrade"
 must dkms status louver
 expect_said "^louver/$ours, .*: installed$"
 must sh -c "cd /lib/modules/$release/kernel/arch/x86/kvm && ls kvm.ko* kvm-intel.ko* kvm-amd.ko*"
-(($(wc -l <"$said") == 1)) || die "FAILED: the earlier build is left: $(<"$said")"
+(($(grep -c ^louver/ "$said") == 1)) || die "FAILED: the earlier build is left: $(<"$said")"
 rm "$tree"/debs/*~before*
 must sh -c "test -L /etc/systemd/system/multi-user.target.wants/louver.service && louver daemon --check"
 must sh -c "zcat /usr/share/man/man1/louver-vm-protect.1.gz /usr/share/man/man1/louver-daemon.1.gz"
