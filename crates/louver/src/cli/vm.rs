@@ -44,6 +44,8 @@ pub enum VmCommand {
     /// Gather what a bug report needs, with none of the guest's memory
     Report(Target),
     /// Try isolation on this processor with a throw-away guest, and time it
+    ///
+    /// It needs root and Louver's modules. Exit status: 0 passed, 3 failed or unsupported, 1 could not run.
     SelfTest,
 }
 

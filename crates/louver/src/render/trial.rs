@@ -116,7 +116,7 @@ impl Render for Trial {
             true => writeln!(out, "This host has passed."),
             false => writeln!(
                 out,
-                "This host has failed, so Louver protects no guest here. Please send us `louver vm self-test --json`."
+                "This host has failed, so Louver protects no guest here. docs/vm/self-test.md says what to do."
             ),
         }
     }

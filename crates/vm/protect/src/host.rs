@@ -17,7 +17,7 @@ use crate::{Error, Result, flaws};
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Lack {
     #[error(
-        "this processor offers no Intel VT-x with EPT; turn VT-x on in the firmware, or use an Intel host (AMD processors are not open to Meltdown)"
+        "this processor offers no Intel VT-x with EPT; turn VT-x on in the firmware, or nested virtualisation for a VM, or use an Intel host (AMD processors are not open to Meltdown)"
     )]
     Vmx,
     #[error("this processor has no EPT; move the guest to a Haswell or later host")]
@@ -53,7 +53,7 @@ pub enum Lack {
     )]
     UnusualVmx,
     #[error(
-        "this host has failed its self-test: {0}; send us the output of `louver vm self-test --json`, which runs it again"
+        "this host has failed its self-test: {0}; `louver vm self-test` runs it again, and docs/vm/self-test.md says what else to do"
     )]
     SelfTest(String),
 }

@@ -18,7 +18,7 @@ const SECURE_BOOT: &str =
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Misfit {
     #[error(
-        "{0} hosts are unsupported by the packages, which use Debian's own KVM; use Debian, or build the modules from this kernel's source (docs/install.md)"
+        "{0} hosts are unsupported by the packages, which use Debian's own KVM; use Debian, or build the modules from this kernel's source (docs/vm/porting.md)"
     )]
     Distribution(String),
     #[error(
