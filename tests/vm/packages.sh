@@ -95,8 +95,8 @@ must apt-get install -y --only-upgrade louver louver-dkms
 expect_kvm ours "after the upgrade"
 must dkms status louver
 expect_said "^louver/$ours, .*: installed$"
-must sh -c "cd /lib/modules/$release/kernel/arch/x86/kvm && ls kvm.ko* kvm-intel.ko* kvm-amd.ko*"
 (($(grep -c ^louver/ "$said") == 1)) || die "FAILED: the earlier build is left: $(<"$said")"
+must sh -c "cd /lib/modules/$release/kernel/arch/x86/kvm && ls kvm.ko* kvm-intel.ko* kvm-amd.ko*"
 rm "$tree"/debs/*~before*
 must sh -c "test -L /etc/systemd/system/multi-user.target.wants/louver.service && louver daemon --check"
 must sh -c "zcat /usr/share/man/man1/louver-vm-protect.1.gz /usr/share/man/man1/louver-daemon.1.gz"

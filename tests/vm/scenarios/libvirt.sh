@@ -73,6 +73,6 @@ echo "The control: when only preferred, it starts there, unprotected."
 set_policy preferred
 start_domain
 expect "the guest's own check" "$PRESENT" "$(in_guest g exposure)"
-expect_range "user instructions outside any view" 1000 100000000000 "$(bare_instructions)"
+expect_range "user instructions outside any view" $((bare + 1000)) 100000000000 "$(bare_instructions)"
 must journalctl -b
 expect "AppArmor's denials that name Louver" 0 "$(grep DENIED /tmp/said | grep -c louver)"

@@ -2,6 +2,7 @@
 # Runs the daemon, and reads its journal and its metrics.
 
 POLICY=/etc/louver/policy.toml
+self_tests_own=0
 
 # write_policy LEVEL [LINE]...: the lines follow the default's level.
 write_policy() {
@@ -31,9 +32,13 @@ await_event() {
 	fail "the journal has no '$1': $(cat /tmp/journal)"
 }
 
-# pass_self_test: unless the loaded modules have. Otherwise the daemon would, and the tracer would count its guests.
+# pass_self_test: unless the loaded modules have. Its own guests run unprotected at first, which is not to count.
 pass_self_test() {
-	louver check | grep -q "^self-test  passed" || must louver vm self-test
+	local before
+	! louver check | grep -q "^self-test  passed" || return 0
+	before=$(bare_instructions)
+	must louver vm self-test
+	self_tests_own=$((self_tests_own + $(bare_instructions) - before))
 }
 
 # start_daemon: with $daemon_options, if there are any.
@@ -75,5 +80,7 @@ has_metric() {
 }
 
 bare_instructions() {
-	traced bare-instructions guest-user
+	local all
+	all=$(traced bare-instructions guest-user) || fail "the tracer does not count"
+	echo $((all - self_tests_own))
 }
