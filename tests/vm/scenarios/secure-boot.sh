@@ -27,7 +27,7 @@ else
 
 	echo "udev's own way of loading it:"
 	must udevadm trigger --action add --subsystem-match cpu --settle
-	must modprobe -r --first-time kvm_amd kvm
+	must modprobe -r --first-time kvm_amd
 
 	echo "The stock modules get the operator's options:"
 	echo "options kvm halt_poll_ns=1234" >/etc/modprobe.d/local.conf
