@@ -18,6 +18,8 @@ exits_in_a_while() {
 }
 
 guest_patience=20
+# Linux 7's scheduler may add 1,200 interrupts a second for its own ends, as its run queue happens to stand.
+echo NO_HRTICK >/sys/kernel/debug/sched/features
 use_modules /in/stock
 [ ! -e /dev/louver ] || fail "these are not the stock modules"
 boot_old g 1
