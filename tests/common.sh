@@ -1,7 +1,7 @@
 # shellcheck shell=bash disable=SC2154
 # What tests/run and tests/fuzz share.
 
-for part in common debian linux debug system; do
+for part in common debian linux debug images system; do
 	# shellcheck disable=SC1090
 	source "$(dirname "${BASH_SOURCE[0]}")/../lab/build/$part.sh"
 done

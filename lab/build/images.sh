@@ -1,5 +1,5 @@
 # shellcheck shell=bash disable=SC2154
-# Takes kernel images and boot CDs apart.
+# Takes kernels and boot CDs apart.
 
 # unpack_vmlinux DIRECTORY: of its vmlinuz. An uncompressed kernel saves an emulated machine from unpacking itself.
 unpack_vmlinux() {
@@ -10,6 +10,14 @@ unpack_vmlinux() {
 	# The payload ends with four bytes of size. This also unpacks xz.
 	dd if="$image" iflag=skip_bytes,count_bytes skip=$(((sectors + 1) * 512 + offset)) \
 		count=$((length - 4)) status=none | zstd -dc >vmlinux
+}
+
+# unpack_stock_modules DIRECTORY: Debian's own kvm.ko and kvm-intel.ko, for the host's kernel.
+unpack_stock_modules() {
+	local module
+	for module in kvm kvm-intel; do
+		xz -dcf "$host_kernel/lib/modules/$host_release/kernel/arch/x86/kvm/$module".ko* >"$1/$module.ko"
+	done
 }
 
 # extract_boot_files DIRECTORY: the vmlinuz, initrd and kernel options of $boot_cd, for another loader than the CD's.

@@ -6,12 +6,10 @@ OUTER_MIB=512
 
 # add_outer_host TREE MIB: what lab/host/outer.sh needs, for a host proper with that much memory.
 add_outer_host() {
-	local outer=$1/lab/outer module
+	local outer=$1/lab/outer
 	mkdir "$outer"
 	extract_boot_files "$outer"
 	(cd "$outer" && unpack_vmlinux . && rm vmlinuz)
 	echo "$2" >"$outer/mebibytes"
-	for module in kvm kvm-intel; do
-		xz -dcf "$host_kernel/lib/modules/$host_release/kernel/arch/x86/kvm/$module".ko* >"$outer/$module.ko"
-	done
+	unpack_stock_modules "$outer"
 }
