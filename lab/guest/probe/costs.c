@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <stdio.h>
 #include <sys/mman.h>
+#include <sys/personality.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -63,11 +64,29 @@ static long cost_of(void (*cross)(void))
 	return (least + batch / 2) / batch;
 }
 
+/*
+ * Callers compare the counts of two runs. A fault looks its address up in the tree of the process's mappings, and about
+ * one random layout in 40 makes that 185 instructions cheaper. So this starts the probe again, with a fixed layout.
+ */
+static void fix_layout(void)
+{
+	int before = personality(ADDR_NO_RANDOMIZE);
+
+	if (before < 0)
+		err(2, "personality");
+	if (before & ADDR_NO_RANDOMIZE)
+		return;
+	execl("/proc/self/exe", "probe", "instructions", NULL);
+	err(2, "exec");
+}
+
 /* A null system call is taken off each fault, which so loses what a call gains. */
 int count_instructions(long unused)
 {
-	long syscall_cost = cost_of(call);
+	long syscall_cost;
 
+	fix_layout();
+	syscall_cost = cost_of(call);
 	page = mmap(NULL, PAGE, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 	if (page == MAP_FAILED)
 		err(2, "mmap");
