@@ -2,7 +2,10 @@
 # The debug host's kernel: the source of Debian's, with lab/host/debug.config.
 
 build_debug_kernel() {
-	local config=$root/lab/host/debug.config missing here=$PWD
+	local config=$PWD/debug.config missing here=$PWD
+	cp "$root/lab/host/debug.config" "$config"
+	# On x86, Linux 7 has no voluntary preemption.
+	[[ $host_series == 6.12 ]] || sed -i s/PREEMPT_VOLUNTARY/PREEMPT_LAZY/ "$config"
 	with_series "$host_series" unpack_source "$host_series" "$host_release"
 	tar xf "usr/src/linux-source-$host_series.tar.xz"
 	cd "linux-source-$host_series" || return
