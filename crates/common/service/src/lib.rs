@@ -1,6 +1,7 @@
-//! What `louver daemon` and `louver ghost daemon` share: raising the limit on descriptors, giving up root, and
-//! replacing a file atomically. The one module, `journal`, is their log.
+//! What Louver's daemons share: raising the limit on descriptors, giving up root, opening a lock file, and replacing a
+//! file atomically. `journal` is their log, and `helper` starts their helper processes.
 
+pub mod helper;
 pub mod journal;
 
 use std::fs::{self, File};
@@ -25,6 +26,13 @@ pub fn become_user(id: u32) -> io::Result<()> {
     set_thread_groups(&[])?;
     set_thread_res_gid(group, group, group)?;
     Ok(set_thread_res_uid(user, user, user)?)
+}
+
+/// Opens a file to be locked, and makes it and its directory if need be. Whoever can open it can hold it, so only its
+/// owner may.
+pub fn open_lock(path: &Path) -> io::Result<File> {
+    fs::create_dir_all(path.parent().unwrap_or(path))?;
+    (File::options().create(true).append(true).mode(0o600)).open(path)
 }
 
 pub fn sync_parent(path: &Path) -> io::Result<()> {

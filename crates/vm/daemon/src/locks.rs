@@ -1,9 +1,9 @@
 //! The file locks under `/run/louver` by which the daemon, libvirt's hook and the operator's commands keep from undoing
 //! each other's work. They are separate processes, and any may die, so each lock lasts only until its file is dropped.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::OpenOptionsExt;
+
 use std::path::Path;
 
 use rustix::fs::{FlockOperation, fcntl_lock, flock};
@@ -17,11 +17,7 @@ const DAEMON: &str = "daemon.lock";
 const TURNS: &str = "turns.lock";
 
 fn open(name: &str) -> Result<File> {
-    // Whoever can open it can hold it.
-    let mut options = File::options();
-    options.create(true).append(true).mode(0o600);
-    let opened =
-        fs::create_dir_all(RUNTIME).and_then(|()| options.open(Path::new(RUNTIME).join(name)));
+    let opened = louver_service::open_lock(&Path::new(RUNTIME).join(name));
     opened.map_err(|error| match error.kind() {
         ErrorKind::PermissionDenied => louver_vm::Error::Privilege.into(),
         _ => Error::at(RUNTIME)(error),

@@ -8,13 +8,11 @@
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, Stdio};
-use std::thread;
+use std::process::Stdio;
 use std::time::Duration;
 
 use louver_discover::VmProcess;
+use louver_service::helper::Helper;
 use louver_vm::mitigate::Choice;
 use louver_vm::protect::{Leave, Options, protect};
 use louver_vm::status::{Mode, State, status};
@@ -131,45 +129,18 @@ pub fn serve() -> Result<()> {
     Ok(())
 }
 
-pub(crate) struct Reader {
-    child: Option<Child>,
-    socket: UnixStream,
-}
+pub(crate) struct Reader(Helper);
 
 impl Reader {
     /// The binding must be the reader's alone, so that any hold of its ends with it.
     pub fn start(vm: Vm) -> io::Result<Self> {
-        let (socket, theirs) = UnixStream::pair()?;
-        socket.set_read_timeout(Some(PATIENCE))?;
-        socket.set_write_timeout(Some(PATIENCE))?;
-        // By this name it is our own version, even after an upgrade.
-        let child = Command::new("/proc/self/exe")
-            .arg0("louver")
-            .arg("reader")
-            .env_clear()
-            .stdin(OwnedFd::from(vm.into_control()))
-            .stdout(OwnedFd::from(theirs))
-            .stderr(Stdio::null())
-            .spawn()?;
-        Ok(Self {
-            child: Some(child),
-            socket,
-        })
+        let binding = OwnedFd::from(vm.into_control());
+        Helper::start("reader", binding.into(), Stdio::null(), PATIENCE).map(Self)
     }
 
     /// After an outer error, the reader is of no more use.
     pub fn ask(&self, question: &Question) -> io::Result<Answer> {
-        send(&self.socket, question)?;
-        receive(&self.socket)
-    }
-}
-
-impl Drop for Reader {
-    fn drop(&mut self) {
-        if let Some(mut child) = self.child.take() {
-            let _ = child.kill();
-            // It may be waiting for a page that the VM's owner withholds.
-            let _ = thread::Builder::new().spawn(move || child.wait());
-        }
+        send(&self.0.socket, question)?;
+        receive(&self.0.socket)
     }
 }

@@ -23,16 +23,13 @@ mod worker;
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Write};
-use std::os::fd::OwnedFd;
-use std::os::unix::fs::OpenOptionsExt;
-use std::os::unix::net::UnixStream;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
-use std::thread;
+use std::process::Stdio;
 use std::time::Duration;
 
 use louver_ioctl::Device;
+use louver_service::helper::Helper;
 use louver_vm::host;
 use louver_vm::trial::{self, Trial};
 use rustix::fs::{FlockOperation, flock};
@@ -62,9 +59,9 @@ impl From<io::Error> for Error {
 }
 
 /// Fills in the report from a worker's messages, until it has ended.
-fn listen(socket: &UnixStream, worker: &mut Child, report: &mut Trial) -> Result<(), Error> {
+fn listen(worker: &mut Helper, report: &mut Trial) -> Result<(), Error> {
     let mut is_timing = false;
-    let mut lines = BufReader::new(socket).lines();
+    let mut lines = BufReader::new(worker.socket.try_clone()?).lines();
     loop {
         let Some(line) = lines.next() else {
             let ending = worker.wait()?;
@@ -91,21 +88,10 @@ fn listen(socket: &UnixStream, worker: &mut Child, report: &mut Trial) -> Result
 }
 
 fn run_worker() -> Result<Trial, Error> {
-    let (socket, theirs) = UnixStream::pair()?;
-    socket.set_read_timeout(Some(PATIENCE))?;
-    // By this name it is our own version, even after an upgrade.
-    let mut worker = Command::new("/proc/self/exe")
-        .arg0("louver")
-        .arg(louver_discover::SELF_TEST)
-        .env_clear()
-        .stdin(Stdio::null())
-        .stdout(OwnedFd::from(theirs))
-        .spawn()?;
+    let command = louver_discover::SELF_TEST;
+    let mut worker = Helper::start(command, Stdio::null(), Stdio::inherit(), PATIENCE)?;
     let mut report = Trial::begin();
-    if let Err(error) = listen(&socket, &mut worker, &mut report) {
-        let _ = worker.kill();
-        // It may be stuck in the kernel.
-        let _ = thread::Builder::new().spawn(move || worker.wait());
+    if let Err(error) = listen(&mut worker, &mut report) {
         // A failure stands, whatever has followed it.
         if report.problem.is_none() {
             return Err(error);
@@ -120,8 +106,7 @@ fn run_worker() -> Result<Trial, Error> {
 /// Waits for any other run. Until the two are dropped, no other begins, and the modules cannot be replaced.
 fn take_turn() -> Result<(File, Device), Error> {
     host::has_all_it_needs()?;
-    fs::create_dir_all("/run/louver")?;
-    let file = (File::options().create(true).append(true).mode(0o600)).open(LOCK)?;
+    let file = louver_service::open_lock(Path::new(LOCK))?;
     flock(&file, FlockOperation::LockExclusive).map_err(io::Error::from)?;
     Ok((file, Device::open()?))
 }
