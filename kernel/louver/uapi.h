@@ -133,6 +133,10 @@ struct louver_trial {
 #define LOUVER_EXIT_VMFUNC	7
 #define LOUVER_EXIT_CAUSES	16
 
+/* Why a required guest is held. */
+#define LOUVER_HELD_EXPOSED	1	/* one of its processes would have run without views */
+#define LOUVER_HELD_UNTESTED	2	/* the host has not passed its self-test */
+
 struct louver_status {
 	__u32 vcpus;
 	__u32 protected;
@@ -144,7 +148,7 @@ struct louver_status {
 	__u32 standing_by;	/* protection is off until another kernel starts */
 	__u32 kernel_changes;	/* counts signs that another kernel may be starting */
 	__u32 required;		/* no process may run without views */
-	__u32 held;		/* one would have, so no vCPU runs */
+	__u32 held;		/* LOUVER_HELD_*, or 0; no vCPU runs */
 	__u32 ran_process;	/* this kernel has run a process under protection */
 	__u32 calls;		/* counts the VM's calls for its attendant */
 	__u32 reserved;
@@ -242,6 +246,7 @@ struct louver_standby {
 #define LOUVER_ATTEND_NOTHING	0
 #define LOUVER_ATTEND_ENFORCE	1	/* protection comes on, so its next process is held */
 #define LOUVER_ATTEND_HOLD	2	/* it is held at once */
+#define LOUVER_ATTEND_UNTESTED	3	/* the same, as LOUVER_HELD_UNTESTED */
 
 /*
  * Makes the open file the VM's attendant, until it is closed. The file polls as
@@ -249,8 +254,9 @@ struct louver_standby {
  * held, and at each new kernel's first process. After a boot, that process
  * waits up to LOUVER_ANSWER_MS for the answer.
  *
- * A hold lasts until the guest is no longer required, or its state is loaded
- * anew. An action is dropped unless kernel_changes is still the status's.
+ * A hold lasts until the guest is no longer required. LOUVER_HELD_EXPOSED also
+ * ends when its state is loaded anew. An action is dropped unless
+ * kernel_changes is still the status's.
  */
 struct louver_attend {
 	__u32 required;

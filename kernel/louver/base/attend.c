@@ -53,13 +53,16 @@ void louver_note_first_process(struct louver_vm *vm)
 	vm->first_process_waits = false;
 }
 
-/* Keeps every vCPU out of the guest until louver_release_guest(), and calls the attendant. */
-void louver_hold_guest(struct louver_vm *vm)
+/*
+ * Keeps every vCPU out of the guest until louver_release_guest(), and calls the attendant.
+ * @cause is a LOUVER_HELD_*. A guest that is held already keeps its first.
+ */
+void louver_hold_guest(struct louver_vm *vm, u8 cause)
 {
 	lockdep_assert_held(&vm->lock);
 	if (vm->held)
 		return;
-	WRITE_ONCE(vm->held, true);
+	WRITE_ONCE(vm->held, cause);
 	louver_note(vm, LOUVER_EVENT_HELD);
 	call(vm, 0);
 }
@@ -69,7 +72,7 @@ void louver_release_guest(struct louver_vm *vm)
 	lockdep_assert_held(&vm->lock);
 	if (!vm->held)
 		return;
-	WRITE_ONCE(vm->held, false);
+	WRITE_ONCE(vm->held, 0);
 	louver_note(vm, LOUVER_EVENT_RELEASED);
 	wake_up_all(&vm->wakeup);
 }

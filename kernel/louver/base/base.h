@@ -14,7 +14,7 @@ void louver_note(struct louver_vm *vm, u32 kind);
 bool louver_has_called(struct louver_vm *vm);
 long louver_answer_remaining(struct louver_vm *vm);
 void louver_note_first_process(struct louver_vm *vm);
-void louver_hold_guest(struct louver_vm *vm);
+void louver_hold_guest(struct louver_vm *vm, u8 cause);
 void louver_release_guest(struct louver_vm *vm);
 
 /* remote.c */

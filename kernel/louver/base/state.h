@@ -121,7 +121,8 @@ struct louver_vm {
 	u32 mitigations;		/* LOUVER_MITIGATE_* */
 
 	/* See attend.c. Waiting vCPUs and polling attendants read these without the lock. */
-	bool required, held;
+	bool required;
+	u8 held;			/* LOUVER_HELD_*, or 0 */
 	bool ran_process;		/* in this kernel, on any vCPU */
 	bool first_process_waits;	/* for the attendant's answer */
 	u32 calls, answered;

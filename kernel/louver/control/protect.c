@@ -165,7 +165,7 @@ int louver_stand_by(struct louver_vm *vm, const struct louver_standby *request)
 /* Takes the daemon's answer to the VM's calls; see base/attend.c. */
 int louver_attend(struct louver_vm *vm, const struct louver_attend *request)
 {
-	if (request->required > 1 || request->action > LOUVER_ATTEND_HOLD ||
+	if (request->required > 1 || request->action > LOUVER_ATTEND_UNTESTED ||
 	    (request->action && !request->required))
 		return -EINVAL;
 
@@ -179,7 +179,9 @@ int louver_attend(struct louver_vm *vm, const struct louver_attend *request)
 
 	if (request->kernel_changes == vm->kernel_changes) {
 		if (request->action == LOUVER_ATTEND_HOLD)
-			louver_hold_guest(vm);
+			louver_hold_guest(vm, LOUVER_HELD_EXPOSED);
+		else if (request->action == LOUVER_ATTEND_UNTESTED)
+			louver_hold_guest(vm, LOUVER_HELD_UNTESTED);
 		else if (request->action == LOUVER_ATTEND_ENFORCE && !vm->protected)
 			louver_turn_on(vm, LOUVER_EVENT_PROTECTED);
 	}

@@ -119,6 +119,7 @@ void louver_expect_kernel(struct louver_vm *vm, bool is_booting)
 		louver_forget(vm);
 	else if (vm->standing_by || vm->required)
 		louver_turn_on(vm, LOUVER_EVENT_PROTECTED);
+	louver_hold_if_untested(vm);
 }
 
 static bool stands_by_for_this_kernel(struct louver_vm *vm, struct kvm_vcpu *vcpu)
@@ -136,7 +137,8 @@ static void take_loaded_state(struct louver_vm *vm, struct kvm_vcpu *vcpu)
 		return;
 	if (stands_by_for_this_kernel(vm, vcpu))
 		return;
-	louver_release_guest(vm);
+	if (vm->held == LOUVER_HELD_EXPOSED)
+		louver_release_guest(vm);
 	louver_expect_kernel(vm, false);
 }
 

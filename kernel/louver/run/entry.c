@@ -212,7 +212,7 @@ int louver_prepare(struct kvm_vcpu *vcpu)
 			louver_tracker_start(lv);
 		update(lv, rebuild);
 		if (first_process && vm->required && louver_has_low_supervisor_page(lv))
-			louver_hold_guest(vm);
+			louver_hold_guest(vm, LOUVER_HELD_EXPOSED);
 		/*
 		 * A table that could not be read counts as empty, so the next attempt searches
 		 * again.

@@ -136,7 +136,7 @@ void louver_catch_up(struct kvm_vcpu *vcpu)
 	if (lv->active && !louver_has_views(vcpu))
 		deactivate(lv);
 	if (louver_is_watched_for_processes(lv) && vmx_get_cpl(vcpu) == 3)
-		louver_hold_guest(vm);
+		louver_hold_guest(vm, LOUVER_HELD_EXPOSED);
 }
 
 /* Serves KVM_REQ_LOUVER: runs an ioctl's job, waits while the VM is held, and catches up. */

@@ -92,17 +92,32 @@ expect_refusal 3 "failed its self-test" louver vm protect easy
 expect_refusal 3 "is required, and this host has failed its self-test" prepare needy-too
 must prepare easy-too
 stop_guest easy
-bare=$(bare_instructions)
+
+echo "The module holds a new guest before the daemon has seen it:"
+kill -STOP "$daemon"
 start_test_kernel needy-too old 1
-eventually "a new required guest is held" logged 'event=held vm="needy-too"'
-expect "its user instructions outside any view" "$bare" "$(bare_instructions)"
-stop_guest needy-too
+eventually "it has its vCPU" louver vm status needy-too
+expect "QEMU" "VM status: running" "$(ask_monitor needy-too "info status" | grep "^VM status")"
+expect "its state" held "$(status_field needy-too state)"
+expect "its exits" 0 "$(kvm_exits needy-too)"
+monitor needy-too system_reset
+expect_still needy-too
+echo N >/sys/module/kvm_intel/parameters/untested
+boot_old needy-control 1
+pass "control: without the parameter, one boots"
+stop_guest needy-control
+kill -CONT "$daemon"
+eventually "the daemon leaves it held" logged 'event=held vm="needy-too" .*failed its self-test'
+expect "its exits" 0 "$(kvm_exits needy-too)"
 
 echo "It passes again:"
 : >/tmp/journal
 must louver vm self-test
 eventually "the guest goes on" logged 'event=protected vm="needy"'
 expect_workers needy
+must await_guest needy-too
+expect_isolated needy-too exposure
+stop_guest needy-too
 
 echo "With no daemon, a guest that was protected before a failure is not said to be:"
 kill_daemon

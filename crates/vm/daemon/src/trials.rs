@@ -1,10 +1,8 @@
 //! The daemon's part in the self-test (`louver-self-test`), which a host must pass before the daemon protects anything.
 //!
 //! A thread runs the test whenever the host has no verdict, as after new microcode or new modules. Until it has passed,
-//! each VM's `keeper` holds a guest that requires protection, and leaves a mark here. By that mark any later daemon
-//! tells such a hold, which is to end, from one that the guest itself has caused.
+//! the module and each VM's `keeper` hold the guests that require protection.
 
-use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 use std::{io, thread};
@@ -14,9 +12,7 @@ use louver_vm::host;
 use louver_vm::trial::Trial;
 
 use crate::stand_down::is_stood_down;
-use crate::store;
 
-const MARKS: &str = "/run/louver/held-for-self-test";
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 /// Between attempts that give no verdict. It doubles each time.
 const FIRST_DELAY: Duration = Duration::from_secs(5);
@@ -74,33 +70,4 @@ pub fn start() -> io::Result<Receiver<()>> {
         }
     })?;
     Ok(is_over)
-}
-
-/// Shows that the VM of a process is held only for want of a passed self-test.
-pub struct Mark {
-    file: PathBuf,
-    is_set: bool,
-}
-
-impl Mark {
-    pub fn of(pid: i32) -> Self {
-        let file = Path::new(MARKS).join(pid.to_string());
-        Self {
-            is_set: file.exists(),
-            file,
-        }
-    }
-
-    pub fn is_set(&self) -> bool {
-        self.is_set
-    }
-
-    /// This daemon remembers the mark even if its file cannot be written.
-    pub fn set(&mut self, is_set: bool) {
-        self.is_set = is_set;
-        let _ = match is_set {
-            true => store::replace(&self.file, b""),
-            false => store::remove(&self.file),
-        };
-    }
 }

@@ -74,6 +74,9 @@ pub const MAX_HOLD_MS: u32 = 30000;
 pub const ATTEND_NOTHING: u32 = 0;
 pub const ATTEND_ENFORCE: u32 = 1;
 pub const ATTEND_HOLD: u32 = 2;
+pub const ATTEND_UNTESTED: u32 = 3;
+
+pub const HELD_UNTESTED: u32 = 2;
 
 pub const MAX_ROOTS: usize = 256;
 

@@ -1,7 +1,8 @@
 //! Whether this machine can protect VMs, and if not, what it lacks and how to get that.
 //!
 //! `check` reports the answer, and each command that opens a VM gets `/dev/louver` through the same checks. This
-//! module also reads and sets the kernel module's `arm` parameter, with which new VMs start protected.
+//! module also reads and sets the kernel module's parameters: `arm`, with which new VMs start protected, and
+//! `untested`, with which they wait for the self-test.
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader};
@@ -10,7 +11,7 @@ use std::path::Path;
 use louver_ioctl::{Device, abi};
 
 use crate::kernels::{self, Misfit};
-use crate::trial::Trial;
+use crate::trial::{self, Trial};
 use crate::{Error, Result, flaws};
 
 /// Why this machine cannot protect VMs.
@@ -68,6 +69,7 @@ const NEEDS: [(u32, Lack); 5] = [
 const GATES_NEED: u32 = abi::HOST_VMFUNC | abi::HOST_EXECUTE_ONLY;
 
 const ARM_PARAMETER: &str = "/sys/module/kvm_intel/parameters/arm";
+const UNTESTED_PARAMETER: &str = "/sys/module/kvm_intel/parameters/untested";
 /// `packaging/load-stock` leaves this.
 const REFUSAL_MARK: &str = "/run/louver/modules-refused";
 
@@ -213,7 +215,21 @@ pub fn is_arming() -> bool {
     fs::read(ARM_PARAMETER).is_ok_and(|value| value.starts_with(b"Y"))
 }
 
+/// Has the module hold each required guest from its start, unless this host has passed its self-test.
+pub(crate) fn pass_on_verdict() -> io::Result<()> {
+    // In this order, and only for a change, so that a pass which was read just before a failure does not undo that.
+    let was_untested = fs::read(UNTESTED_PARAMETER)?.starts_with(b"Y");
+    match (was_untested, trial::verdict() != Some(true)) {
+        (false, true) => fs::write(UNTESTED_PARAMETER, "Y"),
+        (true, false) => fs::write(UNTESTED_PARAMETER, "N"),
+        _ => Ok(()),
+    }
+}
+
 pub fn set_arming(on: bool) -> io::Result<()> {
+    if on {
+        pass_on_verdict()?;
+    }
     fs::write(ARM_PARAMETER, if on { "Y" } else { "N" })
 }
 

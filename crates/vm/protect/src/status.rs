@@ -17,7 +17,7 @@ use crate::{Obstacle, Result, Vm, host};
 
 const STANDING_BY: &str = "it is on standby: protection comes on at any sign of another kernel";
 const NO_VIEWS: &str = "one of its processes would have run without isolation";
-const UNTRIED_OR_NO_VIEWS: &str = "one of its processes would have run without isolation, or before the host has passed its self-test";
+const UNTRIED: &str = "it waits for the daemon to find that this host has passed its self-test";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
@@ -291,9 +291,7 @@ pub(crate) fn status_knowing(vm: &Vm, own: u32) -> Result<Status> {
         reason: match (&obstacle, vm.host.failure()) {
             (Some(obstacle), _) => Some(obstacle.to_string()),
             (None, Some(failure)) if !state.is_safe() => Some(failure.to_string()),
-            _ if state == State::Held && vm.host.trial.is_none() => {
-                Some(UNTRIED_OR_NO_VIEWS.to_owned())
-            }
+            _ if raw.held == abi::HELD_UNTESTED => Some(UNTRIED.to_owned()),
             _ if state == State::Held => Some(NO_VIEWS.to_owned()),
             _ => (raw.standing_by != 0).then(|| STANDING_BY.to_owned()),
         },

@@ -196,7 +196,13 @@ impl Trial {
         (latest.passed || latest.louver == VERSION).then_some(latest)
     }
 
+    /// Makes this the host's verdict, for the module too.
     pub fn keep(&self) -> io::Result<()> {
+        self.save()?;
+        host::pass_on_verdict()
+    }
+
+    fn save(&self) -> io::Result<()> {
         let text = serde_json::to_vec_pretty(self)?;
         let write = |folder| {
             fs::create_dir_all(folder)?;

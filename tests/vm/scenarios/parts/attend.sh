@@ -61,7 +61,7 @@ kill_daemon() {
 stop_daemon() {
 	kill_daemon
 	rm -rf /var/lib/louver/*.toml /var/lib/louver/stood-down /run/louver
-	echo N >/sys/module/kvm_intel/parameters/arm
+	echo N | tee /sys/module/kvm_intel/parameters/untested >/sys/module/kvm_intel/parameters/arm
 }
 
 # change_policy LEVEL [LINE]...

@@ -25,7 +25,7 @@ use crate::fleet::{Fleet, Kept};
 use crate::ledger::Ledger;
 use crate::policy::Level;
 use crate::reader::{Finding, Question, Reader, Restraint};
-use crate::trials::Mark;
+
 use crate::{intent, locks};
 
 const TICK: Duration = Duration::from_secs(1);
@@ -41,7 +41,7 @@ struct Keeper {
     course: Course,
     has_new_rule: bool,
     has_protected: bool,
-    mark: Mark,
+
     /// Whether the host has passed its self-test. None if that has not run.
     verdict: Option<bool>,
     /// The VM's calls that have been answered. None until the keeper is its attendant.
@@ -247,7 +247,7 @@ impl Keeper {
     /// Any call that came before the step is answered, even if the step fails.
     fn step_and_answer(&mut self, control: &Control) -> io::Result<()> {
         let status = control.status()?;
-        let stepped = if self.verdict == Some(true) && self.mark.is_set() {
+        let stepped = if self.verdict == Some(true) && status.held == abi::HELD_UNTESTED {
             self.release_and_step(control, &status)
         } else {
             self.take_step(control, &status)
@@ -317,7 +317,7 @@ impl Keeper {
                 break;
             }
         }
-        self.mark.set(false);
+
         self.ledger.end_lapse(SystemTime::now());
         self.ledger.log(Priority::Info, "ended", &[]);
     }
@@ -347,7 +347,7 @@ pub fn start(fleet: &Arc<Fleet>, process: VmProcess) -> io::Result<()> {
     let verdict = trial::verdict();
     let keeper = Keeper {
         fleet: fleet.clone(),
-        mark: Mark::of(process.pid),
+
         pidfd,
         is_newcomer: started >= fleet.started,
         ledger: Ledger::new(&process, rule.level, started),

@@ -34,9 +34,8 @@ impl Keeper {
             _ => false,
         };
         if self.is_required() && !may_run && finding.state != State::Held {
-            self.mark.set(true);
-            // The module drops this if another kernel has begun, which then calls.
-            self.attend(control, &control.status()?, abi::ATTEND_HOLD)?;
+            // The module drops this if another kernel has begun, which it then holds itself.
+            self.attend(control, &control.status()?, abi::ATTEND_UNTESTED)?;
             finding = self.ask_twice(&Question::Check)?;
         }
         if !finding.state.is_safe() {
@@ -68,7 +67,7 @@ impl Keeper {
                 action: abi::ATTEND_NOTHING,
                 kernel_changes: status.kernel_changes,
             })?;
-            self.mark.set(false);
+
             self.take_step(control, &control.status()?)
         })?
     }
