@@ -30,7 +30,7 @@ with_series() {
 
 # newest_release SERIES
 newest_release() {
-	refresh_lists >&2
+	refresh_lists
 	private_apt apt-cache pkgnames "linux-image-$1." | sed -nE 's/^linux-image-(.*\+deb[0-9]+-amd64)$/\1/p' | sort -V |
 		tail -n 1 | grep . || die "apt knows no Linux $1; 6.12 is in Debian's bookworm-security, and 7.x in trixie-backports"
 }
@@ -71,7 +71,7 @@ need_host_kernel() {
 
 unpack_compiler() {
 	unpack_with_dependencies . gcc-14 gcc make bash dash coreutils diffutils findutils grep sed mawk patch tar libc6-dev \
-		libelf-dev libssl-dev bc bison flex perl-base kmod xz-utils
+		libelf-dev libssl-dev bc bison flex perl-base kmod xz-utils gzip
 	ln -s mawk usr/bin/awk
 	ln -s gcc usr/bin/cc
 }

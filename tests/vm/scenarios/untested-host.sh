@@ -96,7 +96,7 @@ stop_guest easy
 echo "The module holds a new guest before the daemon has seen it:"
 kill -STOP "$daemon"
 start_test_kernel needy-too old 1
-eventually "it has its vCPU" louver vm status needy-too
+eventually "it has its vCPU" sh -c "louver vm list | grep -q needy-too"
 expect "QEMU" "VM status: running" "$(ask_monitor needy-too "info status" | grep "^VM status")"
 expect "its state" held "$(status_field needy-too state)"
 expect "its exits" 0 "$(kvm_exits needy-too)"
