@@ -20,10 +20,13 @@ need_busybox() {
 
 # build_boot_cd KERNEL-OPTIONS
 build_boot_cd() {
+	local checksum=()
+	# Linux 6.12's erofs asks the crypto API for this, and does not depend on its module.
+	[[ $host_series != 6.12 ]] || checksum=(crc32c)
 	mkdir -p initramfs/bin cd
 	cp "$cache/busybox/bin/busybox" initramfs/bin
 	cp "$root/lab/host/mount-root" initramfs/init
-	copy_modules "$host_kernel" initramfs/modules sd_mod crc32c erofs overlay msr irqbypass ata_piix
+	copy_modules "$host_kernel" initramfs/modules sd_mod "${checksum[@]}" erofs overlay msr irqbypass ata_piix
 	pack_initramfs initramfs >cd/initrd
 	cp "$host_kernel/vmlinuz" /usr/lib/ISOLINUX/isolinux.bin /usr/lib/syslinux/modules/bios/ldlinux.c32 cd
 	# TCG's timer follows the wall clock, so a busy machine could fail the kernel's check of it.
