@@ -4,8 +4,8 @@
 build_debug_kernel() {
 	local config=$PWD/debug.config missing here=$PWD
 	cp "$root/lab/host/debug.config" "$config"
-	# On x86, Linux 7 has no voluntary preemption.
-	[[ $host_series == 6.12 ]] || sed -i s/PREEMPT_VOLUNTARY/PREEMPT_LAZY/ "$config"
+	# Linux 7 has no voluntary preemption on x86, and KVM's interrupt controllers are an option there.
+	[[ $host_series == 6.12 ]] || sed -i 's/PREEMPT_VOLUNTARY/PREEMPT_LAZY/; $a CONFIG_KVM_IOAPIC=y' "$config"
 	with_series "$host_series" unpack_source "$host_series" "$host_release"
 	tar xf "usr/src/linux-source-$host_series.tar.xz"
 	cd "linux-source-$host_series" || return
