@@ -15,7 +15,7 @@
 #include <linux/ioctl.h>
 #include <linux/types.h>
 
-#define LOUVER_API_VERSION 4
+#define LOUVER_API_VERSION 5
 
 /* Bits of louver_info.host. Protection needs every one of the first five. */
 #define LOUVER_HOST_EPT			(1 << 0)
@@ -255,7 +255,8 @@ struct louver_standby {
  * waits up to LOUVER_ANSWER_MS for the answer.
  *
  * A hold lasts until the guest is no longer required. LOUVER_HELD_EXPOSED also
- * ends when its state is loaded anew. An action is dropped unless
+ * ends when its state is loaded anew, and LOUVER_HELD_UNTESTED once the host has
+ * passed, if protection is on and there is no attendant. An action is dropped unless
  * kernel_changes is still the status's.
  */
 struct louver_attend {

@@ -14,6 +14,10 @@
  */
 #include "base.h"
 
+static bool untested;
+module_param(untested, bool, 0644);
+MODULE_PARM_DESC(untested, "Hold each new guest kernel that requires protection, for the host's self-test");
+
 /* Whether the VM has a call that no attendant has answered. */
 bool louver_has_called(struct louver_vm *vm)
 {
@@ -75,4 +79,31 @@ void louver_release_guest(struct louver_vm *vm)
 	WRITE_ONCE(vm->held, 0);
 	louver_note(vm, LOUVER_EVENT_RELEASED);
 	wake_up_all(&vm->wakeup);
+}
+
+/*
+ * Holds a required guest that is about to run a new kernel, if user space has said that the
+ * host has not passed its self-test. Protection may not work there, so it must not be relied on
+ * even until the daemon has seen the VM.
+ */
+void louver_hold_if_untested(struct louver_vm *vm)
+{
+	lockdep_assert_held(&vm->lock);
+	if (vm->required && READ_ONCE(untested))
+		louver_hold_guest(vm, LOUVER_HELD_UNTESTED);
+}
+
+/*
+ * Ends such a hold once the host has passed, if no attendant is there to do that. The guest goes
+ * on in trap mode, as any new one would. Takes vm->lock.
+ */
+void louver_release_if_tested(struct louver_vm *vm)
+{
+	if (READ_ONCE(vm->held) != LOUVER_HELD_UNTESTED || READ_ONCE(untested) ||
+	    atomic_read(&vm->attendants))
+		return;
+
+	guard(mutex)(&vm->lock);
+	if (vm->held == LOUVER_HELD_UNTESTED && vm->protected)
+		louver_release_guest(vm);
 }

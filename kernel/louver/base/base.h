@@ -16,6 +16,8 @@ long louver_answer_remaining(struct louver_vm *vm);
 void louver_note_first_process(struct louver_vm *vm);
 void louver_hold_guest(struct louver_vm *vm, u8 cause);
 void louver_release_guest(struct louver_vm *vm);
+void louver_hold_if_untested(struct louver_vm *vm);
+void louver_release_if_tested(struct louver_vm *vm);
 
 /* remote.c */
 typedef int (*louver_job_fn)(struct kvm_vcpu *vcpu, void *data);

@@ -83,8 +83,9 @@ static long hold_remaining(struct louver_vm *vm, struct kvm_vcpu *vcpu)
 	struct kvm_vcpu *borrower = READ_ONCE(vm->borrower);
 	long remaining = louver_answer_remaining(vm);
 
+	/* Nothing wakes the vCPU when the host passes its self-test, so it looks each second. */
 	if (READ_ONCE(vm->held))
-		return MAX_SCHEDULE_TIMEOUT;
+		return READ_ONCE(vm->held) == LOUVER_HELD_UNTESTED ? HZ : MAX_SCHEDULE_TIMEOUT;
 	if (READ_ONCE(vm->holds))
 		remaining = max_t(long, remaining, READ_ONCE(vm->held_until) - jiffies);
 	if (borrower && borrower != vcpu)
@@ -103,6 +104,7 @@ void louver_serve(struct louver_vm *vm, struct kvm_vcpu *vcpu)
 		long remaining;
 
 		run_job(vm, vcpu);
+		louver_release_if_tested(vm);
 		remaining = hold_remaining(vm, vcpu);
 		if (remaining <= 0)
 			return;

@@ -10,10 +10,6 @@ static bool arm;
 module_param(arm, bool, 0644);
 MODULE_PARM_DESC(arm, "Create each VM with Louver's protection on");
 
-static bool untested;
-module_param(untested, bool, 0644);
-MODULE_PARM_DESC(untested, "Hold each new guest kernel that requires protection, for the host's self-test");
-
 /* Turns protection on, and logs @event. Each vCPU joins before its next entry. */
 void louver_turn_on(struct louver_vm *vm, u32 event)
 {
@@ -29,18 +25,6 @@ void louver_turn_on(struct louver_vm *vm, u32 event)
 	WRITE_ONCE(vm->tracker, LOUVER_TRACK_REFERENCE);
 	louver_note(vm, event);
 	louver_rebuild_windows(vm);
-}
-
-/*
- * Holds a required guest that is about to run a new kernel, if user space has said that the
- * host has not passed its self-test. Protection may not work there, so it must not be relied on
- * even until the daemon has seen the VM.
- */
-void louver_hold_if_untested(struct louver_vm *vm)
-{
-	lockdep_assert_held(&vm->lock);
-	if (vm->required && READ_ONCE(untested))
-		louver_hold_guest(vm, LOUVER_HELD_UNTESTED);
 }
 
 /* Protects a new VM if the arm parameter is set. If this fails, so does KVM_CREATE_VM. */

@@ -17,7 +17,6 @@ void louver_vm_destroy(struct kvm *kvm);
 
 /* arming.c */
 void louver_turn_on(struct louver_vm *vm, u32 event);
-void louver_hold_if_untested(struct louver_vm *vm);
 int louver_vm_created(struct kvm *kvm);
 
 /* succession.c */

@@ -145,7 +145,7 @@ void louver_sync(struct kvm_vcpu *vcpu)
 	struct louver_vm *vm = to_louver_vm(vcpu->kvm);
 
 	lockdep_assert_held(&vcpu->mutex);
-	/* A reset must be seen while the guest is held, since it ends the hold. */
+	/* A reset must be seen while the guest is held, since it may end the hold. */
 	if (READ_ONCE(vm->held))
 		louver_catch_up(vcpu);
 	louver_serve(vm, vcpu);

@@ -7,6 +7,7 @@
 . /in/scenarios/parts/without.sh
 
 RESULT=louver_host_self_test_info
+UNTESTED=/sys/module/kvm_intel/parameters/untested
 is_untested=yes guest_patience=20
 
 # prepare NAME: libvirt's hook, for a domain of that name.
@@ -32,6 +33,14 @@ keep_test_waiting() {
 
 let_test_run() {
 	rm /tmp/waits
+}
+
+start_held() {
+	start_test_kernel "$1" old 1
+	eventually "$1 has its vCPU" sh -c "louver vm list 2>/dev/null | grep -q $1"
+	expect "QEMU" "VM status: running" "$(ask_monitor "$1" "info status" | grep "^VM status")"
+	expect "its state" held "$(status_field "$1" state)"
+	expect "its exits" 0 "$(kvm_exits "$1")"
 }
 
 runs() {
@@ -95,17 +104,15 @@ stop_guest easy
 
 echo "The module holds a new guest before the daemon has seen it:"
 kill -STOP "$daemon"
-start_test_kernel needy-too old 1
-eventually "it has its vCPU" sh -c "louver vm list | grep -q needy-too"
-expect "QEMU" "VM status: running" "$(ask_monitor needy-too "info status" | grep "^VM status")"
-expect "its state" held "$(status_field needy-too state)"
-expect "its exits" 0 "$(kvm_exits needy-too)"
-monitor needy-too system_reset
-expect_still needy-too
-echo N >/sys/module/kvm_intel/parameters/untested
+expect "the parameter" Y "$(cat $UNTESTED)"
+echo N >$UNTESTED
 boot_old needy-control 1
 pass "control: without the parameter, one boots"
 stop_guest needy-control
+echo Y >$UNTESTED
+start_held needy-too
+monitor needy-too system_reset
+expect_still needy-too
 kill -CONT "$daemon"
 eventually "the daemon leaves it held" logged 'event=held vm="needy-too" .*failed its self-test'
 expect "its exits" 0 "$(kvm_exits needy-too)"
@@ -128,6 +135,13 @@ expect "its state" exposed "$(status_field needy state)"
 expect "audit's status" 1 "$(status_of louver vm audit needy)"
 must louver vm unprotect needy
 stop_guest needy
+
+echo "And a new one waits until the host passes:"
+start_held alone
+must louver vm self-test
+must await_guest alone
+expect_isolated alone exposure
+stop_guest alone
 
 echo "libvirt's hook runs the test, unless the host has gone down twice in it:"
 verdict=$(echo /var/lib/louver/self-test/*.json)

@@ -3,7 +3,6 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
-
 use std::path::Path;
 
 use rustix::fs::{FlockOperation, fcntl_lock, flock};

@@ -3,7 +3,7 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-pub const API_VERSION: u32 = 4;
+pub const API_VERSION: u32 = 5;
 
 pub const WINDOW: u64 = 0xfee0_1000;
 pub const CODE_PAGES: u64 = 10;

@@ -227,10 +227,9 @@ pub(crate) fn pass_on_verdict() -> io::Result<()> {
 }
 
 pub fn set_arming(on: bool) -> io::Result<()> {
-    if on {
-        pass_on_verdict()?;
-    }
-    fs::write(ARM_PARAMETER, if on { "Y" } else { "N" })
+    // The verdict goes first, but its failure is no reason to leave new VMs unarmed.
+    let passed_on = if on { pass_on_verdict() } else { Ok(()) };
+    fs::write(ARM_PARAMETER, if on { "Y" } else { "N" }).and(passed_on)
 }
 
 #[cfg(test)]

@@ -17,7 +17,7 @@ use crate::{Obstacle, Result, Vm, host};
 
 const STANDING_BY: &str = "it is on standby: protection comes on at any sign of another kernel";
 const NO_VIEWS: &str = "one of its processes would have run without isolation";
-const UNTRIED: &str = "it waits for the daemon to find that this host has passed its self-test";
+const UNTRIED: &str = "it waits for this host to pass its self-test";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]

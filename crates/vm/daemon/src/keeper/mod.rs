@@ -25,7 +25,6 @@ use crate::fleet::{Fleet, Kept};
 use crate::ledger::Ledger;
 use crate::policy::Level;
 use crate::reader::{Finding, Question, Reader, Restraint};
-
 use crate::{intent, locks};
 
 const TICK: Duration = Duration::from_secs(1);
@@ -41,7 +40,6 @@ struct Keeper {
     course: Course,
     has_new_rule: bool,
     has_protected: bool,
-
     /// Whether the host has passed its self-test. None if that has not run.
     verdict: Option<bool>,
     /// The VM's calls that have been answered. None until the keeper is its attendant.
@@ -317,7 +315,6 @@ impl Keeper {
                 break;
             }
         }
-
         self.ledger.end_lapse(SystemTime::now());
         self.ledger.log(Priority::Info, "ended", &[]);
     }
@@ -347,7 +344,6 @@ pub fn start(fleet: &Arc<Fleet>, process: VmProcess) -> io::Result<()> {
     let verdict = trial::verdict();
     let keeper = Keeper {
         fleet: fleet.clone(),
-
         pidfd,
         is_newcomer: started >= fleet.started,
         ledger: Ledger::new(&process, rule.level, started),

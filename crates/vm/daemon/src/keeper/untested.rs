@@ -67,7 +67,6 @@ impl Keeper {
                 action: abi::ATTEND_NOTHING,
                 kernel_changes: status.kernel_changes,
             })?;
-
             self.take_step(control, &control.status()?)
         })?
     }
