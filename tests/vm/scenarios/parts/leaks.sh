@@ -19,6 +19,8 @@ has_no_vm() {
 }
 
 has_given_all_back() {
+	# Linux 7 keeps what kfree_rcu() is given, such as KVM's APIC maps, until a batch is full or its cache is shrunk.
+	echo 1 | tee /sys/kernel/slab/kmalloc-*/shrink >/dev/null
 	[ "$(kvm_bytes)" = "$marked_bytes" ]
 }
 
