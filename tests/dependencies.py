@@ -17,7 +17,8 @@ PRODUCTS = {"vm", "lib", "ghost"}
 UNTRUSTED = {"ghost/proxy", "lib/runtime"}
 # Within `lib`, a crate may use only those of the rows above its own.
 LIB_LAYERS = [
-    {"manifest", "author"}, {"marshal"}, {"crossing"}, {"runtime", "domain", "monitor"}, {"pku", "cell"}, {"launcher"},
+    {"manifest", "author"}, {"marshal"}, {"crossing"}, {"compiler"}, {"runtime", "domain", "monitor"}, {"pku", "cell"},
+    {"launcher"},
 ]
 MODULE = ROOT / "kernel/louver"
 # A file of the module may call into its own folder and those before it. The last is the top folder itself.

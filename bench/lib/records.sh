@@ -4,6 +4,7 @@
 
 DPDK="--no-huge --no-shconf --no-pci --no-telemetry -m 64 -l 0 --log-level=error"
 export RUNTIME_DIRECTORY="$PWD/data" BURST_OPTIONS="$DPDK --vdev=net_null0 --vdev=net_null1"
+SOFTHSM=/usr/lib/softhsm/libsofthsm2.so
 user=
 [ "$(id -u)" != 0 ] || user="--user nobody"
 
@@ -62,9 +63,61 @@ record_operations() {
 # record_calls BACKEND
 record_calls() {
 	record call "$1" direct.toml ./speed call
-	record message "$1" vault.toml ./speed call
+	record message "$1" vault.toml ./speed message
 	[ "$1" = unprotected ] || record system_call "$1" direct.toml ./speed system_call
 	[ "$1" != vmfunc ] || record vmfunc vmfunc direct.toml ./instructions vmfunc
+}
+
+# with_token COMMAND...: with a new token of SoftHSM's, which outlasts `new_directory`.
+with_token() (
+	export SOFTHSM2_CONF="$PWD/softhsm.conf"
+	rm -rf tokens
+	mkdir tokens
+	echo "directories.tokendir = $PWD/tokens" >"$SOFTHSM2_CONF"
+	softhsm2-util --init-token --free --label bench --pin 1234 --so-pin 1234 >/dev/null
+	[ -z "$user" ] || chown -R nobody tokens
+	"$@"
+)
+
+record_p11_kit_server() {
+	local server
+	export P11_KIT_SERVER_ADDRESS="unix:path=$PWD/p11.socket"
+	rm -f p11.socket
+	p11-kit server --foreground --name "$PWD/p11.socket" --provider $SOFTHSM pkcs11:token=bench >/dev/null &
+	server=$!
+	until [ -S p11.socket ]; do
+		kill -0 $server
+		sleep 0.1
+	done
+	record sign_by_server unprotected - ./token sign /usr/lib/x86_64-linux-gnu/pkcs11/p11-kit-client.so
+	kill $server
+}
+
+# while_busy COMMAND...: with a process that never waits for each processor.
+while_busy() {
+	local loops status=0
+	loops=$(for _ in $(seq "$(nproc)"); do
+		timeout 900 sh -c 'while :; do :; done' >/dev/null &
+		echo $!
+	done)
+	"$@" || status=$?
+	# shellcheck disable=SC2086 # it gives words
+	kill $loops
+	return $status
+}
+
+# record_real_work BACKEND: what only a clock can measure, since it is mostly system calls, or waiting for a processor.
+record_real_work() {
+	record rows "$1" sqlite /usr/bin/python3 databases.py rows
+	record commits "$1" sqlite /usr/bin/python3 databases.py commits
+	with_token record sign "$1" "pkcs11 --data $PWD/tokens" ./token sign $SOFTHSM
+	case $1 in
+	unprotected)
+		with_token record_p11_kit_server
+		while_busy record busy_call "$1" - ./speed pipe
+		;;
+	process) while_busy record busy_call "$1" direct.toml ./speed call ;;
+	esac
 }
 
 # record_footprint BACKEND
@@ -81,6 +134,7 @@ record_footprint() {
 # record_workloads BACKEND
 record_workloads() {
 	local burst threads
+	record get "$1" lmdb ./workloads get data
 	record ycsb "$1" records.toml ./workloads ycsb data
 	record ycsb_lmdb "$1" lmdb ./workloads ycsb data
 	record tpcc "$1" warehouse.toml ./workloads tpcc
@@ -92,6 +146,7 @@ record_workloads() {
 	record_redis "$1"
 }
 
+# record_all [timed]
 record_all() {
 	local backend
 	record_operations
@@ -99,5 +154,6 @@ record_all() {
 		record_calls "$backend"
 		record_footprint "$backend"
 		record_workloads "$backend"
+		[ "${1-}" != timed ] || record_real_work "$backend"
 	done
 }

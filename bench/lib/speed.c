@@ -24,6 +24,17 @@ static void call(void) { vault_add(1, 2); }
 
 CASE(call) { return measure(call, MANY, 1); }
 
+static struct box *box;
+
+static void call_with_handle(void) { vault_box_label(box); }
+
+/* A handle goes in, and a short string comes back. */
+CASE(message)
+{
+	box = vault_box_new("label");
+	return measure(call_with_handle, MANY, 1);
+}
+
 /* What every gate does, with no isolation. */
 static void call_on_other_stack(void)
 {

@@ -1,6 +1,7 @@
 /* The paper's databases, and its forwarding of packets. */
 #define _GNU_SOURCE
 #include <errno.h>
+#include <lmdb.h>
 #include <pthread.h>
 
 #include "../../examples/burst/burst.h"
@@ -27,6 +28,37 @@ CASE(ycsb)
 	for (long record = 0; record < RECORDS; record++)
 		must(!records_operate(record, 1));
 	return measure(ycsb, repeats(50000), 1);
+}
+
+static MDB_txn *reader;
+static MDB_dbi table;
+
+static void get(void)
+{
+	static long record;
+	MDB_val key = { sizeof(record), &record }, value = { 0 };
+
+	record = (record + 7919) % RECORDS;
+	must(!mdb_get(reader, table, &key, &value) && *(long *)value.mv_data == record);
+}
+
+/* LMDB's own call, for values of 100 bytes that all differ. One transaction reads each of them many times. */
+CASE(get)
+{
+	MDB_env *env;
+	MDB_txn *txn;
+
+	must(!mdb_env_create(&env) && !mdb_env_set_mapsize(env, 64 << 20) && !mdb_env_open(env, arguments[0], MDB_NOSYNC, 0600));
+	must(!mdb_txn_begin(env, NULL, 0, &txn) && !mdb_dbi_open(txn, NULL, 0, &table));
+	for (long record = 0; record < RECORDS; record++) {
+		long words[13] = { record };
+
+		must(!mdb_put(txn, table, &(MDB_val){ sizeof(record), &record }, &(MDB_val){ 100, words }, 0));
+	}
+	must(!mdb_txn_commit(txn) && !mdb_txn_begin(env, NULL, MDB_RDONLY, &reader));
+	for (int i = 0; i < RECORDS; i++)
+		get();
+	return measure(get, repeats(100000), 1);
 }
 
 /* TPC-C's mix, in the same order each time. */

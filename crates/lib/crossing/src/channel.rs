@@ -10,20 +10,25 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::{self, NonNull};
-use std::sync::atomic::{AtomicU32, Ordering};
-use std::time::{Duration, Instant};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, Ordering};
+use std::time::Instant;
 use std::{hint, io, thread};
 
-use louver_marshal::wire::MAX_BYTES;
+use louver_marshal::floats::FloatMode;
+use louver_marshal::wire::{MAX_BYTES, Put, tag};
 use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use rustix::thread::futex;
 
 use crate::keys::{self, gate, outcome};
-use crate::switch;
+use crate::pace::{Pace, SPIN};
+use crate::switch::{self, Exit};
 
 pub const SIZE: usize = 1 << 16;
-const ROOM: usize = SIZE - size_of::<Header>();
+const HEADER: usize = size_of::<[Presence; 2]>();
+const DATA: usize = HEADER + size_of::<Header>();
+pub const ROOM: usize = SIZE - DATA;
 const SEALS: SealFlags = SealFlags::SHRINK.union(SealFlags::SEAL);
 
 /// Values of `turn`, beside the two parties.
@@ -32,11 +37,11 @@ const HAS_SLEEPER: u32 = 4;
 /// In `length`: more of the message follows.
 const MORE: u32 = 1 << 31;
 
-const PAUSES: usize = 48;
-/// About what sleeping and waking would cost.
-const SPIN: Duration = Duration::from_micros(50);
-/// Yielding takes longer than a short call does.
-const SPIN_WITHOUT_YIELDING: Duration = Duration::from_micros(8);
+/// In `length`: compiled code has written the message, and reads it in place. The other bits are the number of its entry,
+/// or in the answer an outcome.
+const COMPILED: u32 = 1 << 30;
+
+const PAUSES: usize = 16;
 const BETWEEN_CHECKS: futex::Timespec = futex::Timespec {
     tv_sec: 0,
     tv_nsec: 100_000_000,
@@ -48,13 +53,24 @@ pub enum Party {
     Library = 1,
 }
 
-/// A short message shares its cache line.
+/// What a party tells the other of itself. Each has a cache line at the channel's start, which the other reads only when a
+/// wait grows long.
+#[repr(C, align(64))]
+struct Presence {
+    /// The processor on which it has last waited.
+    processor: AtomicU32,
+    /// Whether it has seen that the turn is its own.
+    has_taken_up: AtomicU32,
+}
+
+/// It follows the presences, and a short message shares its cache line.
 #[repr(C)]
 struct Header {
     turn: AtomicU32,
     length: AtomicU32,
-    /// The processor on which each party has last waited.
-    processors: [AtomicU32; 2],
+    /// These two go with a compiled call between processes.
+    float_mode: AtomicU32,
+    errno: AtomicI32,
 }
 
 #[derive(Debug)]
@@ -70,7 +86,13 @@ fn processor() -> u32 {
 pub type Liveness<'a> = Option<&'a dyn Fn() -> bool>;
 
 /// A child of a fork lacks the mapping of a channel between processes, and must `mem::forget` it rather than drop it.
-pub struct Channel(NonNull<Header>, Option<Keyed>);
+pub struct Channel {
+    start: NonNull<u8>,
+    keyed: Option<Keyed>,
+    pace: Pace,
+    /// Whether the other party was asleep when this one last passed the turn.
+    has_woken: AtomicBool,
+}
 
 /// Where a channel within one address space leads: the library's domain, and the *slot* there, which is the stack and
 /// TLS on which the library's side runs.
@@ -84,15 +106,18 @@ pub struct Keyed {
 }
 
 impl Keyed {
-    fn let_other_run(self) -> Result<(), Closed> {
+    /// Returns how the gate has come back, if a direct call has ended meanwhile.
+    fn let_other_run(self) -> Result<Option<Exit>, Closed> {
         if matches!(self.owner, Party::Library) {
             (self.suspend)(self.slot);
-            return Ok(());
+            return Ok(None);
         }
         // SAFETY: `through` needs the domain to be set up, which the caller of `in_slot`, the only maker of a `Keyed`,
         // has promised. This resumes a slot, which the program may do.
-        match unsafe { switch::through(self.domain, gate::RESUME, self.slot) } {
-            outcome::DONE | outcome::DECLINED => Ok(()),
+        let exit = unsafe { switch::through(self.domain, gate::RESUME, self.slot) };
+        match exit.outcome {
+            outcome::DONE => Ok(Some(exit)),
+            outcome::SUSPENDED | outcome::DECLINED => Ok(None),
             _ => Err(Closed),
         }
     }
@@ -113,6 +138,15 @@ unsafe impl Send for Channel {}
 unsafe impl Sync for Channel {}
 
 impl Channel {
+    fn at(start: NonNull<u8>, keyed: Option<Keyed>) -> Self {
+        Self {
+            start,
+            keyed,
+            pace: Pace::default(),
+            has_woken: AtomicBool::new(false),
+        }
+    }
+
     pub fn create() -> io::Result<(Self, OwnedFd)> {
         let file = fs::memfd_create(
             "louver-channel",
@@ -132,7 +166,7 @@ impl Channel {
         // shrinking, as checked above, so the other party cannot make an access fault.
         let address =
             unsafe { mm::mmap(ptr::null_mut(), SIZE, access, MapFlags::SHARED, file, 0) }?;
-        let channel = Self(
+        let channel = Self::at(
             NonNull::new(address.cast()).ok_or(io::ErrorKind::InvalidData)?,
             None,
         );
@@ -150,9 +184,9 @@ impl Channel {
     pub unsafe fn in_slot(domain: usize, slot: usize, owner: Party, suspend: fn(usize)) -> Self {
         let slot = slot % keys::MAX_SLOTS;
         let address = (keys::slice(domain) + keys::CHANNELS) as usize + slot * SIZE;
-        let header = NonNull::new(ptr::with_exposed_provenance_mut(address));
-        Self(
-            header.expect("no slice is at 0"),
+        let start = NonNull::new(ptr::with_exposed_provenance_mut(address));
+        Self::at(
+            start.expect("no slice is at 0"),
             Some(Keyed {
                 domain,
                 slot,
@@ -163,15 +197,15 @@ impl Channel {
     }
 
     pub fn keyed(&self) -> Option<Keyed> {
-        self.1
+        self.keyed
     }
 
     /// For the program, after a failure: whether the slot is only taken, by a direct call.
     pub fn is_taken(&self) -> bool {
         // SAFETY: `through` needs the domain to be set up, which the caller of `in_slot` has promised. This resumes a
         // slot, which the program may do.
-        (self.1).is_some_and(
-            |it| unsafe { switch::through(it.domain, gate::RESUME, it.slot) } == outcome::BUSY,
+        (self.keyed).is_some_and(
+            |it| unsafe { switch::through(it.domain, gate::RESUME, it.slot) }.outcome == outcome::BUSY,
         )
     }
 
@@ -192,22 +226,39 @@ impl Channel {
                 thread::sleep(SPIN);
             }
             attempts = attempts.saturating_add(1);
-            keyed.let_other_run()?;
+            if let Some(Exit { result, errno, .. }) = keyed.let_other_run()?
+                && self.header().turn.load(Ordering::Acquire) == Party::Library as u32
+            {
+                // A call in registers has no message to end with, so this side writes one for it.
+                let mut message = vec![tag::NUMBER];
+                [result, errno.into()]
+                    .into_iter()
+                    .for_each(|word| message.word(word));
+                self.send(Party::Library, &message, None)?;
+            }
         }
     }
 
     fn header(&self) -> &Header {
-        // SAFETY: the pointer is to the page-aligned start of the channel, which is mapped for as long as `self` lives.
-        // A `Header` holds only atomics, so the other party's writes cannot make it invalid.
-        unsafe { self.0.as_ref() }
+        // SAFETY: the channel starts on a page, and is mapped for as long as `self` lives. A `Header` holds only atomics,
+        // so the other party's writes cannot make it invalid.
+        unsafe { self.start.add(HEADER).cast().as_ref() }
     }
 
-    fn data(&self) -> *mut u8 {
-        self.0.as_ptr().wrapping_add(1).cast()
+    fn presences(&self) -> &[Presence; 2] {
+        // SAFETY: as for the header.
+        unsafe { self.start.cast().as_ref() }
+    }
+
+    /// Where a message starts. `ROOM` bytes follow.
+    pub fn data(&self) -> *mut u8 {
+        self.start.as_ptr().wrapping_add(DATA)
     }
 
     fn set_turn(&self, turn: u32) -> u32 {
         let before = self.header().turn.swap(turn, Ordering::AcqRel);
+        self.has_woken
+            .store(before & HAS_SLEEPER != 0, Ordering::Relaxed);
         if before & HAS_SLEEPER != 0 {
             let _ = futex::wake(&self.header().turn, futex::Flags::empty(), 1);
         }
@@ -227,47 +278,103 @@ impl Channel {
         Ok(())
     }
 
-    fn wait(&self, me: Party, is_alive: Liveness) -> Result<(), Closed> {
-        if let Some(keyed) = self.1 {
+    /// Spins for as long as that promises to be faster than sleeping.
+    fn spin(&self, me: Party) {
+        let (turn, theirs) = (&self.header().turn, me as u32 ^ 1);
+        let (own, other) = (
+            &self.presences()[me as usize],
+            &self.presences()[theirs as usize],
+        );
+        let has_come = || {
+            (0..PAUSES).any(|_| {
+                hint::spin_loop();
+                turn.load(Ordering::Relaxed) & !HAS_SLEEPER != theirs
+            })
+        };
+        let is_woken = self.has_woken.load(Ordering::Relaxed);
+        let patience = self.pace.patience(is_woken);
+        own.processor.store(processor(), Ordering::Relaxed);
+        if patience.is_zero() {
+            return;
+        }
+        if !is_woken && has_come() {
+            return self.pace.hit();
+        }
+        let started = Instant::now();
+        // A thread that was woken may have been given another processor.
+        if !is_woken
+            && other.processor.load(Ordering::Relaxed) == own.processor.load(Ordering::Relaxed)
+        {
+            return;
+        }
+        while !has_come() {
+            match started.elapsed() {
+                waited if waited < patience => {}
+                _ if other.has_taken_up.load(Ordering::Relaxed) == 0 && !has_come() => {
+                    return self.pace.miss();
+                }
+                waited if waited < SPIN => {}
+                _ => return,
+            }
+        }
+        self.pace.hit();
+    }
+
+    /// Waits for this party's turn.
+    pub fn wait(&self, me: Party, is_alive: Liveness) -> Result<(), Closed> {
+        if let Some(keyed) = self.keyed {
             return self.wait_at_gate(keyed);
         }
         let (turn, theirs) = (&self.header().turn, me as u32 ^ 1);
-        let (processors, here) = (&self.header().processors, processor());
-        if processors[me as usize].load(Ordering::Relaxed) != here {
-            processors[me as usize].store(here, Ordering::Relaxed);
+        let has_taken_up = &self.presences()[me as usize].has_taken_up;
+        if turn.load(Ordering::Relaxed) & !HAS_SLEEPER == theirs {
+            has_taken_up.store(0, Ordering::Relaxed);
+            self.spin(me);
         }
-        let is_apart = processors[theirs as usize].load(Ordering::Relaxed) != here;
-        let mut since = None;
         loop {
-            for _ in 0..PAUSES {
-                match turn.load(Ordering::Acquire) & !HAS_SLEEPER {
-                    now if now == me as u32 => return Ok(()),
-                    now if now == theirs => hint::spin_loop(),
-                    _ => return Err(Closed),
-                }
-            }
-            let waited = since.get_or_insert_with(Instant::now).elapsed();
-            if is_apart && waited < SPIN_WITHOUT_YIELDING {
-                continue;
-            }
-            if waited < SPIN {
-                // The other side may need this very processor.
-                thread::yield_now();
-                continue;
+            match turn.load(Ordering::Acquire) & !HAS_SLEEPER {
+                now if now == me as u32 => break,
+                now if now != theirs => return Err(Closed),
+                _ => {}
             }
             let sleeping = theirs | HAS_SLEEPER;
             let _ = turn.compare_exchange(theirs, sleeping, Ordering::AcqRel, Ordering::Acquire);
             let timeout = is_alive.map(|_| &BETWEEN_CHECKS);
             let slept = futex::wait(turn, futex::Flags::empty(), sleeping, timeout);
-            let is_dead = slept.is_err() && is_alive.is_some_and(|check| !check());
-            if is_dead && turn.load(Ordering::Acquire) != me as u32 {
+            let is_dead =
+                slept.is_err_and(|it| it != Errno::AGAIN) && is_alive.is_some_and(|check| !check());
+            if is_dead && turn.load(Ordering::Acquire) & !HAS_SLEEPER != me as u32 {
                 return Err(Closed);
             }
         }
+        has_taken_up.store(1, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// Passes the turn to another process with a message that compiled code has written in place: a call with the number of
+    /// its entry, or the answer with its outcome.
+    pub fn pass_compiled(&self, me: Party, number: u32, errno: i32) -> Result<(), Closed> {
+        self.header()
+            .float_mode
+            .store(FloatMode::current().0, Ordering::Relaxed);
+        self.header().errno.store(errno, Ordering::Relaxed);
+        self.pass(me, COMPILED | number)
+    }
+
+    /// After a `wait`: the number and the errno, if the message is such a one. Its floating-point mode is then adopted.
+    pub fn take_compiled(&self) -> Option<(u32, i32)> {
+        let length = self.header().length.load(Ordering::Relaxed);
+        (length & COMPILED != 0 && self.keyed.is_none()).then(|| {
+            FloatMode(self.header().float_mode.load(Ordering::Relaxed)).adopt();
+            (
+                length & !COMPILED,
+                self.header().errno.load(Ordering::Relaxed),
+            )
+        })
     }
 
     pub fn send(&self, me: Party, mut message: &[u8], is_alive: Liveness) -> Result<(), Closed> {
-        self.1.inspect(|keyed| keyed.regain_rights());
+        self.keyed.inspect(|keyed| keyed.regain_rights());
         loop {
             let (part, rest) = message.split_at(message.len().min(ROOM));
             // SAFETY: `part` has at most ROOM bytes, which is what the channel has after its header. It is this side's
@@ -330,9 +437,9 @@ impl Channel {
 
 impl Drop for Channel {
     fn drop(&mut self) {
-        self.1.inspect(|keyed| keyed.regain_rights());
+        self.keyed.inspect(|keyed| keyed.regain_rights());
         self.close();
-        if let Some(keyed) = self.1 {
+        if let Some(keyed) = self.keyed {
             // The slot's thread runs only while one of the program's is lent to it, so this one resumes it until it
             // ends.
             while matches!(keyed.owner, Party::Program) && keyed.let_other_run().is_ok() {
@@ -342,6 +449,6 @@ impl Drop for Channel {
         }
         // SAFETY: this is the mapping that `open` has made, since a slot's channel has returned above. Every reference
         // into it borrows `self`, so none is left.
-        let _ = unsafe { mm::munmap(self.0.as_ptr().cast(), SIZE) };
+        let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), SIZE) };
     }
 }

@@ -13,9 +13,14 @@ unsafe extern "C" {
 /// Variables that send libc to other files for zones and locales.
 pub const SEARCH_PATHS: [&str; 2] = ["TZDIR", "LOCPATH"];
 
+#[inline]
+pub fn array() -> *const *const c_char {
+    environ.load(Ordering::Acquire)
+}
+
 /// Each `NAME=VALUE` whose first byte passes the test, which saves measuring the others.
 pub fn entries(is_wanted: impl Fn(u8) -> bool) -> impl Iterator<Item = &'static CStr> {
-    let array = environ.load(Ordering::Acquire);
+    let array = array();
     // SAFETY: `environ` is null, or an array of C strings that ends in a null pointer, and the iterator stops at either
     // null. The array and strings must also stay while they are in use. As for `getenv`, it is up to whoever changes
     // the environment not to do so under another thread.

@@ -24,12 +24,13 @@ pub const REGION: Range<u64> = 0x3000 << 32..0x4000 << 32;
 
 /// Offsets in a domain's slice. The first two, and the channels, are open to the program too.
 pub const GATE: u64 = 0;
-/// A word that is not 0 while the monitor wants to hear of each thread that leaves.
+/// A word whose upper half is not 0 while the monitor wants to hear of each thread that leaves.
 pub const NOTICE: u64 = 0x1000;
 /// The `Door`. A fork wipes its page, which makes its state `FORKED`.
 pub const DOOR: u64 = 0x2000;
 pub const BOOKS: u64 = 0x3000;
-pub const SLOTS: u64 = 0x4000;
+/// It is a multiple of the size of all slots, so that a gate takes a slot's address for its offset too.
+pub const SLOTS: u64 = 1 << 19;
 pub const CHANNELS: u64 = 1 << 20;
 pub const CHANNELS_SIZE: u64 = (MAX_SLOTS * crate::channel::SIZE) as u64;
 /// The blocks that a library allocates for its caller. They are open to the program too, if the library sees its
@@ -37,9 +38,12 @@ pub const CHANNELS_SIZE: u64 = (MAX_SLOTS * crate::channel::SIZE) as u64;
 pub const EXPOSED: Range<u64> = 1 << 29..1 << 33;
 pub const HEAP: u64 = 1 << 34;
 
-/// Offsets in a gate.
+/// Offsets in a gate. A thread comes back from one with an outcome in R11, and with the zero flag set only if that is `DONE`
+/// and R10 is 0. R10 has a call's errno in its lower half, and the `NOTICE` in its upper.
 pub mod gate {
-    /// Calls the direct function R11 on the slot R10. It gives back errno in R10.
+    /// Makes a *direct* call: runs the compiled code at the offset R11 of the domain's table, on the slot R10. That gives
+    /// back a word in RSI. RAX, RCX and RDX do not reach it. The lower half of the slot's address comes back too: in R9 if
+    /// the call is done, and in R10 if it is declined or the slot is busy.
     pub const CALL: u64 = 0;
     /// Resumes the slot R10.
     pub const RESUME: u64 = 0x200;
@@ -47,15 +51,20 @@ pub mod gate {
     pub const SUSPEND: u64 = 0x300;
     /// Gives a thread the program's rights, which a signal handler starts without.
     pub const RESET: u64 = 0x380;
+    /// Tells the monitor that this thread has left, if R10 has a notice. It changes only the flags.
+    pub const NOTIFY: u64 = 0x3a0;
 }
 
 /// What a gate leaves in R11.
 pub mod outcome {
+    /// A direct call has returned.
     pub const DONE: u64 = 0;
     /// Nothing has run. Resuming may work, now or later.
     pub const DECLINED: u64 = 1;
     pub const CRASHED: u64 = 2;
     pub const BUSY: u64 = 3;
+    /// The slot waits to be resumed, and may have left a message.
+    pub const SUSPENDED: u64 = 4;
 }
 
 /// System calls that only the monitor knows.
@@ -94,20 +103,13 @@ pub struct Door {
 
 #[repr(C)]
 pub struct Books {
-    /// The address of a `Direct` for each function that has one.
+    /// The address of the table of compiled code.
     pub direct: AtomicU64,
     /// The slot that the next thread of slot 0 is to become.
     pub birth: AtomicU64,
     /// For the next slot's thread id. The monitor seeds it.
     pub last_id: AtomicU64,
     pub calls: AtomicU64,
-}
-
-/// A function that takes and gives only numbers, so that a gate can call it by itself.
-#[repr(C, align(32))]
-pub struct Direct {
-    pub address: u64,
-    pub masks: crate::direct::Masks,
 }
 
 /// A stack and TLS in a domain, which one thread at a time can run on. Slot 0 makes the others.
@@ -121,11 +123,10 @@ pub struct Slot {
     /// It is 0 while the slot is unused.
     pub tls: AtomicU64,
     pub caller_stack: AtomicU64,
+    /// Only resuming records it, since one thread makes all of a slot's calls.
     pub caller_tls: AtomicU64,
-    /// How many functions it may call directly.
-    pub direct_count: AtomicU64,
-    pub errno: AtomicU64,
-    pub calls: AtomicU64,
+    /// The size of the table of compiled code, less one entry, while the slot takes direct calls. Otherwise it is 0.
+    pub direct_mask: AtomicU64,
     /// libc reuses its stack once this word is 0.
     pub tid_address: AtomicU64,
 }

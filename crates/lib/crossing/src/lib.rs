@@ -4,15 +4,16 @@
 //!
 //! Read `stub` first: it describes the shared object that the program loads in place of the library. `channel` carries
 //! the messages. For a library in another process, `control` hands the channels out. For one whose *domain*, the memory
-//! that the program cannot reach, is in the caller's own address space, `keys` has the layout, `switch` enters and
-//! leaves it, and `direct` picks the functions that need no message. `environ` stands by itself.
+//! that the program cannot reach, is in the caller's own address space, `keys` has the layout, and `switch` enters
+//! and leaves it. `pace` says how long to spin for another process. `environ` stands by itself.
 #![allow(unsafe_code)]
 
 pub mod channel;
 pub mod control;
-pub mod direct;
+
 pub mod environ;
 pub mod keys;
+mod pace;
 pub mod stub;
 pub mod switch;
 
@@ -31,12 +32,17 @@ pub const PATIENCE_TO_END: Duration = Duration::from_secs(10);
 pub type Answer = unsafe extern "C" fn(&mut Result<Vec<u8>, String>, bool, *const u8, usize);
 
 /// What the launcher has decided for a domain, from its library's file and the level that it has stated.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Permits {
     /// Its calls to other libraries may pass through the program, which can read and change them.
     pub relays: bool,
-    /// A gate may call its functions of numbers without a message, and so without the caller's zone and locale.
-    pub direct_calls: bool,
+    /// A function of plain numbers may be called in registers, and so without a look at the caller's zone and locale.
+    pub calls_in_registers: bool,
+    /// It reads no variable and no zone, and uses no stream, so a compiled call need not look at any of them.
+    pub is_self_contained: bool,
+    /// There are other protected libraries, which it might call.
+    pub has_neighbours: bool,
+    pub counts_calls: bool,
 }
 
 /// Room for a sentence with the longest path.

@@ -4,31 +4,33 @@
 //! The launcher writes a `StubHeader` and `StubSettings` into each stub. From them the runtime learns where the gates
 //! are, what the manifest says, and where the real library is.
 
-use std::sync::atomic::{AtomicPtr, AtomicU64};
+use std::sync::atomic::AtomicPtr;
 
 use louver_marshal::memory::At;
 use louver_marshal::wire::Result;
 use serde::{Deserialize, Serialize};
 
+use crate::Permits;
 use crate::control::Address;
 
 /// Each of a stub's exports has a gate of this size, which jumps to the runtime with its own number
 /// in R11 and the address of the header in RAX.
 pub const GATE_SIZE: usize = 16;
+/// The symbol of an export that the manifest declares is a jump of this size, through its word among the *targets*. That
+/// leads to its gate, until the runtime has compiled code for it. Such exports come first.
+pub const JUMP_SIZE: usize = 8;
 /// The number of the gate that the loader calls as it loads the stub.
 pub const LOAD_GATE: u32 = u32::MAX;
 
 /// In a stub's writable data. Its offsets count from itself.
 #[repr(C)]
 pub struct StubHeader {
-    /// Where the gates of direct functions jump, and all others. The loader fills both in.
-    pub direct_entry: AtomicU64,
+    /// Where the gates jump. The loader fills it in.
     pub entry: u64,
-    /// For a direct call: the domain's gate, and where a thread has its slot, from the FS base.
-    pub domains_gate: AtomicU64,
-    pub slot_word: AtomicU64,
     pub state: AtomicPtr<()>,
     pub gates: i64,
+    pub jumps: i64,
+    pub targets: i64,
     /// `StubSettings`, as JSON.
     pub settings: i64,
     pub settings_size: u64,
@@ -54,6 +56,10 @@ pub struct StubSettings {
     /// Those of them that the manifest lacks.
     pub undeclared: Vec<String>,
     pub place: Place,
+    /// The library's place among those of the launch.
+    pub index: usize,
+    pub library_count: usize,
+    pub permits: Permits,
 }
 
 /// Where a library is.

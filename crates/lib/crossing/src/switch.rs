@@ -9,27 +9,45 @@ use crate::keys::{self, gate};
 
 pub static HAS_KEYS: AtomicBool = AtomicBool::new(false);
 
-/// Calls the gate at `entry` for that slot, and returns its outcome when this side next runs. The gate keeps no
-/// register, so this saves those that the compiler needs.
+/// How a thread has come back from a gate.
+pub struct Exit {
+    pub outcome: u64,
+    /// These two mean something only if a direct call is done.
+    pub result: u64,
+    pub errno: u32,
+}
+
+/// Calls the gate at `entry` for that slot, and returns when this side next runs. The gate keeps no register, so this saves
+/// those that the compiler needs.
 ///
 /// # Safety
 /// The monitor must have set the domain up, and `entry` must be RESUME, SUSPEND or RESET of `keys::gate`. Only the
 /// domain's own code may suspend a slot, and only the one that it runs on.
-pub unsafe fn through(domain: usize, entry: u64, slot: usize) -> u64 {
-    let outcome;
+pub unsafe fn through(domain: usize, entry: u64, slot: usize) -> Exit {
+    let (outcome, result, errno): (u64, u64, u64);
     // SAFETY: this function's contract says that a gate's entry is at that address. The gate comes back on this stack.
     // RBX and RBP, which cannot be operands, are saved on it, and every other register is declared as clobbered.
     unsafe {
         asm!(
-            "push rbx", "push rbp", "call rax", "pop rbp", "pop rbx",
+            "push rbx", "push rbp",
+            // A direct call runs below this frame of a suspended slot, and finds the slot here again when it returns.
+            "push rcx", "push r10", "call rax", "pop rcx", "pop rcx",
+            "test rcx, rcx", "jz 2f", "call rcx", "2:",
+            "pop rbp", "pop rbx",
             in("rax") keys::slice(domain) + entry,
-            in("r10") keys::slot_offset(slot),
+            in("rcx") if entry == gate::RESUME { keys::slice(domain) + gate::NOTIFY } else { 0 },
+            inlateout("r10") keys::slice(domain) + keys::SLOTS + keys::slot_offset(slot) => errno,
             lateout("r11") outcome,
+            lateout("rsi") result,
             lateout("r12") _, lateout("r13") _, lateout("r14") _, lateout("r15") _,
             clobber_abi("C"),
         );
     }
-    outcome
+    Exit {
+        outcome,
+        result,
+        errno: errno as u32,
+    }
 }
 
 /// Gives this thread the program's usual rights, which a signal handler starts without. The program calls it before it

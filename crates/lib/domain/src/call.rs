@@ -6,25 +6,35 @@
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::Ordering::Relaxed;
 
-use louver_manifest::{Body, Type};
+use louver_manifest::{Body, Signature, Type};
+use louver_marshal::board::Claim;
 use louver_marshal::copy::Copier;
 use louver_marshal::floats::FloatMode;
 use louver_marshal::frame::{Values, errno, set_errno};
 use louver_marshal::handles::Use;
+use louver_marshal::memory::At;
 use louver_marshal::wire::{MALFORMED, MAX_BYTES, Put, Reader, Result, TOO_LARGE, tag};
 
-use crate::instance::{Instance, Worker};
+use crate::instance::Instance;
 use crate::references::LibrarySide;
 use crate::streams::Streams;
 use crate::surroundings::Told;
+use crate::worker::{self, DESK, Worker};
 use crate::{exposed, stdio};
 
-const MAX_DEPTH: usize = 200;
+const MAX_DEPTH: u32 = 200;
+
+pub type Call<'w> = Copier<'static, LibrarySide<'w>>;
 
 pub fn serve(instance: &'static Instance, worker: &Worker, call: &[u8], reply: &mut Vec<u8>) {
-    if let Err(problem) = try_call(instance, worker, &mut Reader(call), reply) {
+    let outcome = try_call(instance, worker, &mut Reader(call), reply);
+    refuse_if_failed(outcome, reply);
+}
+
+pub fn refuse_if_failed(outcome: Result<()>, reply: &mut Vec<u8>) {
+    if let Err(problem) = outcome {
         reply.restart(tag::REFUSAL);
         reply.extend_from_slice(problem.as_bytes());
     }
@@ -34,6 +44,7 @@ pub fn serve(instance: &'static Instance, worker: &Worker, call: &[u8], reply: &
 /// library has printed.
 pub fn start(message: &mut Vec<u8>, tag: u8, worker: &Worker) {
     message.restart(tag);
+    DESK.with(|desk| desk.has_news.set(false));
     for release in worker.releases.borrow_mut().drain(..) {
         message.push(1 + u8::from(release.is_final));
         message.word(release.token);
@@ -54,28 +65,53 @@ fn check_callbacks(worker: &Worker, function: usize) -> Result<()> {
     }
 }
 
+/// Takes on the caller's zone and locale.
+fn adopt(instance: &Instance, worker: &Worker, told: Told) -> Result<()> {
+    let shared = &mut *instance.lock();
+    if !shared.surroundings.has_variables(told) {
+        shared.mark_desks_stale();
+    }
+    let has_new_locale = !shared.surroundings.has_locale(told);
+    instance.board.hinder(has_new_locale.into());
+    let is_alone = has_new_locale && shared.running() == 0;
+    let adopted =
+        (shared.surroundings).adopt(told, &instance.library.manifest, is_alone, &worker.locale);
+    instance.board.hinder(-i32::from(has_new_locale));
+    DESK.with(|desk| desk.is_stale.store(adopted.is_err(), Relaxed));
+    adopted
+}
+
+pub fn enter_directory(from: &mut Reader) -> Result<()> {
+    // If the caller's directory is out of reach, a relative path must not mean a file in the previous one.
+    let _ = std::env::set_current_dir(OsStr::from_bytes(from.run()?))
+        .or_else(|_| std::env::set_current_dir("/"));
+    rustix::process::umask(rustix::fs::Mode::from_bits_truncate(from.word()? as u32));
+    Ok(())
+}
+
 /// Waits until the call may run, and takes its handles.
-fn enter(instance: &Instance, worker: &Worker, uses: &[Use], told: Told) -> Result<()> {
-    let depth = worker.depth.get();
-    if depth >= MAX_DEPTH {
+fn enter(instance: &Instance, worker: &Worker, uses: &[Use]) -> Result<Claim> {
+    if worker::depth() >= MAX_DEPTH {
         return Err(format!("calls and callbacks nest at most {MAX_DEPTH} deep"));
     }
     let mut shared = instance.lock();
-    let is_alone = shared.running == 0;
-    (shared.surroundings).adopt(told, &instance.library.manifest, is_alone, &worker.locale)?;
-    loop {
+    let claim = loop {
         if shared.is_ending {
             return Err("its caller has ended".into());
         }
-        let may_start = depth > 0 || !instance.is_closed(&shared);
-        if may_start && shared.handles.acquire(uses, worker.id.get())? {
-            break;
+        let claim = instance.admit(&shared);
+        if claim != Claim::Wait {
+            let acquired = shared.handles.acquire(uses, worker::id());
+            if acquired == Ok(true) {
+                break claim;
+            }
+            instance.board.turn.give_up(claim);
+            acquired?;
         }
         shared = instance.wait(shared);
-    }
-    shared.running += usize::from(depth == 0);
-    instance.calls.fetch_add(1, Ordering::Relaxed);
-    worker.depth.set(depth + 1);
+    };
+    instance.calls.fetch_add(1, Relaxed);
+    worker::change_depth(1);
 
     let mut dependents = Vec::new();
     for used in uses {
@@ -87,16 +123,13 @@ fn enter(instance: &Instance, worker: &Worker, uses: &[Use], told: Told) -> Resu
     }
     drop(shared);
     instance.library.close(dependents);
-    Ok(())
+    Ok(claim)
 }
 
-fn leave(instance: &Instance, worker: &Worker, uses: &[Use]) {
+fn leave(instance: &Instance, uses: &[Use], claim: Claim) {
     let mut shared = instance.lock();
-    uses.iter()
-        .for_each(|used| shared.handles.release(*used, worker.id.get()));
-    worker.depth.set(worker.depth.get() - 1);
-    shared.running -= usize::from(worker.depth.get() == 0);
-    instance.notify(&shared);
+    uses.iter().for_each(|used| shared.handles.release(*used));
+    instance.dismiss(&shared, claim);
 }
 
 fn try_call(
@@ -118,43 +151,74 @@ fn try_call(
     check_callbacks(worker, function)?;
     let signature = from.choice(signatures)?;
     let told = Told::read(from)?;
-    let float_mode = FloatMode(from.word()?);
+    FloatMode(from.word()? as u32).adopt();
     if signature.has_path {
-        // If the caller's directory is out of reach, a relative path must not mean a file in the previous one.
-        let _ = std::env::set_current_dir(OsStr::from_bytes(from.run()?))
-            .or_else(|_| std::env::set_current_dir("/"));
-        rustix::process::umask(rustix::fs::Mode::from_bits_truncate(from.word()? as u32));
+        enter_directory(from)?;
     }
     let values = Values::new(signature);
-    let mut copier = Copier::for_call(LibrarySide::new(instance, worker, false), &values);
-    copier.receive_call(from)?;
+    let mut call = Copier::for_call(
+        LibrarySide::new(instance, worker, false),
+        signature,
+        values.arguments().base,
+    );
+    call.receive_call(from)?;
+    adopt(instance, worker, told)?;
+    run(instance, worker, function, &values, call, reply)
+}
 
-    let mut uses = std::mem::take(&mut copier.side.uses);
-    let lenders = uses.len();
+/// Writes the reply to a call that has returned `result` and set `errno`. `before` is how all else has gone since then.
+pub fn write_reply(
+    call: &mut Call,
+    signature: &'static Signature,
+    (result, errno): (At, i32),
+    before: Result<()>,
+    reply: &mut Vec<u8>,
+) -> Result<()> {
+    let write = |()| {
+        start(reply, tag::RETURN, call.side.worker);
+        reply.extend_from_slice(&errno.to_le_bytes());
+        reply.word(FloatMode::current().0.into());
+        call.send_reply(signature.result.as_ref(), result, reply)?;
+        (reply.len() <= MAX_BYTES)
+            .then_some(())
+            .ok_or_else(|| TOO_LARGE.into())
+    };
+    before
+        .and_then(write)
+        .map_err(|problem| format!("it has run, but its results are lost: {problem}"))
+}
+
+/// Makes a call whose arguments have been copied and checked, and writes its reply.
+pub fn run(
+    instance: &'static Instance,
+    worker: &Worker,
+    function: usize,
+    values: &Values<'static>,
+    mut call: Call,
+    reply: &mut Vec<u8>,
+) -> Result<()> {
+    let signature = values.signature;
+    let mut uses = call.side.uses.clone();
     let mut streams = Streams::among(values.arguments(), &mut uses);
-    if copier.side.is_spent && signature.result.is_some() {
+    if call.side.is_spent && signature.result.is_some() {
         return Err("its handle is not open".into());
     }
-    if copier.side.is_spent {
-        start(reply, tag::RETURN, worker);
-        reply.extend_from_slice(&0u32.to_le_bytes());
-        reply.word(float_mode.0);
-        return copier.send_reply(signature.result.as_ref(), values.result(), reply);
+    if call.side.is_spent {
+        call.side.uses.clear();
+        return write_reply(&mut call, signature, (values.result(), 0), Ok(()), reply);
     }
-    enter(instance, worker, &uses, told)?;
-    (streams.move_in(instance, worker)).inspect_err(|_| leave(instance, worker, &uses))?;
-    copier.side.hand_over_gifts();
-    copier.side.measure_early(signature, values.arguments());
+    let claim = enter(instance, worker, &uses)?;
+    (streams.move_in(instance)).inspect_err(|_| leave(instance, &uses, claim))?;
+    call.side.hand_over_gifts();
+    call.side.measure_early(signature, values.arguments());
     set_errno(0);
-    float_mode.adopt();
-    // SAFETY: the function must have this signature and get valid arguments. The library has it, as checked above, and
-    // the manifest, which is trusted, gives it this signature. Each pointer that the manifest declares is to this
-    // side's own copy or thunk, or to an open handle's object, which `enter` keeps other calls from freeing.
+    // SAFETY: the function must have this signature and get valid arguments. Both callers have checked that the library
+    // has it, and the manifest, which is trusted, gives it this signature. Each pointer that the manifest declares is to
+    // this side's own copy or thunk, or to an open handle's object, which `enter` keeps other calls from freeing.
     exposed::wanted(signature.exposes_result(), || unsafe {
-        values.call(library.functions[function])
+        values.call(instance.library.functions[function])
     });
-    let (errno, float_mode) = (errno(), FloatMode::current());
-    let flushed = stdio::flush(worker);
+    let (errno, flushed) = (errno(), stdio::flush(worker));
     if uses.iter().any(Use::is_exclusive) {
         let is_ok = !matches!(signature.result, Some(Type::Number(_)))
             || values.result().word() as u32 == 0;
@@ -162,21 +226,10 @@ fn try_call(
         uses.iter()
             .for_each(|used| shared.handles.settle(*used, is_ok, &mut releases));
     }
+    // The side's own `uses` lack the streams, which lend nothing: their library's messages are constants, which callers
+    // read after a stream's end.
     let moved = streams.move_out(instance, worker).and(flushed);
-    start(reply, tag::RETURN, worker);
-    reply.extend_from_slice(&errno.to_le_bytes());
-    reply.word(float_mode.0);
-    // A stream lends nothing: its library's messages are constants, which callers read after its end.
-    copier.side.uses = uses;
-    let stream_uses = copier.side.uses.split_off(lenders);
-    let sent =
-        moved.and_then(|()| copier.send_reply(signature.result.as_ref(), values.result(), reply));
-    copier.side.uses.extend(stream_uses);
-    leave(instance, worker, &copier.side.uses);
-    sent.and_then(|()| {
-        (reply.len() <= MAX_BYTES)
-            .then_some(())
-            .ok_or_else(|| TOO_LARGE.into())
-    })
-    .map_err(|problem| format!("it has run, but its results are lost: {problem}"))
+    let written = write_reply(&mut call, signature, (values.result(), errno), moved, reply);
+    leave(instance, &uses, claim);
+    written
 }

@@ -10,9 +10,10 @@ use louver_marshal::copy::Copier;
 use louver_marshal::frame::{Frame, Values};
 use louver_marshal::wire::{MALFORMED, Put, Reader, Result, tag};
 
-use crate::instance::{Instance, WORKER, Worker, die, instance};
+use crate::instance::{Instance, die, instance};
 use crate::references::LibrarySide;
-use crate::{call, stdio};
+use crate::worker::{self, WORKER, Worker};
+use crate::{call, exposed, stdio};
 
 const MAX_CALLBACKS: usize = 1024;
 const THUNK_SIZE: usize = 16;
@@ -85,7 +86,7 @@ fn try_callback(
     message.word(number);
     copier.send_call(&mut message)?;
     worker.callbacks.borrow_mut().push(callback);
-    let answered = worker.exchange(instance, &mut message);
+    let answered = exposed::wanted(false, || worker.exchange(instance, &mut message));
     worker.callbacks.borrow_mut().pop();
     answered.map_err(|_| "its caller has ended")?;
 
@@ -106,7 +107,9 @@ extern "C" fn call_back(frame: &mut Frame, index: u32) {
     let (callback, is_ending) = (shared.callbacks[index as usize], shared.is_ending);
     drop(shared);
     let done = WORKER.try_with(|worker| match worker.has_caller() {
-        true => Some(try_callback(instance, worker, frame, callback)),
+        true => Some(worker::within_call(|| {
+            try_callback(instance, worker, frame, callback)
+        })),
         false => None,
     });
     let name = &instance.library.manifest.callbacks[callback.0].name;

@@ -1,34 +1,69 @@
 //! An instance of a library with no process, thread or channel around it: a message goes in, and its reply comes out.
 //!
 //! It checks and serves a call exactly as under any back end, so tests and the fuzzer of a hostile caller's messages
-//! use it. The library must not call back, since there is no caller to answer.
+//! use it. The library must not call back, nor give a compiled call a reply that is longer than a channel, since there
+//! is no caller to answer.
 
 use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
+use louver_crossing::Permits;
+use louver_crossing::channel::{Channel, ROOM};
+use louver_crossing::keys::outcome;
 use louver_marshal::handles::Handles;
+use louver_marshal::memory::At;
 
-use crate::instance::{Instance, Worker};
+use crate::instance::Instance;
+use crate::worker::{self, DESK, WORKER, Worker};
 use crate::{Library, call};
 
+/// It uses its thread's worker, so a thread has at most one.
 pub struct Detached {
     instance: &'static Instance,
-    worker: Worker,
 }
 
 impl Detached {
     pub fn new(library: &'static Library) -> Self {
         static CALLS: AtomicU64 = AtomicU64::new(0);
+        let (channel, _) = Channel::create().expect("a channel");
+        WORKER.with(|worker| {
+            worker.begin(1);
+            worker.adopt(Some(channel.into()));
+        });
         Self {
-            instance: Box::leak(Box::new(Instance::new(library, None, &CALLS))),
-            worker: Worker::default(),
+            instance: Box::leak(Box::new(Instance::new(
+                library,
+                None,
+                Permits::default(),
+                &CALLS,
+            ))),
         }
+    }
+
+    /// Serves the arguments in a message by the compiled code of that entry, and returns all that the caller could then see
+    /// in its channel. None if the call is declined.
+    pub fn serve_compiled(&self, entry: usize, arguments: &[u8]) -> Option<Vec<u8>> {
+        let channel = WORKER.with(Worker::channel)?;
+        // SAFETY: a channel has `ROOM` bytes there, and no other party has this one.
+        let message = unsafe { At::new(channel.data().expose_provenance() as u64) };
+        message.clear(ROOM);
+        message.write(arguments.get(..arguments.len().min(ROOM))?);
+        channel.reset();
+        DESK.with(|desk| desk.is_stale.store(false, Relaxed));
+        // SAFETY: `new` has filled this thread's desk in, and its permits allow no call in registers.
+        let (outcome, _) = unsafe { self.instance.compile().serve(entry as u32) };
+        (u64::from(outcome) != outcome::DECLINED).then(|| message.bytes(ROOM).into())
     }
 
     /// `call` is a message without its tag.
     pub fn serve(&self, call: &[u8]) -> Vec<u8> {
         let mut reply = Vec::new();
-        call::serve(self.instance, &self.worker, call, &mut reply);
+        WORKER.with(|worker| call::serve(self.instance, worker, call, &mut reply));
         reply
+    }
+
+    pub fn newest_token(&self) -> Option<u64> {
+        self.instance.lock().handles.newest()
     }
 
     /// Closes the handles that are still open, as at a caller's end, and is then ready for a new caller.
@@ -37,10 +72,10 @@ impl Detached {
         let abandoned = self.instance.lock().handles.take_abandoned(None);
         library.close(abandoned);
         let mut shared = self.instance.lock();
-        assert_eq!(shared.running, 0, "a call has not left");
-        shared.handles = Handles::new(&library.manifest.kinds);
+        assert_eq!(worker::depth(), 0, "a call has not left");
+        shared.handles = Handles::new(&library.manifest.kinds, self.instance.board);
         shared.homes.clear();
         shared.callbacks.clear();
-        self.worker.releases.take();
+        WORKER.with(|worker| worker.releases.take());
     }
 }

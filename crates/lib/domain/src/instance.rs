@@ -1,27 +1,31 @@
 //! An *instance*: the state of one copy of the library, which serves one calling process. It has a `Worker` thread for
-//! each thread of that process, which receives messages on its channel and passes each call to `call::serve`.
+//! each thread of that process.
 //!
 //! This part is the same under every back end. `process` and `keyed` each install the one `Instance` of their copy,
 //! start its workers, and see to forks and to its end.
 
-use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::os::fd::OwnedFd;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::ptr;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use louver_crossing::PATIENCE_TO_END;
-use louver_crossing::channel::{Channel, Closed, Party};
-use louver_manifest::Callback;
-use louver_marshal::handles::{Handles, Release, Thread};
-use louver_marshal::wire::tag;
+use louver_compiler::callee::{Desk, Servers, Setting};
+use louver_compiler::thread_offset;
+use louver_crossing::channel::Channel;
+use louver_crossing::{PATIENCE_TO_END, Permits};
+use louver_marshal::board::{Board, Claim, Thread};
+use louver_marshal::handles::Handles;
 
-use crate::stdio::Printed;
+use crate::Library;
 use crate::streams::Home;
 use crate::surroundings::Surroundings;
-use crate::{Library, call};
+use crate::worker::{self, DESK, WORKER};
 
+/// A compiled call tells nobody of its end, so a wait for one looks so often.
+const BETWEEN_LOOKS: Duration = Duration::from_millis(1);
 /// How long a fork waits for the calls of other threads to return.
 pub const PATIENCE_TO_FORK: Duration = Duration::from_secs(2);
 
@@ -29,7 +33,10 @@ pub type BeforeReply = Box<dyn Fn() + Send + Sync>;
 
 pub struct Instance {
     pub library: &'static Library,
+    pub board: &'static Board,
+    pub permits: Permits,
     pub calls: &'static AtomicU64,
+    servers: OnceLock<Servers>,
     /// Runs before each message to the caller. The launcher uses it to bring the program's view of the data up to date.
     pub before_reply: OnceLock<BeforeReply>,
     last_thread: AtomicUsize,
@@ -49,10 +56,9 @@ pub struct Shared {
     /// The library's own copy of each open stream's struct, by its address.
     pub homes: HashMap<u64, Home>,
     pub surroundings: Surroundings,
-    /// How many threads are in a call.
-    pub running: usize,
+    pub desks: HashMap<Thread, OthersDesk>,
     /// One thread needs the library to itself, to fork or to clean up.
-    pub is_held: bool,
+    is_held: bool,
     pub is_ending: bool,
     pub waiting: usize,
     /// The socket to the caller, and each worker's channel. Both are only for a caller in another process.
@@ -60,25 +66,13 @@ pub struct Shared {
     pub channels: HashMap<Thread, Arc<Channel>>,
 }
 
-#[derive(Default)]
-pub struct Worker {
-    pub id: Cell<Thread>,
-    /// Calls that are under way on this thread.
-    pub depth: Cell<usize>,
-    /// The callbacks that are under way on this thread, between those calls.
-    pub callbacks: RefCell<Vec<&'static Callback>>,
-    /// The handles whose loans have ended, of which the next message tells the caller.
-    pub releases: RefCell<Vec<Release>>,
-    /// The locale that this thread was last given.
-    pub locale: Cell<Option<usize>>,
-    pub printed: RefCell<Printed>,
-    channel: RefCell<Option<Arc<Channel>>>,
-}
+/// A worker's `Desk`, which the worker takes off the list before its thread ends.
+pub struct OthersDesk(*const Desk);
+
+// SAFETY: another thread uses only the desk's atomics, and only while the desk is listed.
+unsafe impl Send for OthersDesk {}
 
 static INSTANCE: OnceLock<Instance> = OnceLock::new();
-thread_local! {
-    pub static WORKER: Worker = Worker::default();
-}
 
 /// None while the library is still being loaded.
 pub fn instance() -> Option<&'static Instance> {
@@ -93,55 +87,22 @@ pub fn die(problem: &str) -> ! {
     unsafe { libc::_exit(1) }
 }
 
-impl Worker {
-    pub fn has_caller(&self) -> bool {
-        self.channel.borrow().is_some()
+impl Shared {
+    /// How many threads are in a call. A compiled one may start at any time, unless the board has a hindrance.
+    pub fn running(&self) -> usize {
+        // SAFETY: a desk is there for as long as it is listed, and these are atomics.
+        let is_running = |desk: &&OthersDesk| unsafe {
+            (*desk.0).is_entering.load(SeqCst) || (*desk.0).depth.load(SeqCst) > 0
+        };
+        self.desks.values().filter(is_running).count()
     }
 
-    pub fn channel(&self) -> Option<Arc<Channel>> {
-        self.channel.borrow().clone()
-    }
-
-    /// Gives this worker a channel, and returns the one that it had.
-    pub fn adopt(&self, channel: Arc<Channel>) -> Option<Arc<Channel>> {
-        self.channel.replace(Some(channel))
-    }
-
-    /// Sends a message, and serves the caller until it sends one that is not a request.
-    pub fn exchange(
-        &self,
-        instance: &'static Instance,
-        message: &mut Vec<u8>,
-    ) -> Result<(), Closed> {
-        let mut request = Vec::new();
-        loop {
-            let channel = self.channel.borrow();
-            let current = channel.as_ref().ok_or(Closed)?;
-            if !message.is_empty() {
-                instance.before_reply.get().inspect(|work| work());
-                current.send(Party::Library, message, None)?;
-            }
-            // One large call must not keep its memory for good.
-            [&mut *message, &mut request].into_iter().for_each(trim);
-            current.receive(Party::Library, &mut request, None)?;
-            drop(channel);
-            match request.split_first() {
-                Some((&tag::CALL, call)) => call::serve(instance, self, call, message),
-                Some((&tag::FORK, _)) if instance.lock().control.is_some() => {
-                    instance.fork(self, message)
-                }
-                _ => {
-                    *message = request;
-                    return Ok(());
-                }
-            }
-        }
-    }
-}
-
-fn trim(buffer: &mut Vec<u8>) {
-    if buffer.capacity() > 1 << 20 {
-        *buffer = Vec::new();
+    /// Has each thread's next call tell of its caller's variables.
+    pub fn mark_desks_stale(&self) {
+        // SAFETY: as in `running`.
+        self.desks
+            .values()
+            .for_each(|desk| unsafe { (*desk.0).is_stale.store(true, Relaxed) });
     }
 }
 
@@ -167,13 +128,16 @@ impl Instance {
         patience: Duration,
         holds: impl Fn(&Shared) -> bool,
     ) -> (MutexGuard<'a, Shared>, bool) {
+        let deadline = Instant::now() + patience;
         shared.waiting += 1;
-        let waited = self
-            .changed
-            .wait_timeout_while(shared, patience, |shared| !holds(shared));
-        let (mut shared, timeout) = waited.unwrap_or_else(PoisonError::into_inner);
+        while !holds(&shared) && Instant::now() < deadline {
+            shared = (self.changed.wait_timeout(shared, BETWEEN_LOOKS))
+                .unwrap_or_else(PoisonError::into_inner)
+                .0;
+        }
         shared.waiting -= 1;
-        (shared, !timeout.timed_out())
+        let has_come = holds(&shared);
+        (shared, has_come)
     }
 
     /// Wakes the threads that wait for a change. It first looks for any, since a notice always costs a system call.
@@ -183,36 +147,82 @@ impl Instance {
         }
     }
 
-    /// Whether a thread that is not in the library yet must stay out of it.
-    pub fn is_closed(&self, shared: &Shared) -> bool {
-        shared.is_held || (self.library.manifest.serial && shared.running > 0)
+    /// Keeps each thread that is not in the library yet out of it, or lets them in again.
+    pub fn hold(&self, shared: &mut Shared, is_held: bool) {
+        self.board
+            .hinder(i32::from(is_held) - i32::from(shared.is_held));
+        shared.is_held = is_held;
+    }
+
+    /// Whether a thread may go into the library, or must wait. Into a `serial` one, it needs the board's turn.
+    pub fn admit(&self, shared: &Shared) -> Claim {
+        match self.library.manifest.serial {
+            _ if shared.is_held && worker::depth() == 0 => Claim::Wait,
+            true => self.board.turn.take(worker::id()),
+            false => Claim::Own,
+        }
     }
 
     /// Runs a function of the library's before or after the worker's call, such as its allocator. That counts as a call,
     /// so that no fork comes in the middle of it, and a `serial` library never has two threads in it.
-    pub fn as_call<T>(&self, worker: &Worker, work: impl FnOnce() -> T) -> T {
-        if worker.depth.get() > 0 {
-            return work();
-        }
+    pub fn as_call<T>(&self, work: impl FnOnce() -> T) -> T {
         let mut shared = self.lock();
-        while self.is_closed(&shared) {
-            shared = self.wait(shared);
-        }
-        shared.running += 1;
+        let claim = loop {
+            match self.admit(&shared) {
+                Claim::Wait => shared = self.wait(shared),
+                claim => break claim,
+            }
+        };
+        worker::change_depth(1);
         drop(shared);
         let result = work();
-        let mut shared = self.lock();
-        shared.running -= 1;
-        self.notify(&shared);
+        self.dismiss(&self.lock(), claim);
         result
     }
 
+    /// Ends a call that `admit` has let in, and that has been counted.
+    pub fn dismiss(&self, shared: &Shared, claim: Claim) {
+        self.board.turn.give_up(claim);
+        worker::change_depth(-1);
+        self.notify(shared);
+    }
+
+    pub fn servers(&self) -> Servers {
+        self.servers.get().copied().unwrap_or_default()
+    }
+
+    /// Where memory may not become executable, every call takes the general path.
+    pub fn compile(&'static self) -> Servers {
+        let Library {
+            manifest,
+            functions,
+            ..
+        } = self.library;
+        let (board, permits, calls) = (self.board, self.permits, self.calls);
+        let setting = Setting {
+            manifest,
+            functions,
+            permits,
+            board,
+            calls,
+            desk: DESK.with(|desk| thread_offset(desk)),
+        };
+        // SAFETY: whoever has made the `Library` vouches for its manifest. This crate is always part of an executable,
+        // whose TLS is static.
+        *self
+            .servers
+            .get_or_init(|| unsafe { Servers::compile(self, setting) }.unwrap_or_default())
+    }
+
     pub fn work(&'static self, id: Thread, channel: Arc<Channel>) {
+        self.lock()
+            .desks
+            .insert(id, OthersDesk(DESK.with(ptr::from_ref)));
         WORKER.with(|worker| {
-            worker.id.set(id);
-            worker.adopt(channel);
+            worker.begin(id);
+            worker.adopt(Some(channel));
             let _ = worker.exchange(self, &mut Vec::new());
-            worker.channel.take();
+            worker.adopt(None);
         });
         let mut shared = self.lock();
         if shared.is_ending {
@@ -220,43 +230,50 @@ impl Instance {
             shared = self
                 .wait_until(shared, PATIENCE_TO_END, |now| !now.is_held)
                 .0;
-            shared.is_held = true;
+            self.hold(&mut shared, true);
             let abandoned = shared.handles.take_abandoned(Some(id));
             drop(shared);
             self.library.close(abandoned);
             shared = self.lock();
-            shared.is_held = false;
+            self.hold(&mut shared, false);
         }
         shared.channels.remove(&id);
+        shared.desks.remove(&id);
         self.notify(&shared);
     }
 
     pub(super) fn next_thread(&self) -> Thread {
-        self.last_thread.fetch_add(1, Ordering::Relaxed) + 1
+        self.last_thread.fetch_add(1, Relaxed) + 1
     }
 
     /// `control` is the socket of a caller in another process.
     pub(super) fn install(
         library: &'static Library,
         control: Option<OwnedFd>,
+        permits: Permits,
         calls: &'static AtomicU64,
     ) -> &'static Self {
-        INSTANCE.get_or_init(|| Self::new(library, control, calls))
+        let instance = INSTANCE.get_or_init(|| Self::new(library, control, permits, calls));
+        instance.compile();
+        instance
     }
 
     pub(super) fn new(
         library: &'static Library,
         control: Option<OwnedFd>,
+        permits: Permits,
         calls: &'static AtomicU64,
     ) -> Self {
+        let board = Board::new()
+            .unwrap_or_else(|error| die(&format!("cannot map its table of handles: {error}")));
         let shared = Shared {
-            handles: Handles::new(&library.manifest.kinds),
+            handles: Handles::new(&library.manifest.kinds, board),
             callbacks: Vec::new(),
             scratch: HashMap::new(),
             retained: HashMap::new(),
             homes: HashMap::new(),
             surroundings: Surroundings::of_launch(),
-            running: 0,
+            desks: HashMap::new(),
             is_held: false,
             is_ending: false,
             waiting: 0,
@@ -265,7 +282,10 @@ impl Instance {
         };
         Self {
             library,
+            board,
+            permits,
             calls,
+            servers: OnceLock::new(),
             before_reply: OnceLock::new(),
             last_thread: AtomicUsize::new(0),
             shared: Mutex::new(shared),

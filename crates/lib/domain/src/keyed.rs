@@ -19,13 +19,14 @@ use std::time::Instant;
 use std::{ptr, thread};
 
 use louver_crossing::channel::{Channel, Closed, Party};
-use louver_crossing::keys::{self, Books, Direct, Door, MAX_SLOTS, Slot, gate, state};
-use louver_crossing::{Permits, direct, switch};
+use louver_crossing::keys::{self, Books, Door, MAX_SLOTS, Slot, gate, state};
+use louver_crossing::{Permits, switch};
 use louver_manifest::Manifest;
 use louver_marshal::wire::{Put, Result, tag};
 use louver_sys::lock;
 
-use crate::instance::{Instance, PATIENCE_TO_FORK, WORKER, Worker, die, instance};
+use crate::instance::{Instance, PATIENCE_TO_FORK, die, instance};
+use crate::worker::{self, TAKES_DIRECT_CALLS, WORKER, Worker};
 use crate::{Library, threads};
 
 pub type ForkHandlers = [Option<unsafe extern "C" fn()>; 3];
@@ -103,16 +104,29 @@ fn after_fork(when: usize) {
     door().state.store(state::OPEN, SeqCst);
 }
 
-/// Gives the thread back to the program, until that lends one at a time when the slot may run.
-fn suspend(slot: usize) {
+/// Gives the thread back to the program, until that lends one at a time when the slot may run. Meanwhile the gate may run
+/// direct calls below this frame, which may suspend the slot in turn. So this puts back what it has found.
+fn suspend(index: usize) {
+    let (slot, takes_calls) = (&slots()[index], TAKES_DIRECT_CALLS.replace(false));
+    let servers = instance()
+        .filter(|_| takes_calls)
+        .map_or(0, |it| it.servers().0.len());
+    let outer_mask = slot.direct_mask.swap(
+        (servers.saturating_sub(1) * size_of::<u64>()) as u64,
+        Relaxed,
+    );
+    let outer_stack = slot.stack.load(Relaxed);
     loop {
         // SAFETY: `through` needs a domain that is set up, and lets only its own code suspend a slot. This code runs in
         // that domain, and each caller passes the slot that it is running on.
-        unsafe { switch::through(DOMAIN.load(Relaxed), gate::SUSPEND, slot) };
-        if may_run(slot) {
-            return;
+        unsafe { switch::through(DOMAIN.load(Relaxed), gate::SUSPEND, index) };
+        if may_run(index) {
+            break;
         }
     }
+    slot.stack.store(outer_stack, Relaxed);
+    slot.direct_mask.store(outer_mask, Relaxed);
+    TAKES_DIRECT_CALLS.set(takes_calls);
 }
 
 fn may_run(slot: usize) -> bool {
@@ -125,7 +139,7 @@ fn may_run(slot: usize) -> bool {
         state::OPEN => true,
         state::FORKED => claim().map(|_| after_fork(IN_CHILD)).is_ok(),
         _ if slot == 0 => IS_READY_TO_FORK.load(SeqCst) || IS_IN_DESTRUCTORS.load(SeqCst),
-        now => now == state::HELD && WORKER.with(|worker| worker.depth.get() > 0),
+        now => now == state::HELD && worker::depth() > 0,
     }
 }
 
@@ -139,7 +153,7 @@ fn freeze(instance: &Instance, own_calls: usize) -> bool {
         }
         holds()
     };
-    let is_idle = || instance.lock().running == own_calls;
+    let is_idle = || instance.lock().running() == own_calls;
     // Whoever takes a slot after it was seen at rest finds the door frozen.
     let has_rested = |slot: &Slot| {
         let seen = std::cell::Cell::new(slot.is_lost.load(SeqCst) != 0);
@@ -192,15 +206,7 @@ fn calls_another(runtime: &CStr) -> bool {
     !unsafe { libc::dlopen(runtime.as_ptr(), libc::RTLD_NOLOAD | libc::RTLD_NOW) }.is_null()
 }
 
-fn direct_table(library: &Library, is_permitted: bool) -> &'static [Direct] {
-    let all = direct::functions(&library.manifest).map(|(index, masks)| Direct {
-        address: library.functions[index],
-        masks,
-    });
-    Vec::from_iter(all.filter(|_| is_permitted)).leak()
-}
-
-fn start_slot(instance: &'static Instance, direct_count: usize) -> Result<usize> {
+fn start_slot(instance: &'static Instance) -> Result<usize> {
     let unused = slots().iter().position(|slot| slot.tls.load(SeqCst) == 0);
     let index = unused.unwrap_or(slots().len());
     if index == MAX_SLOTS || door().state.load(SeqCst) != state::OPEN {
@@ -215,19 +221,12 @@ fn start_slot(instance: &'static Instance, direct_count: usize) -> Result<usize>
     let channel =
         Arc::new(unsafe { Channel::in_slot(DOMAIN.load(Relaxed), index, Party::Library, suspend) });
     channel.reset();
-    let slot = &slots()[index];
     books().birth.store(index as u64, SeqCst);
     let id = instance.next_thread();
     let started = threads::spawn(move || {
         if !may_run(index) {
             suspend(index);
         }
-        // SAFETY: `__errno_location` has no precondition. It gives this slot's own errno, which lasts as the slot does.
-        slot.errno.store(
-            unsafe { libc::__errno_location() }.expose_provenance() as u64,
-            SeqCst,
-        );
-        slot.direct_count.store(direct_count as u64, SeqCst);
         instance.work(id, channel);
     });
     books().birth.store(0, SeqCst);
@@ -246,7 +245,10 @@ pub fn relay(domain: u8, message: &mut Vec<u8>) -> Result<()> {
             .ok_or(Closed)?
             .exchange(Party::Library, message, None)
     };
-    match (WORKER.try_with(carry), message.first()) {
+    match (
+        worker::within_call(|| WORKER.try_with(carry)),
+        message.first(),
+    ) {
         (Ok(Ok(())), Some(&tag::RETURN)) => Ok(_ = message.remove(0)),
         (Ok(Ok(())), Some(_)) => Err(String::from_utf8_lossy(&message[1..]).into()),
         _ => Err("only a thread that the program has lent can call another library".into()),
@@ -274,7 +276,7 @@ pub unsafe fn attend(
     // SAFETY: this function's contract says that the monitor has set the domain up, and that this is the library's side
     // of it.
     let channel = Arc::new(unsafe { Channel::in_slot(domain, 0, Party::Library, suspend) });
-    WORKER.with(|worker| worker.adopt(channel.clone()));
+    WORKER.with(|worker| worker.adopt(Some(channel.clone())));
     let mut message = Vec::new();
     let mut heard = channel.receive(Party::Library, &mut message, None);
     let manifest = Manifest::parse(manifest).map_err(|mistake| mistake.to_string());
@@ -283,18 +285,18 @@ pub unsafe fn attend(
     let library = Box::leak(Box::new(library.unwrap_or_else(|problem| die(&problem))));
     // SAFETY: this request to the monitor takes no argument, and touches none of our memory.
     unsafe { libc::syscall(keys::request::HAS_STARTED as i64) };
-    let table = direct_table(library, permits.direct_calls && !calls_another(runtime));
-    books()
-        .direct
-        .store(table.as_ptr().expose_provenance() as u64, SeqCst);
-    let instance = Instance::install(library, None, &books().calls);
+    let instance = Instance::install(library, None, permits, &books().calls);
+    (books().direct).store(
+        instance.servers().0.as_ptr().expose_provenance() as u64,
+        SeqCst,
+    );
 
     let mut has_ended = false;
     while heard.is_ok() {
         let answer = match message[..] {
             // No request may open the door to a library whose destructors have run.
             _ if has_ended => Err("the library has ended".into()),
-            [tag::THREAD] => start_slot(instance, table.len()),
+            [tag::THREAD] => start_slot(instance),
             [tag::FORK, is_in_call] if !IS_READY_TO_FORK.load(SeqCst) => {
                 if freeze(instance, usize::from(is_in_call != 0)) {
                     run_fork_handlers(BEFORE);

@@ -6,13 +6,15 @@
 //! the `process` back end an instance is a process of its own (`process`). Under the others it lives in the caller's
 //! process (`keyed`), on a second libc, whose loader runs the program in `bin/louver-host`.
 //!
-//! Read `instance` first, then `call`, which serves one call with the help of `references`, `streams`, `stdio`
-//! and `surroundings`. `callback` is the way back into the program. Then read `process` or `keyed`, or `detached`,
-//! which serves calls with no process around it. `exposed` and `threads` are small helpers.
+//! Read `instance` and `worker` first, then `call`, which serves one call with the help of `references`, `streams`, `stdio`
+//! and `surroundings`. Most calls go to code from `louver_compiler` instead, for which `compiled` does what is rare.
+//! `callback` is the way back into the program. Then read `process` or `keyed`, or `detached`, which serves calls with no
+//! process around it. `exposed` and `threads` are small helpers.
 #![allow(unsafe_code)]
 
 mod call;
 mod callback;
+mod compiled;
 mod detached;
 pub mod exposed;
 mod instance;
@@ -23,6 +25,7 @@ mod stdio;
 mod streams;
 mod surroundings;
 mod threads;
+mod worker;
 
 use std::collections::HashMap;
 use std::ffi::{CStr, CString};

@@ -8,21 +8,21 @@
 
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::{io, mem};
 
 use louver_crossing::channel::Channel;
-use louver_crossing::{PATIENCE_TO_END, control};
+use louver_crossing::{PATIENCE_TO_END, Permits, control};
 use louver_marshal::wire::{Put, tag};
 
-use crate::instance::{BeforeReply, Instance, PATIENCE_TO_FORK, Shared, Worker, die};
+use crate::instance::{BeforeReply, Instance, PATIENCE_TO_FORK, Shared, die};
+use crate::worker::{self, Worker};
 use crate::{Library, threads};
 
 const MAX_THREADS: usize = 4096;
 
 static CALLS: AtomicU64 = AtomicU64::new(0);
-static COUNTS_CALLS: AtomicBool = AtomicBool::new(false);
 
 impl Instance {
     fn start_worker(&'static self) -> io::Result<OwnedFd> {
@@ -49,6 +49,7 @@ impl Instance {
 
         let mut shared = self.lock();
         shared.is_ending = true;
+        self.board.hinder(1);
         shared.channels.values().for_each(|channel| channel.close());
         self.notify(&shared);
         let (mut shared, is_idle) =
@@ -56,7 +57,7 @@ impl Instance {
         if !is_idle {
             die("a call has not returned ten seconds after its caller's end, and is cut short");
         }
-        if COUNTS_CALLS.load(Relaxed) {
+        if self.permits.counts_calls {
             let (name, calls) = (&self.library.manifest.name, CALLS.load(Relaxed));
             louver_crossing::say(format_args!("{name}: served {calls} calls"));
         }
@@ -71,12 +72,14 @@ impl Instance {
     /// Forks this instance, because the caller is about to fork. The caller's child gets the copy, which has this
     /// worker alone.
     pub(super) fn fork(&'static self, worker: &Worker, reply: &mut Vec<u8>) {
-        let own_calls = usize::from(worker.depth.get() > 0);
+        let own_calls = usize::from(worker::depth() > 0);
         let mut shared = self.lock();
-        shared.is_held = true;
+        self.board.hinder(1);
+        self.hold(&mut shared, true);
         let (mut shared, is_idle) =
-            self.wait_until(shared, PATIENCE_TO_FORK, |now| now.running == own_calls);
-        shared.is_held = false;
+            self.wait_until(shared, PATIENCE_TO_FORK, |now| now.running() == own_calls);
+        // From here on the lock keeps general calls out, and the hindrance compiled ones.
+        self.hold(&mut shared, false);
         self.notify(&shared);
         reply.restart(tag::RETURN);
 
@@ -99,6 +102,7 @@ impl Instance {
             }
             _ => Ok(Some(theirs)),
         });
+        self.board.hinder(-1);
         if let Some((answer, socket)) = theirs.transpose().zip(shared.control.as_ref()) {
             let _ = control::answer(socket, answer);
         }
@@ -112,10 +116,10 @@ impl Instance {
     ) -> io::Result<()> {
         let (channel, file) = Channel::create()?;
         let channel = Arc::new(channel);
-        mem::forget(worker.adopt(channel.clone()));
+        mem::forget(worker.adopt(Some(channel.clone())));
         mem::forget(mem::replace(
             &mut shared.channels,
-            [(worker.id.get(), channel)].into(),
+            [(worker::id(), channel)].into(),
         ));
         let socket = Arc::new(socket);
         let inherited = shared.control.replace(socket.clone());
@@ -124,6 +128,7 @@ impl Instance {
         unsafe { libc::close(inherited.as_ref().map_or(-1, AsRawFd::as_raw_fd)) };
         mem::forget(inherited);
         shared.waiting = 0;
+        shared.desks.retain(|id, _| *id == worker::id());
         CALLS.store(0, Relaxed);
         shared.handles.after_fork();
         // The child of the caller may be gone already, which `attend` will see.
@@ -136,11 +141,14 @@ impl Instance {
 pub fn serve(
     library: &'static Library,
     caller: OwnedFd,
-    counts_calls: bool,
+    permits: Permits,
     before_reply: Option<BeforeReply>,
 ) -> ! {
-    COUNTS_CALLS.store(counts_calls, Relaxed);
-    let instance = Instance::install(library, Some(caller), &CALLS);
+    assert!(
+        !permits.calls_in_registers,
+        "no register reaches another process"
+    );
+    let instance = Instance::install(library, Some(caller), permits, &CALLS);
     before_reply.map(|work| instance.before_reply.set(work));
     let socket = instance.lock().control.clone();
     instance.attend(&socket.expect("it was just stored"))

@@ -11,9 +11,10 @@ use louver_marshal::copy::Side;
 use louver_marshal::frame::call_with_words;
 use louver_marshal::handles::{Leftover, Use};
 use louver_marshal::memory::{At, Scope, length, null};
-use louver_marshal::wire::{MALFORMED, Put, Reader, Result};
+use louver_marshal::wire::{MALFORMED, Put, Reader, Result, about};
 
-use crate::instance::{Instance, Worker};
+use crate::instance::Instance;
+use crate::worker::{self, Worker};
 use crate::{callback, exposed};
 
 const MAX_RETAINED: usize = 1024;
@@ -21,7 +22,7 @@ const MAX_RETAINED_SIZE: usize = 1 << 16;
 
 pub struct LibrarySide<'w> {
     instance: &'static Instance,
-    worker: &'w Worker,
+    pub worker: &'w Worker,
     is_callback: bool,
     pub uses: Vec<Use<'static>>,
     /// The address of the object behind each of `uses`.
@@ -32,6 +33,46 @@ pub struct LibrarySide<'w> {
     borrowed: Vec<u64>,
     /// Blocks from the library's allocator that hold the caller's gifts. They are ours to free unless the call is made.
     gifts: Vec<u64>,
+}
+
+impl Instance {
+    /// Sets up an object that the library has made, and returns its token. One that cannot have a handle is closed.
+    #[inline]
+    pub fn add_handle(&self, kind: usize, address: u64, parent: u64) -> Result<u64> {
+        let (library, setup) = (self.library, &self.library.manifest.kinds[kind].setup);
+        let is_ready = if setup.is_empty() {
+            Ok(())
+        } else {
+            library.set_up(setup, Some(address))
+        };
+        (is_ready.and_then(|()| self.lock().handles.add(kind, address, parent, worker::id())))
+            .inspect_err(|_| library.close(vec![Leftover { kind, address }]))
+    }
+
+    /// Buffers with equal bytes share one copy, which is never freed.
+    pub fn retain(&self, bytes: &[u8]) -> Result<u64> {
+        let retained = &mut self.lock().retained;
+        if let Some(address) = retained.get(bytes) {
+            return Ok(*address);
+        }
+        if retained.len() == MAX_RETAINED || bytes.len() > MAX_RETAINED_SIZE {
+            return Err(format!(
+                "a library retains at most {MAX_RETAINED} different buffers, of 64 KiB each"
+            ));
+        }
+        // SAFETY: the block must have room for `bytes`. It is allocated here with more than that, and never freed.
+        let at = unsafe {
+            At::new(
+                vec![0u128; bytes.len() / 16 + 1]
+                    .leak()
+                    .as_mut_ptr()
+                    .expose_provenance() as u64,
+            )
+        };
+        at.write(bytes);
+        retained.insert(bytes.into(), at.address());
+        Ok(at.address())
+    }
 }
 
 impl<'w> LibrarySide<'w> {
@@ -55,7 +96,7 @@ impl<'w> LibrarySide<'w> {
     fn free(&self, address: u64) {
         let library = self.instance.library;
         if let Some(allocator) = &library.manifest.allocator {
-            (self.instance).as_call(self.worker, || library.call(&allocator.free, &[address]));
+            (self.instance).as_call(|| library.call(&allocator.free, &[address]));
         }
     }
 
@@ -63,16 +104,47 @@ impl<'w> LibrarySide<'w> {
         if token == 0 {
             return null(ty.is_nullable);
         }
-        let (used, thread) = (Use { token, ty }, self.worker.id.get());
+        let (used, thread) = (Use { token, ty }, worker::id());
         let shared = self.instance.lock();
         if shared.handles.is_spent(used, thread) {
             self.is_spent = true;
             return Ok(0);
         }
         let address = shared.handles.address(used, thread)?;
+        drop(shared);
+        self.note_use(used, address);
+        Ok(address)
+    }
+
+    pub fn note_use(&mut self, used: Use<'static>, address: u64) {
         self.uses.push(used);
         self.addresses.push(address);
-        Ok(address)
+    }
+
+    /// Finishes arguments that compiled code has copied. That leaves a token for each handle, and a plain copy of each gift.
+    pub fn take_over(&mut self, arguments: Scope<'static>) -> Result<()> {
+        for (member, at) in arguments.members() {
+            let taken = match &member.ty {
+                Type::Reference(Reference::Handle(handle)) => {
+                    self.receive_handle(handle, at.word())
+                }
+                Type::Reference(Reference::Loan(loan)) if at.word() != 0 => {
+                    let bytes = self.bytes_of(loan, at.follow(), arguments)?;
+                    self.copy_of(bytes)
+                        .inspect(|address| self.gifts.push(*address))
+                }
+                _ => continue,
+            };
+            at.set_word(taken.map_err(about(&member.name))?);
+        }
+        Ok(())
+    }
+
+    fn bytes_of<'a>(&self, loan: &Loan, at: At, scope: Scope) -> Result<&'a [u8]> {
+        Ok(match &loan.length {
+            Some(amount) => at.bytes(length(self.measure(amount, scope)?, 1)?),
+            None => at.string(),
+        })
     }
 
     fn receive_gift(&mut self, loan: &Loan, scope: Scope, from: &mut Reader) -> Result<u64> {
@@ -93,7 +165,7 @@ impl<'w> LibrarySide<'w> {
         let library = self.instance.library;
         let block = (library.manifest.allocator.as_ref()).map_or(0, |it| {
             let allocate = || library.call(&it.allocate, &[bytes.len() as u64 + 1]);
-            self.instance.as_call(self.worker, allocate)
+            self.instance.as_call(allocate)
         });
         // SAFETY: the block must have room for the bytes and a NUL, which is the size that the library's allocator was
         // asked for. Nothing is written if it is null.
@@ -107,7 +179,7 @@ impl<'w> LibrarySide<'w> {
     }
 
     fn token_for(&mut self, ty: &Handle, address: u64, scope: Scope) -> Result<u64> {
-        let (kind, thread) = (ty.kinds[0], self.worker.id.get());
+        let (kind, thread) = (ty.kinds[0], worker::id());
         if address == 0 {
             return Ok(0);
         }
@@ -126,16 +198,11 @@ impl<'w> LibrarySide<'w> {
             let address = scope.member(*index).1.word();
             self.addresses.iter().position(|each| *each == address)
         });
-        let parent = parent.map(|index| self.uses[index].token);
-        let library = self.instance.library;
-        (library.set_up(&library.manifest.kinds[kind].setup, Some(address)))
-            .and_then(|()| {
-                self.instance
-                    .lock()
-                    .handles
-                    .add(kind, address, parent, thread)
-            })
-            .inspect_err(|_| library.close(vec![Leftover { kind, address }]))
+        self.instance.add_handle(
+            kind,
+            address,
+            parent.map_or(0, |index| self.uses[index].token),
+        )
     }
 
     fn measure(&self, amount: &Amount, scope: Scope) -> Result<i64> {
@@ -173,10 +240,7 @@ impl<'w> LibrarySide<'w> {
         if at.is_null() {
             return Ok(());
         }
-        let bytes = match &loan.length {
-            Some(amount) => at.bytes(length(self.measure(amount, scope)?, 1)?),
-            None => at.string(),
-        };
+        let bytes = self.bytes_of(loan, at, scope)?;
         if loan.life == Life::Given && self.instance.library.manifest.exposes_blocks() {
             to.word(exposed::wanted(true, || self.copy_of(bytes)).unwrap_or(0));
         } else {
@@ -205,29 +269,8 @@ impl<'w> LibrarySide<'w> {
 }
 
 impl Side<'static> for LibrarySide<'_> {
-    /// Buffers with equal bytes share one copy, which is never freed.
     fn retain(&mut self, bytes: &[u8]) -> Result<u64> {
-        let retained = &mut self.instance.lock().retained;
-        if let Some(address) = retained.get(bytes) {
-            return Ok(*address);
-        }
-        if retained.len() == MAX_RETAINED || bytes.len() > MAX_RETAINED_SIZE {
-            return Err(format!(
-                "a library retains at most {MAX_RETAINED} different buffers, of 64 KiB each"
-            ));
-        }
-        // SAFETY: the block must have room for `bytes`. It is allocated here with more than that, and never freed.
-        let at = unsafe {
-            At::new(
-                vec![0u128; bytes.len() / 16 + 1]
-                    .leak()
-                    .as_mut_ptr()
-                    .expose_provenance() as u64,
-            )
-        };
-        at.write(bytes);
-        retained.insert(bytes.into(), at.address());
-        Ok(at.address())
+        self.instance.retain(bytes)
     }
 
     fn send(

@@ -6,12 +6,14 @@
 
 use std::ffi::{c_char, c_int, c_void};
 use std::io::{self, Write};
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::Relaxed;
 use std::{ptr, slice};
 
 use libc::FILE;
 use louver_marshal::wire::{Put, Result};
 
-use crate::instance::{WORKER, Worker};
+use crate::worker::{self, WORKER, Worker};
 
 /// Where glibc's `FILE` has what `fileno` returns. Programs were once compiled with this offset, so it cannot change.
 const FILENO_OFFSET: usize = 112;
@@ -27,6 +29,7 @@ struct CookieFunctions {
 
 unsafe extern "C" {
     static mut stdout: *mut FILE;
+    static stderr: *mut FILE;
     fn fopencookie(cookie: *mut c_void, mode: *const c_char, with: CookieFunctions) -> *mut FILE;
     fn __fpending(stream: *mut FILE) -> usize;
     fn ftrylockfile(stream: *mut FILE) -> c_int;
@@ -36,6 +39,9 @@ unsafe extern "C" {
     safe fn _IO_iter_begin() -> *mut FILE;
     fn _IO_iter_next(stream: *mut FILE) -> *mut FILE;
 }
+
+/// The stream that stands in for `stdout`. libc lists each stream before all older ones.
+static CAPTURED: AtomicPtr<FILE> = AtomicPtr::new(ptr::null_mut());
 
 /// What a thread has printed to `stdout` since its last message.
 #[derive(Default)]
@@ -63,10 +69,11 @@ unsafe extern "C" fn take_printed(_: *mut c_void, bytes: *const c_char, size: us
     let bytes = unsafe { slice::from_raw_parts(bytes.cast(), size) };
     let keep = |worker: &Worker| {
         let mut printed = worker.printed.borrow_mut();
-        let is_in_call = worker.depth.get() > 0;
+        let is_in_call = worker::depth() > 0;
         if is_in_call {
             printed.bytes.extend_from_slice(bytes);
             printed.is_flushed = true;
+            worker::note_news();
         }
         is_in_call
     };
@@ -99,8 +106,18 @@ pub fn capture_stdout() {
             // For a library that passes `fileno(stdout)` to `isatty` or `write`.
             stream.byte_add(FILENO_OFFSET).cast::<c_int>().write(1);
             stdout = stream;
+            CAPTURED.store(stream, Relaxed);
         }
     }
+}
+
+/// Whether `flush` may find something that this thread has written. It takes no lock.
+#[inline]
+pub fn may_hold_output() -> bool {
+    let captured = CAPTURED.load(Relaxed);
+    // SAFETY: a stream that heads libc's list is open, and libc never frees `stderr`. `__fpending` only subtracts two of a
+    // stream's pointers, and a race with another thread's output can only make that seem to be there.
+    _IO_iter_begin() != captured || unsafe { __fpending(captured) | __fpending(stderr) } != 0
 }
 
 /// Writes out what the library's streams hold. Unlike `fflush(NULL)`, it passes over a stream that another thread is

@@ -10,7 +10,8 @@ use louver_marshal::handles::{Leftover, Use};
 use louver_marshal::memory::{At, Scope};
 use louver_marshal::wire::Result;
 
-use crate::instance::{Instance, Worker};
+use crate::instance::Instance;
+use crate::worker::{self, Worker};
 
 /// Aligned as `malloc`'s blocks are.
 pub type Home = Box<[u128]>;
@@ -76,7 +77,7 @@ impl Argument {
             .map(|it| (it.offset, it.ty.size()))
     }
 
-    fn move_in(&mut self, instance: &Instance, worker: &Worker) -> Result<()> {
+    fn move_in(&mut self, instance: &Instance) -> Result<()> {
         let units = self.definition.variants[0].size.div_ceil(size_of::<u128>());
         let address = if self.token == 0 {
             self.new_home
@@ -85,7 +86,7 @@ impl Argument {
                 .expose_provenance() as u64
         } else {
             let shared = instance.lock();
-            let address = shared.handles.address(self.used(), worker.id.get())?;
+            let address = shared.handles.address(self.used(), worker::id())?;
             if shared
                 .homes
                 .get(&address)
@@ -117,10 +118,7 @@ impl Argument {
         let is_open = home.plus(self.state_offset).word() != 0;
         let token = match self.new_home.take() {
             Some(new_home) if is_open => {
-                let added = instance
-                    .lock()
-                    .handles
-                    .add(kind, address, None, worker.id.get());
+                let added = instance.lock().handles.add(kind, address, 0, worker::id());
                 let token = added
                     .inspect_err(|_| instance.library.close(vec![Leftover { kind, address }]))?;
                 instance.lock().homes.insert(address, new_home);
@@ -152,10 +150,10 @@ impl Streams {
 
     /// Copies each stream into its home, and points its argument there. The call must have taken its handles, since
     /// another thread may be using a home until then.
-    pub fn move_in(&mut self, instance: &Instance, worker: &Worker) -> Result<()> {
+    pub fn move_in(&mut self, instance: &Instance) -> Result<()> {
         self.0
             .iter_mut()
-            .try_for_each(|each| each.move_in(instance, worker))
+            .try_for_each(|each| each.move_in(instance))
     }
 
     /// Copies each stream back out of its home. It stays open for as long as the library leaves a pointer in its

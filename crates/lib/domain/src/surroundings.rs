@@ -186,9 +186,17 @@ impl Surroundings {
         Ok(())
     }
 
+    pub fn has_variables(&self, told: Told) -> bool {
+        self.variables.as_deref() == Some(told.variables)
+    }
+
+    pub fn has_locale(&self, told: Told) -> bool {
+        told.locale == self.process_locale
+    }
+
     /// The object that a thread must use to have that locale.
     fn locale_for(&mut self, told: Told, is_alone: bool) -> Result<usize> {
-        if told.locale == self.process_locale {
+        if self.has_locale(told) {
             return Ok(PROCESS_LOCALE);
         }
         let object = match self.locales.get(told.locale) {
@@ -208,16 +216,16 @@ impl Surroundings {
         }
         for ((category, _), name) in CATEGORIES.into_iter().zip(strings(told.locale)) {
             // SAFETY: `name` is a C string that `load_locale` has accepted. `setlocale` must not race with a use of the
-            // locale: `is_alone` says that no call by message is under way, and none can start while the instance's
-            // lock, which guards `self`, is held. Direct calls are not counted, but the launcher allows them only for a
-            // library that imports none of the usual functions of the locale.
+            // locale: `is_alone` says that no call is under way, and that none can start. Calls in registers are not
+            // counted, but the launcher allows them only for a library that imports none of the usual functions of the
+            // locale.
             unsafe { libc::setlocale(category, name.as_ptr()) };
         }
         self.process_locale = told.locale.into();
         Ok(PROCESS_LOCALE)
     }
 
-    /// Takes on the caller's zone and locale before a call. `is_alone` says that no other call is under way, and
+    /// Takes on the caller's zone and locale before a call. `is_alone` says that no other call is under way or can start, and
     /// `in_use` is the locale that this thread was last given.
     pub fn adopt(
         &mut self,
@@ -226,7 +234,7 @@ impl Surroundings {
         is_alone: bool,
         in_use: &Cell<Option<usize>>,
     ) -> Result<()> {
-        if self.variables.as_deref() != Some(told.variables) {
+        if !self.has_variables(told) {
             self.set_variables(told.variables, manifest)?;
         }
         let object = self.locale_for(told, is_alone)?;

@@ -7,7 +7,7 @@ use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::{io, ptr};
 
-const STACK_SIZE: usize = 8 << 20;
+pub const STACK_SIZE: usize = 8 << 20;
 
 /// A panic ends the process, since it cannot leave this function.
 extern "C" fn run<Work: FnOnce()>(work: *mut c_void) -> *mut c_void {

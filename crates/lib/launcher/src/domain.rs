@@ -155,7 +155,7 @@ pub fn attend() -> Result<()> {
         (Some(caller), Role::Host(library)) => {
             let before_reply =
                 barrier.map(|it| Box::new(move || it.pass_if_behind()) as BeforeReply);
-            serve(Box::leak(library), caller, plan.counts_calls, before_reply)
+            serve(Box::leak(library), caller, own.permits, before_reply)
         }
         (Some(caller), Role::Broker(opener, original)) => {
             _ = broker::serve(caller, Some(opener), &original, || {

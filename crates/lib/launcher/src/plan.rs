@@ -4,13 +4,13 @@
 //! The launcher makes the plan once, and sends it to each library's helper process, so that all act on the same paths
 //! and the same text of each manifest.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use louver_crossing::stub::{Place, StubSettings};
-use louver_crossing::{Address, Permits, direct};
+use louver_crossing::{Address, Permits};
 use louver_elf as elf;
 use louver_manifest::{Manifest, Sees};
 use rustix::process::geteuid;
@@ -119,15 +119,16 @@ fn read(source: &Path) -> Result<(Protected, Manifest)> {
             found
         }
     };
-    let direct_calls = variables.is_empty() && !variables::needs_messages(&file)?;
+    let permits = Permits {
+        calls_in_registers: variables.is_empty() && !variables::needs_messages(&file)?,
+        is_self_contained: variables.is_empty() && variables::is_self_contained(&file)?,
+        ..Permits::default()
+    };
     let protected = Protected {
         name: manifest.name.clone(),
         manifest: text,
         promise: Promise::default(),
-        permits: Permits {
-            relays: true,
-            direct_calls,
-        },
+        permits,
         file,
         names,
         soname,
@@ -202,17 +203,6 @@ fn users(options: &Options) -> Result<(Option<User>, Option<User>)> {
     }
 }
 
-/// Sorts the exports so that the direct functions, which are called without a message, come first. Each one's gate then
-/// has the number by which the library's side knows it. Returns how many there are.
-fn put_direct_first(exports: &mut [elf::Export], manifest: &Manifest) -> usize {
-    let names = direct::functions(manifest).map(|(index, _)| &manifest.functions[index].name);
-    let mut numbers = HashMap::<_, _>::from_iter(names.zip(0..));
-    let count = numbers.len();
-    exports
-        .sort_by_cached_key(|export| numbers.remove(&stub::export_name(export)).unwrap_or(count));
-    count
-}
-
 impl Protected {
     pub fn parsed(&self) -> Result<Manifest> {
         Manifest::parse(self.manifest.as_bytes())
@@ -279,7 +269,11 @@ impl Plan {
         }
         for (index, manifest) in manifests.iter().enumerate() {
             let promise = promise::make(&plan, &plan.libraries[index], manifest)?;
-            plan.libraries[index].permits.relays = !promise.resists_hostile_caller;
+            let permits = &mut plan.libraries[index].permits;
+            permits.relays = !promise.resists_hostile_caller;
+            permits.calls_in_registers &= plan.backend != Backend::Process;
+            (permits.has_neighbours, permits.counts_calls) =
+                (manifests.len() > 1, options.counts_calls);
             plan.libraries[index].promise = promise;
         }
         Ok(plan)
@@ -360,15 +354,18 @@ impl Plan {
                 protected.file
             );
         }
-        let direct_count = put_direct_first(&mut library.functions, &manifest);
-        let direct_count = if protected.permits.direct_calls {
-            direct_count
-        } else {
-            0
-        };
+        let undeclared = protected.undeclared(&manifest)?;
+        let declared = library.functions.len() - undeclared.len();
+        let names = HashSet::<&str>::from_iter(manifest.functions.iter().map(|it| &it.name[..]));
+        library
+            .functions
+            .sort_by_cached_key(|export| !names.contains(&stub::export_name(export)[..]));
         let settings = StubSettings {
             name: protected.name.clone(),
-            undeclared: protected.undeclared(&manifest)?,
+            undeclared,
+            index,
+            library_count: self.libraries.len(),
+            permits: protected.permits,
             manifest: protected.manifest.clone(),
             exports: library.functions.iter().map(stub::export_name).collect(),
             place: match self.backend {
@@ -381,7 +378,7 @@ impl Plan {
             &library,
             self.runtime.as_os_str().as_bytes(),
             &settings,
-            direct_count,
+            declared,
         ))
     }
 }

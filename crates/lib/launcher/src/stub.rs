@@ -8,7 +8,7 @@
 use std::collections::BTreeSet;
 use std::mem::offset_of;
 
-use louver_crossing::stub::{GATE_SIZE, LOAD_GATE, StubHeader};
+use louver_crossing::stub::{GATE_SIZE, JUMP_SIZE, LOAD_GATE, StubHeader};
 use louver_elf::{Export, Library, PAGE};
 use object::write::StringId;
 use object::write::elf::{
@@ -19,11 +19,6 @@ use object::{Endianness, elf};
 const ENTRY: &[u8] = b"louver_cross";
 /// The index of the first export's symbol, which follows the null symbol and `ENTRY`.
 const FIRST_EXPORT: u32 = 2;
-/// The words of the header through which the gates jump. The loader puts the address of `ENTRY` in each.
-const ENTRIES: [usize; 2] = [
-    offset_of!(StubHeader, direct_entry),
-    offset_of!(StubHeader, entry),
-];
 const DYNAMIC_ENTRIES: usize = 15;
 const RELOCATION_SIZE: usize = size_of::<elf::Rela64<Endianness>>();
 
@@ -46,13 +41,17 @@ struct Layout {
     relocation: usize,
     settings: usize,
     gates: usize,
+    jumps: usize,
     dynamic: usize,
     header: usize,
+    targets: usize,
 }
 
 struct Stub<'a> {
     out: Writer<'a>,
     functions: &'a [Export],
+    /// So many of them, which come first, are in the manifest.
+    declared: usize,
     /// The first is the library's own name.
     versions: Vec<&'a str>,
     settings: &'a [u8],
@@ -67,6 +66,7 @@ impl<'a> Stub<'a> {
         library: &'a Library,
         runtime: &'a [u8],
         settings: &'a [u8],
+        declared: usize,
     ) -> Self {
         let mut out = Writer::new(Endianness::Little, true, bytes);
         out.reserve_null_section_index();
@@ -96,6 +96,7 @@ impl<'a> Stub<'a> {
             soname: soname.map(|name| out.add_dynamic_string(name.as_bytes())),
             out,
             functions,
+            declared,
             versions,
             settings,
             text,
@@ -106,13 +107,17 @@ impl<'a> Stub<'a> {
         FIRST_EXPORT + self.functions.len() as u32
     }
 
-    /// The loader's gate follows those of the exports.
+    /// The loader's gate follows those of the exports, and then come the jumps.
     fn code_size(&self) -> usize {
-        (self.functions.len() + 1) * GATE_SIZE
+        (self.functions.len() + 1) * GATE_SIZE + self.declared * JUMP_SIZE
     }
 
     fn reserve(&mut self) -> Layout {
-        let (count, code_size, out) = (self.symbol_count(), self.code_size(), &mut self.out);
+        let (count, jumps_size, out) = (
+            self.symbol_count(),
+            self.declared * JUMP_SIZE,
+            &mut self.out,
+        );
         out.reserve_file_header();
         out.reserve_program_headers(5);
         let layout = Layout {
@@ -121,14 +126,16 @@ impl<'a> Stub<'a> {
             strings: out.reserve_dynstr(),
             versions: out.reserve_gnu_versym(),
             definitions: out.reserve_gnu_verdef(self.versions.len(), self.versions.len()),
-            relocation: out.reserve_relocations(ENTRIES.len(), true),
+            relocation: out.reserve_relocations(1 + self.declared, true),
             settings: out.reserve(self.settings.len(), 1),
-            gates: out.reserve(code_size, PAGE),
+            gates: out.reserve((self.functions.len() + 1) * GATE_SIZE, PAGE),
+            jumps: out.reserve(jumps_size, JUMP_SIZE),
             dynamic: {
                 out.reserve_until(out.reserved_len().next_multiple_of(PAGE));
                 out.reserve_dynamic(DYNAMIC_ENTRIES)
             },
             header: out.reserve(size_of::<StubHeader>(), 8),
+            targets: out.reserve(8 * self.declared, 8),
         };
         out.reserve_shstrtab();
         out.reserve_section_headers();
@@ -160,7 +167,7 @@ impl<'a> Stub<'a> {
                 elf::PT_LOAD,
                 elf::PF_W,
                 at.dynamic,
-                at.header + size_of::<StubHeader>(),
+                at.targets + 8 * self.declared,
             ),
             (elf::PT_DYNAMIC, elf::PF_W, at.dynamic, at.header),
             (elf::PT_GNU_STACK, elf::PF_W, 0, 0),
@@ -191,7 +198,7 @@ impl<'a> Stub<'a> {
             st_other: 0,
             st_shndx: 0,
             st_value: gate.unwrap_or(0) as u64,
-            st_size: gate.map_or(0, |_| GATE_SIZE as u64),
+            st_size: gate.map_or(0, |_| JUMP_SIZE as u64),
         });
     }
 
@@ -204,7 +211,12 @@ impl<'a> Stub<'a> {
         self.out.write_null_dynamic_symbol();
         self.write_symbol(ENTRY, None);
         for (index, export) in functions.iter().enumerate() {
-            self.write_symbol(export.name.as_bytes(), Some(at.gates + index * GATE_SIZE));
+            let start = if index < self.declared {
+                at.jumps + index * JUMP_SIZE
+            } else {
+                at.gates + index * GATE_SIZE
+            };
+            self.write_symbol(export.name.as_bytes(), Some(start));
         }
         self.out.write_dynstr();
     }
@@ -238,17 +250,53 @@ impl<'a> Stub<'a> {
         }
     }
 
-    fn write_gates(&mut self, at: &Layout, direct_count: usize) {
+    fn write_gates(&mut self, at: &Layout) {
         const MOV_R11D: &[u8] = &[0x41, 0xbb];
         const LEA_RAX: &[u8] = &[0x48, 0x8d, 0x05];
-        const JMP_BY_RAX: &[u8] = &[0xff, 0x60];
+        const JMP_BY_RAX: &[u8] = &[0xff, 0x60, offset_of!(StubHeader, entry) as u8];
+        const JMP_BY_WORD: &[u8] = &[0xff, 0x25];
+        const UD2: &[u8] = &[0x0f, 0x0b];
         let out = &mut self.out;
         out.pad_until(at.gates);
         for number in (0..self.functions.len() as u32).chain([LOAD_GATE]) {
             out.write(&[MOV_R11D, &number.to_le_bytes(), LEA_RAX].concat());
             out.write(&(at.header.wrapping_sub(out.len() + 4) as u32).to_le_bytes());
-            let entry = ENTRIES[usize::from(number as usize >= direct_count)];
-            out.write(&[JMP_BY_RAX, &[entry as u8]].concat());
+            out.write(JMP_BY_RAX);
+        }
+        for target in (0..self.declared).map(|index| at.targets + 8 * index) {
+            out.write(JMP_BY_WORD);
+            out.write(&(target.wrapping_sub(out.len() + 4) as u32).to_le_bytes());
+            out.write(UD2);
+        }
+    }
+
+    /// Has the loader fill in the header's entry, and point each target to its gate.
+    fn write_relocations(&mut self, at: &Layout) {
+        let entry = (
+            at.header + offset_of!(StubHeader, entry),
+            1,
+            elf::R_X86_64_GLOB_DAT,
+            0,
+        );
+        let targets = (0..self.declared).map(|index| {
+            (
+                at.targets + 8 * index,
+                0,
+                elf::R_X86_64_RELATIVE,
+                at.gates + index * GATE_SIZE,
+            )
+        });
+        self.out.write_align_relocation();
+        for (offset, r_sym, r_type, addend) in [entry].into_iter().chain(targets) {
+            self.out.write_relocation(
+                true,
+                &Rel {
+                    r_offset: offset as u64,
+                    r_sym,
+                    r_type,
+                    r_addend: addend as i64,
+                },
+            );
         }
     }
 
@@ -269,7 +317,7 @@ impl<'a> Stub<'a> {
             (elf::DT_VERDEF, at.definitions),
             (elf::DT_VERDEFNUM, self.versions.len()),
             (elf::DT_RELA, at.relocation),
-            (elf::DT_RELASZ, ENTRIES.len() * RELOCATION_SIZE),
+            (elf::DT_RELASZ, (1 + self.declared) * RELOCATION_SIZE),
             (elf::DT_RELAENT, RELOCATION_SIZE),
         ] {
             out.write_dynamic(tag, value as u64);
@@ -279,11 +327,14 @@ impl<'a> Stub<'a> {
         let from_header = |offset: usize| offset.wrapping_sub(at.header);
         for word in [
             from_header(at.gates),
+            from_header(at.jumps),
+            from_header(at.targets),
             from_header(at.settings),
             self.settings.len(),
         ] {
             out.write(&word.to_le_bytes());
         }
+        out.pad_until(at.targets + 8 * self.declared);
     }
 
     /// Writes the section headers, which are for a linker or a debugger. The loader needs none.
@@ -313,31 +364,17 @@ impl<'a> Stub<'a> {
 }
 
 /// Returns the bytes of a stub. `runtime` is the runtime's path, and `settings` are what that will find through the
-/// header. The library's first `direct_count` functions are the direct ones, which may be called without a message.
-pub fn generate(
-    library: &Library,
-    runtime: &[u8],
-    settings: &[u8],
-    direct_count: usize,
-) -> Vec<u8> {
+/// header. The library's first `declared` functions are those of its manifest.
+pub fn generate(library: &Library, runtime: &[u8], settings: &[u8], declared: usize) -> Vec<u8> {
     let mut bytes = Vec::new();
-    let mut stub = Stub::new(&mut bytes, library, runtime, settings);
+    let mut stub = Stub::new(&mut bytes, library, runtime, settings, declared);
     let at = stub.reserve();
     stub.write_headers(&at);
     stub.write_symbols(&at);
     stub.write_versions();
-    stub.out.write_align_relocation();
-    for offset in ENTRIES {
-        let relocation = Rel {
-            r_offset: (at.header + offset) as u64,
-            r_sym: 1,
-            r_type: elf::R_X86_64_GLOB_DAT,
-            r_addend: 0,
-        };
-        stub.out.write_relocation(true, &relocation);
-    }
+    stub.write_relocations(&at);
     stub.out.write(settings);
-    stub.write_gates(&at, direct_count);
+    stub.write_gates(&at);
     stub.write_data(&at);
     stub.write_sections(&at);
     drop(stub);

@@ -1,8 +1,8 @@
 //! Guesses from a library's imports and strings how it depends on libc's state, such as the environment.
 //!
 //! A protected library has the launcher's environment, not its caller's. So `plan` needs the names of the variables
-//! that it may read, for a call to be refused if its caller has changed one. And a library that depends on any such
-//! state cannot be called directly, since only a call by message carries it.
+//! that it may read, for a call to be refused if its caller has changed one. And the less of that state a library
+//! depends on, the less a compiled call must look at.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -53,6 +53,16 @@ const STDIO: [&str; 11] = [
     "fdopen",
     "popen",
 ];
+/// libc's functions that read no variable and no zone, and write to no stream but the unbuffered `stderr`, by the
+/// beginnings of their names and then in full. A library could give `fprintf` no other stream without importing more.
+const SELF_CONTAINED_FAMILIES: [&str; 6] = ["pthread_", "sem_", "sig", "_ITM_", "__cxa_", "mem"];
+const SELF_CONTAINED: &str = "\
+    __errno_location __gmon_start__ __stack_chk_fail __tls_get_addr abort malloc calloc realloc free posix_memalign \
+    aligned_alloc mmap munmap mprotect madvise msync mlock munlock open openat close read write pread pwrite readv writev \
+    lseek fcntl flock fsync fdatasync ftruncate stat fstat lstat xstat fxstat lxstat fstatfs access unlink rename mkdir \
+    getpid getuid geteuid getrandom uname sysconf nanosleep sched_yield clock_gettime gettimeofday time qsort bsearch \
+    strlen strnlen strcmp strncmp strcpy strncpy strcat strchr strrchr strstr strdup strtol strtoul strerror sprintf \
+    snprintf vsnprintf fprintf stderr";
 /// libc's generators, whose state the library has a copy of its own of.
 const GENERATORS: [&str; 5] = ["rand", "random", "drand48", "lrand48", "mrand48"];
 /// The launcher gives the program or the library values of its own for these, or a shell changes them as it goes.
@@ -68,7 +78,33 @@ pub fn generator(file: &Path) -> Result<Option<&'static str>> {
         .find(|name| imports.iter().any(|it| it == name)))
 }
 
-/// Whether the library uses what only a call by message carries: the zone, the locale, or the output of stdio.
+/// Whether each of the library's imports is known to read no variable and no zone, and to leave no output in a stream.
+pub fn is_self_contained(file: &Path) -> Result<bool> {
+    let is_known = |name: &String| {
+        let plain = name
+            .trim_start_matches('_')
+            .trim_end_matches("_chk")
+            .trim_end_matches("64");
+        SELF_CONTAINED_FAMILIES
+            .iter()
+            .any(|start| name.starts_with(start) || plain.starts_with(start))
+            || SELF_CONTAINED
+                .split(' ')
+                .any(|known| known == name || known == plain)
+    };
+    let needs_only_libc = |name: &String| {
+        ["libc.so.", "libpthread.so.", "ld-linux"]
+            .iter()
+            .any(|it| name.starts_with(it))
+    };
+    Ok(locate::read_library(file)?
+        .needed
+        .iter()
+        .all(needs_only_libc)
+        && locate::read_imports(file)?.iter().all(is_known))
+}
+
+/// Whether even a function of plain numbers may well use the zone, the locale, or the output of stdio.
 pub fn needs_messages(file: &Path) -> Result<bool> {
     let imports = locate::read_imports(file)?;
     Ok(imports.iter().any(|name| {

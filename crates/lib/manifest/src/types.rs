@@ -209,6 +209,11 @@ impl Number {
 }
 
 impl Buffer {
+    /// One that has a length may be null when that is 0.
+    pub fn may_be_null(&self) -> bool {
+        self.is_nullable || matches!(self.count, Count::Of(_))
+    }
+
     pub fn element_size(&self) -> usize {
         (self.sent.as_ref().or(self.returned.as_ref())).map_or(1, Type::size)
     }

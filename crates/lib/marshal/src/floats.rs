@@ -10,7 +10,7 @@ const X87_BITS: u16 = 0x0f00;
 /// MXCSR, and above it the x87's control word. Which exceptions trap is left out, so that neither side can make the
 /// other fault.
 #[derive(Clone, Copy)]
-pub struct FloatMode(pub u64);
+pub struct FloatMode(pub u32);
 
 fn registers() -> (u32, u16) {
     let (mut sse, mut x87) = (0u32, 0u16);
@@ -24,7 +24,7 @@ fn registers() -> (u32, u16) {
 impl FloatMode {
     pub fn current() -> Self {
         let (sse, x87) = registers();
-        Self(u64::from(sse & SSE_BITS) | u64::from(x87 & X87_BITS) << 32)
+        Self(sse & SSE_BITS | u32::from(x87 & X87_BITS) << 16)
     }
 
     pub fn adopt(self) {
@@ -32,8 +32,8 @@ impl FloatMode {
             return;
         }
         let (sse, x87) = registers();
-        let sse = sse & !SSE_BITS | self.0 as u32 & SSE_BITS;
-        let x87 = x87 & !X87_BITS | (self.0 >> 32) as u16 & X87_BITS;
+        let sse = sse & !SSE_BITS | self.0 & SSE_BITS;
+        let x87 = x87 & !X87_BITS | (self.0 >> 16) as u16 & X87_BITS;
         // SAFETY: a reserved bit would fault, and none is among the bits that change. Rust's own arithmetic assumes the
         // default mode, but the code that carries a call does none on floats.
         unsafe { asm!("ldmxcsr [{}]", "fldcw [{}]", in(reg) &sse, in(reg) &x87, options(nostack)) };

@@ -6,30 +6,28 @@
 //!
 //! Handles form trees, as a statement belongs to its connection, and calls on one tree take turns unless the manifest
 //! says otherwise. A call goes through `acquire`, `take_dependents`, the library's function, `settle` and `release`.
-//! Nothing here locks or waits: `louver_domain` does both around this table.
+//! Nothing here waits, and `louver_domain` holds a lock around this table. Compiled calls do without that lock, by the
+//! `board`, so each check here also counts the claims that they have made there.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::hash::{BuildHasher, RandomState};
+use std::sync::atomic::Ordering::{Relaxed, Release as Publish, SeqCst};
 
 use louver_manifest::{Action, Handle, Kind, Orphan};
 
+use crate::board::{
+    Board, Claim, INDEX_MASK, INDEX_SHIFT, Index, Latch, MAX_HANDLES, Thread, Turn, index_of,
+    mark_of,
+};
 use crate::wire::Result;
 
-const INDEX_BITS: u32 = 20;
 const GENERATIONS: u32 = 1 << 24;
-/// No address has these top bits, so a program that follows a token faults at once.
-const MARK: u64 = 0x4c << 56;
-
-pub type Thread = usize;
-pub type Index = usize;
-
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum State {
+    /// It may be used, unless its latch has no pass because a call is freeing it.
     Live,
     /// The object is an argument of a callback on this thread, and its token lasts only for that callback.
     Borrowed(Thread),
-    /// A call is freeing it.
-    Ending,
     /// The handle has ended, but its node is still needed, by children that stay or by a call.
     Dead,
     #[default]
@@ -43,15 +41,25 @@ struct Node {
     kind: usize,
     address: u64,
     parent: Option<Index>,
-    children: BTreeSet<Index>,
+    children: Vec<Index>,
+    /// Its position among its parent's children.
+    place: usize,
+    /// The topmost of this handle and its ancestors below any that is `concurrent`, whose turn guards them all, since they
+    /// share state that the library does not lock. One that is `concurrent` has itself here.
+    root: Index,
+    /// A call on it must also wait for a turn above its root, of which compiled calls know nothing.
+    has_far_turn: bool,
     maker: Thread,
-    /// How many calls have this handle as an argument, and how many have it or a descendant.
+    /// How many handles were made before this one.
+    birth: u64,
+    /// Whether `by_address` has had this handle, and whether `unlisted` has this index.
+    is_listed: bool,
+    awaits_listing: bool,
+    /// How many general calls have this handle as an argument, and how many have it or a descendant.
     users: u32,
     users_below: u32,
-    /// The only thread that may now use this handle or a descendant, and how many of its calls hold it.
-    owner: Option<(Thread, u32)>,
-    has_loans: bool,
-    is_marked: bool,
+    /// How the first of the general calls that have this node's turn got it, and how many they are.
+    holders: Option<(Claim, u32)>,
     /// How many of its children are of a kind that `takes_parent`, and so have this handle to themselves.
     takers: u32,
     /// The handle is from before a fork, so the parent process is the one to close it if it is abandoned.
@@ -80,15 +88,15 @@ pub struct Leftover {
 
 pub struct Handles<'m> {
     kinds: &'m [Kind],
+    board: &'m Board,
     nodes: Vec<Node>,
     free: Vec<Index>,
-    by_address: HashMap<(usize, u64), Index>,
+    by_address: foldhash::HashMap<(usize, u64), Index>,
+    /// The handles that `by_address` lacks. Most end before anyone asks for one by its address.
+    unlisted: Vec<Index>,
+    births: u64,
     /// Random, so that another instance's token is refused, and not taken for one of this one's.
     first_generation: u32,
-}
-
-fn index_of(token: u64) -> Index {
-    (token >> 4) as usize % (1 << INDEX_BITS)
 }
 
 impl Use<'_> {
@@ -101,33 +109,79 @@ impl Use<'_> {
 }
 
 impl<'m> Handles<'m> {
-    pub fn new(kinds: &'m [Kind]) -> Self {
+    /// No latch of the board may have a pass.
+    pub fn new(kinds: &'m [Kind], board: &'m Board) -> Self {
         Self {
             kinds,
+            board,
             nodes: Vec::new(),
             free: Vec::new(),
-            by_address: HashMap::new(),
+            by_address: Default::default(),
+            unlisted: Vec::new(),
+            births: 0,
             first_generation: RandomState::new().hash_one(0) as u32 % GENERATIONS,
         }
     }
 
     fn token(&self, index: Index) -> u64 {
         let node = &self.nodes[index];
-        MARK | (node.kind as u64) << 48 | u64::from(node.generation) << 24 | (index as u64) << 4
+        u64::from(mark_of(node.kind)) << 48
+            | u64::from(node.generation) << 24
+            | (index as u64) << INDEX_SHIFT
     }
 
     fn kind(&self, index: Index) -> &'m Kind {
         &self.kinds[self.nodes[index].kind]
     }
 
+    fn latch(&self, index: Index) -> &'m Latch {
+        &self.board.latches[index % MAX_HANDLES]
+    }
+
+    /// Lets calls use the handle.
+    fn publish(&self, index: Index) {
+        let Node {
+            root, has_far_turn, ..
+        } = self.nodes[index];
+        let pass = self.token(index) & !INDEX_MASK
+            | (root as u64) << INDEX_SHIFT
+            | u64::from(has_far_turn) << 63;
+        self.latch(index).pass.store(pass, Publish);
+    }
+
+    fn is_live(&self, index: Index) -> bool {
+        self.nodes[index].state == State::Live && self.latch(index).pass.load(SeqCst) != 0
+    }
+
     fn lineage(&self, index: Index) -> impl Iterator<Item = Index> {
         std::iter::successors(Some(index), |index| self.nodes[*index].parent)
     }
 
+    /// These handles and their descendants, parents first.
+    fn trees(&self, mut all: Vec<Index>) -> Vec<Index> {
+        let mut visited = 0;
+        while let Some(index) = all.get(visited) {
+            all.extend(&self.nodes[*index].children);
+            visited += 1;
+        }
+        all
+    }
+
+    fn has_compiled_user(&self, index: Index) -> bool {
+        self.latch(index).sharers.load(SeqCst) > 0
+            || self.latch(self.nodes[index].root).turn.is_for(index)
+    }
+
+    /// Whether a call has this handle or a descendant.
+    fn has_user_below(&self, index: Index) -> bool {
+        self.nodes[index].users_below > 0
+            || (self.trees(vec![index]).into_iter()).any(|it| self.has_compiled_user(it))
+    }
+
     fn find(&self, token: u64, thread: Thread) -> Option<Index> {
         let index = index_of(token);
-        let state = self.nodes.get(index)?.state;
-        let is_usable = state == State::Live || state == State::Borrowed(thread);
+        let is_usable =
+            self.nodes.get(index)?.state == State::Borrowed(thread) || self.is_live(index);
         (is_usable && self.token(index) == token).then_some(index)
     }
 
@@ -149,7 +203,7 @@ impl<'m> Handles<'m> {
     pub fn is_spent(&self, used: Use, thread: Thread) -> bool {
         let kind = (used.token >> 48) as u8 as usize;
         matches!(used.ty.action, Action::Frees { .. })
-            && used.token >> 56 == MARK >> 56
+            && used.token >> 48 == mark_of(kind).into()
             && used.ty.kinds.contains(&kind)
             && (self.kinds[kind].if_parent_ends == Orphan::Close
                 || self.kinds[kind].nests
@@ -157,26 +211,43 @@ impl<'m> Handles<'m> {
             && self.find(used.token, thread).is_none()
     }
 
-    /// The handle that a call must have to itself: the topmost of the used one and its ancestors below any that is
-    /// `concurrent`, since those share state that the library does not lock.
+    /// The node whose turn a call needs.
     fn lock_of(&self, used: Use) -> Option<Index> {
         let index = index_of(used.token);
-        let family = self
-            .lineage(index)
-            .take_while(|each| !self.kind(*each).concurrent);
-        match used.ty.action {
-            Action::Shares => None,
-            _ => family.last().or(used.is_exclusive().then_some(index)),
-        }
+        let is_needed = used.ty.action != Action::Shares
+            && (used.is_exclusive() || !self.kind(index).concurrent);
+        is_needed.then_some(self.nodes[index].root)
     }
 
     fn must_wait(&self, used: Use, thread: Thread) -> bool {
-        let is_taken = |each: Index| {
-            self.nodes[each]
-                .owner
-                .is_some_and(|(owner, _)| owner != thread)
-        };
+        let is_taken = |each: Index| self.latch(each).turn.is_anothers(thread);
         used.ty.action != Action::Shares && self.lineage(index_of(used.token)).any(is_taken)
+    }
+
+    /// Takes the turn that the call needs, unless it must wait. Compiled calls do not look at the turn of a `concurrent`
+    /// handle, so taking that one hinders them.
+    fn lock(&mut self, used: Use, thread: Thread) -> bool {
+        let Some(root) = self.lock_of(used) else {
+            return true;
+        };
+        let claim = self.latch(root).turn.take(thread);
+        if claim == Claim::Wait {
+            return false;
+        }
+        self.nodes[root].holders.get_or_insert((claim, 0)).1 += 1;
+        self.board.hinder(self.kind(root).concurrent.into());
+        true
+    }
+
+    fn unlock(&mut self, used: Use) {
+        let Some(root) = self.lock_of(used) else {
+            return;
+        };
+        self.board.hinder(-i32::from(self.kind(root).concurrent));
+        match self.nodes[root].holders.take() {
+            Some((claim, 1)) => self.latch(root).turn.give_up(claim),
+            other => self.nodes[root].holders = other.map(|(claim, calls)| (claim, calls - 1)),
+        }
     }
 
     /// Whether the library frees this child by itself, in a call that frees its parent.
@@ -195,19 +266,21 @@ impl<'m> Handles<'m> {
         let is_freed = matches!(used.ty.action, Action::Frees { .. });
         let children = || node.children.iter().copied();
         let is_needed = |child: Index| match self.kind(child).if_parent_ends {
-            _ if self.is_freed_along(child, used) => self.nodes[child].users_below > 0,
+            _ if self.is_freed_along(child, used) => self.has_user_below(child),
             Orphan::Stay => false,
             Orphan::Refuse if is_freed => true,
-            _ => self.nodes[child].users_below > 0,
+            _ => self.has_user_below(child),
         };
         let is_twice = others
             .iter()
             .filter(|other| other.token == used.token)
             .count()
             > 1;
-        if node.state != State::Live || node.users > 0 || is_twice {
+        if !self.is_live(index) || node.users > 0 || self.has_compiled_user(index) || is_twice {
             Err(format!("this {name} is in use by another call"))
-        } else if used.ty.action == Action::ChangesUnmarked && node.is_marked {
+        } else if used.ty.action == Action::ChangesUnmarked
+            && self.latch(index).is_marked.load(Relaxed)
+        {
             Err(format!(
                 "this {name} has been used, and the call needs a new one"
             ))
@@ -252,32 +325,40 @@ impl<'m> Handles<'m> {
         if uses.iter().any(|used| self.must_wait(*used, thread)) {
             return Ok(false);
         }
-        for used in uses {
+        let locked = uses
+            .iter()
+            .take_while(|used| self.lock(**used, thread))
+            .count();
+        let check = |used: &Use| {
             self.check_takers(*used)?;
             if used.is_exclusive() {
-                self.check_exclusive(*used, uses)?;
+                self.check_exclusive(*used, uses)
+            } else {
+                Ok(())
             }
+        };
+        let outcome = if locked < uses.len() {
+            Ok(false)
+        } else {
+            uses.iter().try_for_each(check).map(|()| true)
+        };
+        if outcome != Ok(true) {
+            uses[..locked].iter().for_each(|used| self.unlock(*used));
+            return outcome;
         }
         for used in uses {
-            self.count(*used, 1, thread);
-            let node = &mut self.nodes[index_of(used.token)];
+            self.count(*used, 1);
+            let latch = self.latch(index_of(used.token));
             match used.ty.action {
-                Action::Frees { .. } => node.state = State::Ending,
-                Action::Marks => node.is_marked = true,
+                Action::Frees { .. } => latch.pass.store(0, SeqCst),
+                Action::Marks => latch.is_marked.store(true, Relaxed),
                 _ => {}
             }
         }
-        Ok(true)
+        outcome
     }
 
-    fn count(&mut self, used: Use, change: i32, thread: Thread) {
-        if let Some(lock) = self.lock_of(used) {
-            let owner = &mut self.nodes[lock].owner;
-            let calls = owner
-                .map_or(0, |(_, calls)| calls)
-                .wrapping_add_signed(change);
-            *owner = (calls > 0).then_some((thread, calls));
-        }
+    fn count(&mut self, used: Use, change: i32) {
         let node = &mut self.nodes[index_of(used.token)];
         node.users = node.users.wrapping_add_signed(change);
         let mut next = Some(index_of(used.token));
@@ -301,26 +382,15 @@ impl<'m> Handles<'m> {
     }
 
     /// Ends these handles and their descendants. Returns the objects to close, each once, children before parents.
-    fn take_trees(&mut self, mut all: Vec<Index>, releases: &mut Vec<Release>) -> Vec<Leftover> {
-        let mut visited = 0;
-        while let Some(index) = all.get(visited) {
-            all.extend(&self.nodes[*index].children);
-            visited += 1;
-        }
+    fn take_trees(&mut self, roots: Vec<Index>, releases: &mut Vec<Release>) -> Vec<Leftover> {
+        let all = self.trees(roots);
         let (mut leftovers, taken) = (Vec::new(), BTreeSet::from_iter(all.iter().copied()));
         for index in all.into_iter().rev() {
-            let Node {
-                kind,
-                address,
-                state,
-                ..
-            } = self.nodes[index];
-            if state == State::Live {
+            let Node { kind, address, .. } = self.nodes[index];
+            if self.is_live(index) {
                 // A nested one goes with its parent, which commits or aborts it as the caller has asked.
                 let parent = self.nodes[index].parent.filter(|_| self.is_nested(index));
-                if parent
-                    .is_none_or(|it| self.nodes[it].state == State::Live && !taken.contains(&it))
-                {
+                if parent.is_none_or(|it| self.is_live(it) && !taken.contains(&it)) {
                     leftovers.push(Leftover { kind, address });
                 }
                 self.end(index, releases);
@@ -334,111 +404,183 @@ impl<'m> Handles<'m> {
     pub fn settle(&mut self, used: Use, is_ok: bool, releases: &mut Vec<Release>) {
         let (index, token) = (index_of(used.token), used.token);
         match used.ty.action {
-            Action::Frees { only_if_ok: true } if !is_ok => self.nodes[index].state = State::Live,
+            Action::Frees { only_if_ok: true } if !is_ok => self.publish(index),
             Action::Frees { .. } => self.end(index, releases),
-            Action::Changes | Action::ChangesUnmarked if self.nodes[index].has_loans => releases
-                .push(Release {
+            Action::Changes | Action::ChangesUnmarked
+                if self.latch(index).has_loans.load(Relaxed) =>
+            {
+                releases.push(Release {
                     token,
                     is_final: false,
-                }),
+                })
+            }
             _ => {}
         }
     }
 
-    pub fn release(&mut self, used: Use, thread: Thread) {
-        self.count(used, -1, thread);
+    pub fn release(&mut self, used: Use) {
+        self.unlock(used);
+        self.count(used, -1);
         self.collect(index_of(used.token));
     }
 
     fn end(&mut self, index: Index, releases: &mut Vec<Release>) {
-        let token = self.token(index);
-        let node = &mut self.nodes[index];
-        node.state = State::Dead;
-        if node.has_loans {
+        if self.latch(index).has_loans.load(Relaxed) {
             releases.push(Release {
-                token,
+                token: self.token(index),
                 is_final: true,
             });
         }
-        let key = (node.kind, node.address);
-        if let Some(parent) = node.parent.filter(|_| self.kinds[key.0].takes_parent) {
-            self.nodes[parent].takers -= 1;
-        }
+        self.remove(index);
+    }
+
+    /// Ends a handle, and leaves it to the caller of this function to announce the end of its loans.
+    #[inline]
+    pub fn remove(&mut self, index: Index) {
+        self.latch(index).pass.store(0, Relaxed);
+        let node = &mut self.nodes[index];
+        node.state = State::Dead;
+        let (key, parent) = ((node.kind, node.address), node.parent);
         // The library may have reused the address already.
-        if self.by_address.get(&key) == Some(&index) {
+        if node.is_listed && self.by_address.get(&key) == Some(&index) {
             self.by_address.remove(&key);
+        }
+        if let Some(parent) = parent.filter(|_| self.kinds[key.0].takes_parent) {
+            self.nodes[parent].takers -= 1;
+            self.board.hinder(-1);
         }
         self.collect(index);
     }
 
-    fn collect(&mut self, index: Index) {
-        let mut next = Some(index);
-        while let Some(index) = next {
+    #[inline]
+    fn collect(&mut self, mut index: Index) {
+        loop {
             let node = &mut self.nodes[index];
             if node.state != State::Dead || node.users_below > 0 || !node.children.is_empty() {
                 return;
             }
-            (node.state, next) = (State::Free, node.parent);
+            node.state = State::Free;
             self.free.push(index);
-            next.map(|parent| self.nodes[parent].children.remove(&index));
+            let (Some(parent), place) = (node.parent, node.place) else {
+                return;
+            };
+            let siblings = &mut self.nodes[parent].children;
+            siblings.swap_remove(place);
+            match (siblings.get(place).copied(), siblings.is_empty()) {
+                (Some(moved), _) => self.nodes[moved].place = place,
+                (None, is_last) => self.latch(parent).has_children.store(!is_last, Relaxed),
+            }
+            index = parent;
         }
     }
 
-    fn insert(
-        &mut self,
-        kind: usize,
-        address: u64,
-        state: State,
-        parent: Option<Index>,
-        maker: Thread,
-    ) -> Result<Index> {
-        let index = self.free.pop().unwrap_or(self.nodes.len());
-        if index >> INDEX_BITS != 0 {
-            return Err(format!("at most {} handles may be open", 1 << INDEX_BITS));
+    #[cold]
+    fn grow(&mut self) -> Result<Index> {
+        if self.nodes.len() == MAX_HANDLES {
+            return Err(format!("at most {MAX_HANDLES} handles may be open"));
         }
-        let node = Node {
-            state,
-            generation: (self.nodes.get(index)).map_or(self.first_generation, |old| {
-                (old.generation + 1) % GENERATIONS
-            }),
-            kind,
-            address,
-            parent,
-            maker,
+        self.nodes.push(Node {
+            generation: self.first_generation,
             ..Node::default()
-        };
-        match self.nodes.get_mut(index) {
-            Some(slot) => *slot = node,
-            None => self.nodes.push(node),
+        });
+        Ok(self.nodes.len() - 1)
+    }
+
+    /// Makes the new node at `index` a child of `parent`.
+    #[inline]
+    fn adopt(&mut self, index: Index, parent: Index) {
+        let (kind, latch, above) = (self.kind(index), self.latch(index), self.latch(parent));
+        let shares_turn = !self.kind(parent).concurrent;
+        let node = &mut self.nodes[parent];
+        let (place, root, has_far_turn) = (node.children.len(), node.root, node.has_far_turn);
+        node.children.push(index);
+        above.has_children.store(true, Relaxed);
+        if kind.takes_parent {
+            node.takers += 1;
+            self.board.hinder(1);
         }
-        if let Some(parent) = parent.map(|parent| &mut self.nodes[parent]) {
-            parent.children.insert(index);
-            parent.takers += u32::from(self.kinds[kind].takes_parent);
+        if kind.lends_from_parent {
+            latch.lender.store(above.lender.load(Relaxed), Relaxed);
         }
+        let node = &mut self.nodes[index];
+        (node.parent, node.place) = (Some(parent), place);
+        node.has_far_turn = has_far_turn || (shares_turn && kind.concurrent);
+        if shares_turn && !kind.concurrent {
+            node.root = root;
+        }
+    }
+
+    /// Fills a free node, whose counts are all 0, and which is not published yet.
+    #[inline]
+    fn insert(&mut self, kind: usize, address: u64, state: State, maker: Thread) -> Result<Index> {
+        let index = self.free.pop().map_or_else(|| self.grow(), Ok)?;
+        let node = &mut self.nodes[index];
+        node.generation = (node.generation + 1) % GENERATIONS;
+        (node.state, node.kind, node.address, node.maker) = (state, kind, address, maker);
+        (node.parent, node.root) = (None, index);
+        (node.is_listed, node.is_inherited, node.has_far_turn) = (false, false, false);
+        let (token, latch) = (self.token(index), self.latch(index));
+        latch.address.store(address, Relaxed);
+        latch.lender.store(token, Relaxed);
+        latch.borrower.store(
+            if state == State::Live {
+                0
+            } else {
+                Turn::of_compiled(maker)
+            },
+            Relaxed,
+        );
+
+        latch.has_loans.store(false, Relaxed);
+        latch.is_marked.store(false, Relaxed);
         Ok(index)
     }
 
-    pub fn add(
-        &mut self,
-        kind: usize,
-        address: u64,
-        parent: Option<u64>,
-        thread: Thread,
-    ) -> Result<u64> {
-        let parent = parent
-            .map(index_of)
-            .filter(|at| self.nodes[*at].state == State::Live);
-        let index = self.insert(kind, address, State::Live, parent, thread)?;
-        self.by_address.insert((kind, address), index);
+    /// `parent` is a token that the call holds, or 0.
+    #[inline]
+    pub fn add(&mut self, kind: usize, address: u64, parent: u64, thread: Thread) -> Result<u64> {
+        let parent = Some(index_of(parent))
+            .filter(|at| parent != 0 && self.is_live(*at) && self.token(*at) == parent);
+        let index = self.insert(kind, address, State::Live, thread)?;
+        let node = &mut self.nodes[index];
+        (node.birth, self.births) = (self.births, self.births + 1);
+        if !std::mem::replace(&mut node.awaits_listing, true) {
+            self.unlisted.push(index);
+        }
+        parent.inspect(|parent| self.adopt(index, *parent));
+        self.publish(index);
         Ok(self.token(index))
     }
 
-    pub fn token_at(&self, kind: usize, address: u64) -> Option<u64> {
+    /// The handle that was made last, if it is still open.
+    pub fn newest(&self) -> Option<u64> {
+        let is_newest = |index: &Index| self.is_live(*index) && self.nodes[*index].birth + 1 == self.births;
+        (0..self.nodes.len()).find(is_newest).map(|index| self.token(index))
+    }
+
+    /// The newest handle of an object.
+    pub fn token_at(&mut self, kind: usize, address: u64) -> Option<u64> {
+        for index in self.unlisted.drain(..) {
+            let node = &mut self.nodes[index];
+            (node.awaits_listing, node.is_listed) = (false, node.state == State::Live);
+            if node.is_listed {
+                let (birth, known) = (
+                    node.birth,
+                    self.by_address
+                        .entry((node.kind, node.address))
+                        .or_insert(index),
+                );
+                if self.nodes[*known].birth < birth {
+                    *known = index;
+                }
+            }
+        }
         Some(self.token(*self.by_address.get(&(kind, address))?))
     }
 
     pub fn borrow(&mut self, kind: usize, address: u64, thread: Thread) -> Result<u64> {
-        let index = self.insert(kind, address, State::Borrowed(thread), None, thread)?;
+        let index = self.insert(kind, address, State::Borrowed(thread), thread)?;
+        self.publish(index);
         Ok(self.token(index))
     }
 
@@ -447,14 +589,10 @@ impl<'m> Handles<'m> {
     }
 
     /// The handle for whose life the caller keeps what a call on `token` lends.
-    pub fn lender(&mut self, token: u64) -> u64 {
-        let keeps = |each: &Index| !self.kind(*each).lends_from_parent;
-        let index = self
-            .lineage(index_of(token))
-            .find(keeps)
-            .unwrap_or(index_of(token));
-        self.nodes[index].has_loans = true;
-        self.token(index)
+    pub fn lender(&self, token: u64) -> u64 {
+        let lender = self.latch(index_of(token)).lender.load(Relaxed);
+        self.latch(index_of(lender)).has_loans.store(true, Relaxed);
+        lender
     }
 
     /// Ends the handles that a caller has left open, and returns the objects to close. With a `thread`, it takes only
@@ -462,13 +600,13 @@ impl<'m> Handles<'m> {
     pub fn take_abandoned(&mut self, thread: Option<Thread>) -> Vec<Leftover> {
         let is_due = |index: &Index| {
             let node = &self.nodes[*index];
-            node.state == State::Live
+            self.is_live(*index)
                 && !node.is_inherited
-                && node.users_below == 0
                 && thread.is_none_or(|thread| node.maker == thread && node.parent.is_some())
-                && !self
+                && self
                     .lineage(*index)
-                    .any(|each| self.nodes[each].owner.is_some())
+                    .all(|each| self.latch(each).turn.is_free())
+                && !self.has_user_below(*index)
         };
         let roots = (0..self.nodes.len()).filter(is_due).collect();
         self.take_trees(roots, &mut Vec::new())
@@ -478,7 +616,7 @@ impl<'m> Handles<'m> {
     pub fn after_fork(&mut self) {
         for index in 0..self.nodes.len() {
             self.nodes[index].is_inherited = true;
-            if self.nodes[index].state == State::Live && self.kind(index).dies_on_fork {
+            if self.is_live(index) && self.kind(index).dies_on_fork {
                 self.end(index, &mut Vec::new());
             }
         }

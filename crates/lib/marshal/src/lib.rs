@@ -10,10 +10,12 @@
 //! true of the library, and on the checks of the manifest's parser. It knows nothing of processes, threads or channels.
 //!
 //! Read `wire` (the bytes of a message), `memory` (raw addresses) and `frame` (registers) first, and then `copy`, which
-//! is built on those three. `handles` stands by itself.
+//! is built on those three. `handles` and its `board` stand by themselves.
 #![allow(unsafe_code)]
 
+pub mod board;
 pub mod copy;
+mod differences;
 pub mod floats;
 pub mod frame;
 pub mod handles;

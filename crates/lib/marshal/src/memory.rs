@@ -13,6 +13,7 @@ use crate::wire::{MAX_BYTES, Result, TOO_LARGE};
 
 /// An address in this process, of whatever the type at hand says.
 #[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(transparent)]
 pub struct At(usize);
 
 impl At {

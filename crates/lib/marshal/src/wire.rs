@@ -28,6 +28,8 @@ pub mod tag {
     pub const FORKED: u8 = 8;
     pub const END: u8 = 9;
     pub const CALLS_ANOTHER: u8 = 10;
+    /// A call that was made in registers has returned, after a callback. Its result and its errno follow, as words.
+    pub const NUMBER: u8 = 11;
 }
 
 pub fn about<E: Display>(name: &str) -> impl FnOnce(E) -> String {

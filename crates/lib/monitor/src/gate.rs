@@ -12,7 +12,7 @@
 use std::arch::global_asm;
 use std::mem::offset_of;
 
-use louver_crossing::keys::{self, Books, Direct, Door, Slot, gate, outcome, request, state};
+use louver_crossing::keys::{self, Books, Door, Slot, gate, outcome, request, state};
 
 /// A lone return, for a thread that the monitor has taken out of the domain.
 pub const RETURN: u64 = 0x3c0;
@@ -80,7 +80,6 @@ global_asm!(
     "add r10, [rip + .Lslots\\how]",
     "lock btr dword ptr [r10 + {is_free}], 0", "jnc .Lbusy\\how",
     "mov [r10 + {caller_stack}], rsp",
-    "rdfsbase rax", "mov [r10 + {caller_tls}], rax",
     ".endm",
 
     ".macro take_stack_and_tls",
@@ -92,27 +91,19 @@ global_asm!(
     ".macro gate how",
     ".Lgate\\how:",
     ".org .Lgate\\how + {call}, 0xcc",
-    "vmovq xmm14, rcx", "vmovq xmm15, rdx",
+
     "switch_\\how 1",
     "claim_slot \\how",
     "cmp word ptr [rip + .Lgate\\how + {door}], {open}", "jne .Ldecline\\how",
-    "cmp r11, [r10 + {direct_count}]", "jae .Ldecline\\how",
-    "shl r11, {direct_shift}", "add r11, [rip + .Lgate\\how + {direct}]",
+    "and r11, [r10 + {direct_mask}]", "jz .Ldecline\\how",
+    "add r11, [rip + .Lgate\\how + {direct}]",
     "take_stack_and_tls",
-    "and rsp, -16",
-    "inc qword ptr [r10 + {calls}]",
-    "mov rax, [r10 + {errno}]", "mov [rax], ecx",
-    "vmovq rcx, xmm14", "vmovq rdx, xmm15",
-    "push r10", "push r11",
-    // For a variadic function, an upper bound of its floats.
-    "mov eax, 8",
-    "call [r11 + {address}]",
-    "pop r11", "pop r10",
-    "and rax, [r11 + {masks}]", "mov rsi, rax",
-    "vmovq rdi, xmm0", "and rdi, [r11 + {masks} + 8]",
-    "mov rax, [r10 + {errno}]", "mov r8d, [rax]",
+    "call [r11]",
+    // The slot has left its address there as it was suspended.
+    "mov r9, [rsp + 8]",
+    "xor r11d, r11d",
 
-    // RSI and RDI hold the results, and R8 errno.
+    // R9 has the slot's address, which is no secret. RSI, R10 and R11 go to the program.
     ".Lleave\\how:",
     "vzeroall",
     ".irp n, 0, 1, 2, 3, 4, 5, 6, 7", "pxor mm\\n, mm\\n", ".endr", "emms",
@@ -120,31 +111,25 @@ global_asm!(
     ".irp n, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31", "vpxord xmm\\n, xmm\\n, xmm\\n", ".endr",
     ".irp n, 0, 1, 2, 3, 4, 5, 6, 7", "kxorw k\\n, k\\n, k\\n", ".endr",
     ".Lscrubbed\\how:",
-    "mov rsp, [r10 + {caller_stack}]",
-    "mov rax, [r10 + {caller_tls}]", "wrfsbase rax",
-    "mov dword ptr [r10 + {is_free}], 1",
-    "mov r10d, r8d", "xor r9d, r9d", "xor r11d, r11d",
+    "mov rsp, [r9 + {caller_stack}]",
+    "mov rax, [r9 + {caller_tls}]", "wrfsbase rax",
+    "mov dword ptr [r9 + {is_free}], 1",
+    "xor edi, edi", "xor r8d, r8d",
     "switch_\\how 0",
-    "mov rax, rsi", "vmovq xmm0, rdi",
-    ".Lreturn\\how:",
-    "cmp dword ptr [rip + .Lgate\\how + {notice}], 0", "jne .Lnotify\\how",
-    "ret",
-    ".Lnotify\\how:",
-    "push rax", "push rcx", "push r11",
-    "mov eax, {has_left}", "syscall",
-    "pop r11", "pop rcx", "pop rax",
+    "or r10, [rip + .Lgate\\how + {notice}]",
     "ret",
 
     ".org .Lgate\\how + {resume}, 0xcc",
     "switch_\\how 1",
     "claim_slot \\how",
+    "rdfsbase rax", "mov [r10 + {caller_tls}], rax",
     "cmp byte ptr [rip + .Lgate\\how + {bar}], 0", "jne .Ldecline\\how",
     "take_stack_and_tls",
     // A new thread takes this for the result of its clone.
     "xor eax, eax",
     "ret",
 
-    // The arguments are as they came, for the caller to try another way.
+    // The arguments in other registers are as they came, for the caller to try another way.
     ".Ldecline\\how:",
     "mov dword ptr [r10 + {is_free}], 1",
     "mov r11d, {declined}",
@@ -156,8 +141,9 @@ global_asm!(
     "mov r11d, {crashed}",
     ".Lrefused\\how:",
     "switch_\\how 0",
-    "vmovq rcx, xmm14", "vmovq rdx, xmm15",
-    "jmp .Lreturn\\how",
+    "mov r10d, r10d",
+    "or r10, [rip + .Lgate\\how + {notice}]",
+    "ret",
     "9:",
     "ud2",
 
@@ -166,13 +152,23 @@ global_asm!(
     "and r10d, {slot_mask}",
     "add r10, [rip + .Lslots\\how]",
     "mov [r10 + {stack}], rsp",
-    ".irp r, ebx, ebp, esi, edi, r8d, r12d, r13d, r14d, r15d", "xor \\r, \\r", ".endr",
+    "mov r9, r10", "mov r10d, 1", "mov r11d, {suspended}",
+    ".irp r, ebx, ebp, esi, r12d, r13d, r14d, r15d", "xor \\r, \\r", ".endr",
     "jmp .Lleave\\how",
 
     ".org .Lgate\\how + {reset}, 0xcc",
     ".ifc \\how, keys", "switch_keys 0", ".endif",
     "ret",
     "9:", "ud2",
+
+    ".org .Lgate\\how + {notify}, 0xcc",
+    "push rax",
+    "mov rax, r10", "shr rax, 32", "jz 2f",
+    "push rcx", "push r11",
+    "mov eax, {has_left}", "syscall",
+    "pop r11", "pop rcx",
+    "2:", "pop rax",
+    "ret",
 
     ".org .Lgate\\how + {lone_return}, 0xcc",
     "ret",
@@ -216,12 +212,9 @@ global_asm!(
     tls = const offset_of!(Slot, tls),
     caller_stack = const offset_of!(Slot, caller_stack),
     caller_tls = const offset_of!(Slot, caller_tls),
-    direct_count = const offset_of!(Slot, direct_count),
-    errno = const offset_of!(Slot, errno),
-    calls = const offset_of!(Slot, calls),
-    direct_shift = const size_of::<Direct>().ilog2(),
-    address = const offset_of!(Direct, address),
-    masks = const offset_of!(Direct, masks),
+    direct_mask = const offset_of!(Slot, direct_mask),
+    notify = const gate::NOTIFY,
+    suspended = const outcome::SUSPENDED,
     open = const state::OPEN,
     declined = const outcome::DECLINED,
     crashed = const outcome::CRASHED,

@@ -234,9 +234,7 @@ pub trait Stopped {
             .into_iter()
             .filter(|_| self.briefing().counts_calls)
         {
-            let calls = self
-                .reach(domain)
-                .take_calls(self.lives()[domain].slots_used())?;
+            let calls = self.reach(domain).take_calls()?;
             if calls > 0 {
                 let name = &self.briefing().libraries[domain].name;
                 louver_crossing::say(format_args!("{name}: served {calls} calls"));

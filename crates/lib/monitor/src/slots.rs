@@ -45,7 +45,7 @@ impl Seen {
 
     /// Marks the slot as unused, after the libc thread that it stands for has exited.
     pub fn retire(&self) -> Result<()> {
-        self.clear(offset_of!(Slot, direct_count))?;
+        self.clear(offset_of!(Slot, direct_mask))?;
         self.clear(offset_of!(Slot, tls))?;
         // Last, since libc then gives its TLS to another thread, and a slot is known by that.
         let tid_address = self.word(offset_of!(Slot, tid_address));
@@ -105,19 +105,11 @@ impl Reach {
         )
     }
 
-    /// Resets the domain's counts of calls, and returns their sum.
-    pub fn take_calls(self, used: usize) -> Result<u64> {
+    /// Resets the domain's count of calls, and returns what it was.
+    pub fn take_calls(self) -> Result<u64> {
         let counter = self.at(keys::BOOKS + offset_of!(Books, calls) as u64);
-        let [mut calls] = self.words(counter)?;
-        self.write_words(counter, &[0])?;
-        for slot in self.slots(used)? {
-            let direct = slot.word(offset_of!(Slot, calls));
-            if direct > 0 {
-                calls = calls.wrapping_add(direct);
-                slot.clear(offset_of!(Slot, calls))?;
-            }
-        }
-        Ok(calls)
+        let [calls] = self.words(counter)?;
+        self.write_words(counter, &[0]).map(|()| calls)
     }
 
     /// In the child of a fork, which lacks the threads that were in calls.
@@ -137,7 +129,7 @@ impl Reach {
             }
         }
         if counts_calls {
-            self.take_calls(used)?;
+            self.take_calls()?;
         }
         Ok(())
     }

@@ -41,9 +41,10 @@ impl Turn<'_> {
     pub fn post_notices(&self) -> Result<()> {
         let is_wanted = !self.space.deferring.is_empty();
         (self.open_domains().into_iter()).try_for_each(|domain| {
-            self.stop
-                .tracee
-                .write_words(keys::slice(domain) + keys::NOTICE, &[is_wanted.into()])
+            self.stop.tracee.write_words(
+                keys::slice(domain) + keys::NOTICE,
+                &[u64::from(is_wanted) << 32],
+            )
         })
     }
 

@@ -3,7 +3,17 @@
 //! library, function and argument it was, since the fault would otherwise look like the runtime's own.
 
 use std::cell::Cell;
+use std::ffi::c_void;
+use std::sync::atomic::{AtomicPtr, Ordering};
 use std::{mem, ptr};
+
+use louver_crossing::keys::MAX_DOMAINS;
+
+use crate::Stub;
+
+/// Each library's stub, once it has compiled code.
+static COMPILED: [AtomicPtr<Stub>; MAX_DOMAINS] =
+    [const { AtomicPtr::new(ptr::null_mut()) }; MAX_DOMAINS];
 
 thread_local! {
     /// The library, the function and the argument that this thread is copying.
@@ -18,9 +28,41 @@ pub fn forget() {
     COPYING.set(None);
 }
 
+pub(super) fn watch(stub: &'static Stub) {
+    COMPILED[stub.link.index].store(ptr::from_ref(stub).cast_mut(), Ordering::Release);
+}
+
+/// Compiled code notes nothing as it goes, since the faulting instruction tells the argument. If that is in `memcpy` or
+/// `strlen`, which have no frame, its return address does.
+fn blamed_by_code(context: &libc::ucontext_t) -> Option<[&'static str; 3]> {
+    let register = |index: i32| context.uc_mcontext.gregs[index as usize].cast_unsigned();
+    // SAFETY: the stack has had room for this handler, so its top is readable. Each pointer is null, or to a leaked stub.
+    let (top, stubs) = unsafe {
+        let top =
+            ptr::with_exposed_provenance::<u64>(register(libc::REG_RSP) as usize).read_unaligned();
+        (
+            top,
+            COMPILED
+                .iter()
+                .flat_map(|it| it.load(Ordering::Acquire).cast_const().as_ref::<'static>()),
+        )
+    };
+    { stubs }.find_map(|stub| {
+        let callers = stub.callers.get()?.as_ref()?;
+        let (function, argument) = callers
+            .blame(register(libc::REG_RIP))
+            .or(callers.blame(top.wrapping_sub(1)))?;
+        Some([
+            &stub.manifest.name[..],
+            &stub.manifest.functions[function].name,
+            &argument.name,
+        ])
+    })
+}
+
 /// The handler is reset on entry, so the signal that it raises again is fatal.
-extern "C" fn explain(signal: i32) {
-    if let Some([library, function, argument]) = COPYING.get() {
+extern "C" fn explain(signal: i32, _: *mut c_void, context: &libc::ucontext_t) {
+    if let Some([library, function, argument]) = COPYING.get().or_else(|| blamed_by_code(context)) {
         for part in [
             "louver: ",
             library,
@@ -42,13 +84,13 @@ extern "C" fn explain(signal: i32) {
 /// Installs `explain` for SIGSEGV, unless the program has a handler of its own.
 pub fn explain_faults() {
     // SAFETY: zeros are a valid `sigaction`, and each pointer is null or to that local. `explain` has the type of a
-    // handler without SA_SIGINFO, and stays valid, since the runtime is never unloaded.
+    // handler with SA_SIGINFO, and stays valid, since the runtime is never unloaded.
     unsafe {
         let mut action: libc::sigaction = mem::zeroed();
         libc::sigaction(libc::SIGSEGV, ptr::null(), &mut action);
         if action.sa_sigaction == libc::SIG_DFL {
             action.sa_sigaction = explain as *const () as usize;
-            action.sa_flags = libc::SA_RESETHAND;
+            action.sa_flags = libc::SA_RESETHAND | libc::SA_SIGINFO;
             libc::sigaction(libc::SIGSEGV, &action, ptr::null_mut());
         }
     }

@@ -12,9 +12,10 @@ use std::{hint, io, mem};
 
 use crate::link::{Connection, Link, SignalsBlocked};
 use crate::references::Kept;
-use crate::{Stub, is_called_back_by, keyed, lock};
+use crate::{Stub, is_called_back_by, keyed, lines, lock};
 use louver_crossing::channel::Channel;
 use louver_crossing::control;
+use louver_crossing::keys::MAX_DOMAINS;
 use louver_crossing::stub::Place;
 use louver_marshal::wire::tag;
 
@@ -27,6 +28,26 @@ pub(super) static KNOWN: Mutex<Known> = Mutex::new(Known {
     stubs: Vec::new(),
     links: Vec::new(),
 });
+
+impl Known {
+    /// The link for a stub of a library in another process. A stub that is loaded anew gets a new instance, as the library
+    /// would start anew, for as long as there are lines that no library of the launch needs.
+    pub fn link_for(&mut self, place: Place, index: usize, library_count: usize) -> &'static Link {
+        let at = |index| self.links.iter().copied().find(|it| it.index == index);
+        let unused = [index]
+            .into_iter()
+            .chain(library_count..MAX_DOMAINS)
+            .find(|it| at(*it).is_none());
+        if let (None, Some(first)) = (unused, at(index)) {
+            return first;
+        }
+        self.links.push(Box::leak(Box::new(Link::new(
+            place,
+            unused.unwrap_or(index),
+        ))));
+        self.links[self.links.len() - 1]
+    }
+}
 
 struct Prepared {
     link: &'static Link,
@@ -53,9 +74,9 @@ pub fn links() -> Vec<&'static Link> {
 }
 
 fn fork_instance(link: &Link, connection: &mut Connection) -> io::Result<OwnedFd> {
-    let channel = (link.take()).map_or_else(|| link.open_channel(connection), Ok)?;
+    let channel = lines::take(link.index).map_or_else(|| link.open_channel(connection), Ok)?;
     let asked = link.exchange_on(&channel, &mut vec![tag::FORK]);
-    link.put(channel);
+    lines::put(link.index, channel);
     asked.map_err(io::Error::other)?;
     match connection {
         Connection::Open(socket) => control::take_answer(socket),
@@ -109,9 +130,12 @@ extern "C" fn in_child() {
         let (link, Some(socket)) = (each.link, each.socket.take()) else {
             continue;
         };
-        mem::forget(link.take());
+        lines::forget_channels(link.index);
         let joined = socket.and_then(|socket| {
-            link.put(Box::new(Channel::open(control::take_answer(&socket)?)?));
+            lines::put(
+                link.index,
+                Box::new(Channel::open(control::take_answer(&socket)?)?),
+            );
             Ok(link.adopt(socket))
         });
         *each.connection = joined.unwrap_or_else(|error| link.lose(&error));

@@ -5,7 +5,7 @@
 //! a stack and TLS with a channel, by asking slot 0, which also hears of forks and of the program's end.
 //!
 //! When one protected library calls another, a second copy of this runtime runs in the first one's domain. It cannot
-//! enter the other, so it *relays* the message: `through_relay` hands it out to the program, whose `exchange` carries
+//! enter the other, so it *relays* the message: `through_relay` hands it out to the program, whose `receive` carries
 //! it.
 
 use std::io;
@@ -27,14 +27,13 @@ use crate::link::{CRASHED, Connection, Link};
 pub type Relay = unsafe extern "C" fn(u8, *const u8, usize, Answer, &mut Result<Vec<u8>>);
 
 /// A link for each possible domain, since one library may call another whose stub the program has not loaded.
-pub fn links() -> io::Result<&'static [Link]> {
-    static LINKS: OnceLock<Option<Vec<Link>>> = OnceLock::new();
-    let all = || {
+pub fn links() -> &'static [Link] {
+    static LINKS: OnceLock<Vec<Link>> = OnceLock::new();
+    LINKS.get_or_init(|| {
         (0..MAX_DOMAINS)
-            .map(|domain| Link::new(Place::Keyed(domain)).ok())
+            .map(|domain| Link::new(Place::Keyed(domain), domain))
             .collect()
-    };
-    (LINKS.get_or_init(all).as_deref()).ok_or_else(|| io::ErrorKind::OutOfMemory.into())
+    })
 }
 
 /// Finds `louver_relay`, which is there only if this code runs in a domain, behind the stub of another library.
@@ -81,29 +80,28 @@ pub fn through_relay(relay: Relay, domain: usize, message: &mut Vec<u8>) -> Resu
     answer.map(|answer| *message = answer)
 }
 
-/// Carries what the library has to say to others, until it answers.
-pub fn exchange(channel: &Channel, message: &mut Vec<u8>) -> Result<()> {
+/// Takes the library's next message, after carrying what it has to say to others.
+pub fn receive(channel: &Channel, message: &mut Vec<u8>) -> Result<()> {
     loop {
-        (channel.exchange(Party::Program, message, None)).map_err(|_| CRASHED)?;
+        (channel.receive(Party::Program, message, None)).map_err(|_| CRASHED)?;
         let [tag::RELAY, domain, ..] = message[..] else {
             return Ok(());
         };
-        let link = links()
-            .ok()
-            .and_then(|all| all.get(usize::from(domain)))
-            .ok_or(MALFORMED)?;
+        let link = links().get(usize::from(domain)).ok_or(MALFORMED)?;
         message.drain(..2);
         match link.exchange(message) {
             Ok(()) => message.insert(0, tag::RETURN),
             Err(problem) => *message = [&[tag::REFUSAL], problem.as_bytes()].concat(),
         }
+        (channel.send(Party::Program, message, None)).map_err(|_| CRASHED)?;
     }
 }
 
 /// Makes a request of a domain's slot 0, whose channel is `first`, and returns the number that it answers.
 pub fn ask(first: &Channel, question: &[u8]) -> Result<u64> {
-    let mut message = question.to_vec();
-    exchange(first, &mut message)?;
+    let mut message = Vec::new();
+    (first.send(Party::Program, question, None)).map_err(|_| CRASHED)?;
+    receive(first, &mut message)?;
     let mut from = Reader(&message);
     match from.byte()? {
         tag::RETURN => from.word(),

@@ -5,32 +5,36 @@
 //! It runs in the program, with the program's rights, so the library relies on none of it: `louver_domain` checks each
 //! message. The library is in another process, or in a *domain*: a part of this one that the program cannot reach.
 //!
-//! Read `exports` and then `cross` in this file, which is the whole of a call. `link` carries its messages, with
-//! `keyed` for a domain, and `direct` is the way around them for calls of only numbers. `references`, `loans` and
-//! `surroundings` make up parts of a message. `fork`, `imports` and `crash` each stand by themselves.
+//! Read `exports` and then `cross` in this file, which is the whole of a call by the *general path*. `link` carries its
+//! messages, with `keyed` for a domain, on a channel from `lines`. `references`, `loans` and `surroundings` make up parts of
+//! a message. After the first call, `compiled` gives most functions code of their own, which leaves only what is rare to the
+//! general path. `fork`, `imports` and `crash` each stand by themselves.
 #![allow(unsafe_code)]
 
+mod compiled;
 mod crash;
-mod direct;
 mod exports;
 mod fork;
 mod imports;
 mod keyed;
+mod lines;
 mod link;
 mod loans;
 mod references;
 mod surroundings;
 
 use std::cell::Cell;
-use std::os::unix::ffi::OsStrExt;
-use std::sync::Mutex;
 use std::sync::atomic::Ordering;
+use std::sync::{Mutex, OnceLock};
 
+use louver_compiler::caller::Callers;
+use louver_crossing::Permits;
 use louver_crossing::stub::{LOAD_GATE, Place, StubHeader};
-use louver_manifest::{Body, Callback, Manifest, Signature};
+use louver_manifest::{Body, Callback, Manifest, Signature, Type};
 use louver_marshal::copy::Copier;
 use louver_marshal::floats::FloatMode;
 use louver_marshal::frame::{Frame, Values, errno, set_errno};
+use louver_marshal::memory::At;
 use louver_marshal::wire::{MAX_BYTES, Put, Reader, Result, TOO_LARGE, about, tag};
 use louver_sys::lock;
 
@@ -51,19 +55,14 @@ struct Stub {
     manifest: Manifest,
     /// By its gate's number, each function's name and its index in the manifest, if it is declared.
     exports: Vec<(String, Option<usize>)>,
+    /// The addresses of the stub's parts.
     gates: u64,
+    jumps: u64,
+    targets: u64,
+    permits: Permits,
+    callers: OnceLock<Option<Callers>>,
     link: &'static Link,
     kept: Mutex<Kept>,
-}
-
-/// Reads the umask from /proc, since the system call would change it for a moment, under other threads.
-fn umask() -> u32 {
-    let status = std::fs::read("/proc/thread-self/status").unwrap_or_default();
-    let status = String::from_utf8_lossy(&status);
-    let digits = status.lines().find_map(|line| line.strip_prefix("Umask:"));
-    digits
-        .and_then(|digits| u32::from_str_radix(digits.trim(), 8).ok())
-        .unwrap_or(0o077)
 }
 
 /// Prints to the program's `stdout` what the library has printed to its own.
@@ -84,7 +83,7 @@ fn print(bytes: &[u8], is_flushed: bool) {
 }
 
 impl Stub {
-    fn new(header: &StubHeader) -> Result<Self> {
+    fn new(header: &StubHeader, known: &mut fork::Known) -> Result<Self> {
         let base = std::ptr::from_ref(header).expose_provenance() as u64;
         let settings = header.settings()?;
         let manifest =
@@ -94,14 +93,18 @@ impl Stub {
             (name, function)
         });
         let link = match settings.place {
-            Place::Keyed(domain) => keyed::links().map(|all| &all[domain]),
-            place => Link::new(place).map(|link| &*Box::leak(Box::new(link))),
+            Place::Keyed(domain) => &keyed::links()[domain],
+            place => known.link_for(place, settings.index, settings.library_count),
         };
         Ok(Self {
             exports: exports.collect(),
             manifest,
             gates: base.wrapping_add_signed(header.gates),
-            link: link.map_err(|error| error.to_string())?,
+            jumps: base.wrapping_add_signed(header.jumps),
+            targets: base.wrapping_add_signed(header.targets),
+            permits: settings.permits,
+            callers: OnceLock::new(),
+            link,
             kept: Mutex::default(),
         })
     }
@@ -114,12 +117,13 @@ impl Stub {
             let _blocked = link::SignalsBlocked::new();
             let mut all = lock(&fork::KNOWN);
             known().unwrap_or_else(|| {
-                let stub: &Self =
-                    Box::leak(Box::new(Self::new(header).unwrap_or_else(|problem| {
+                let stub: &Self = Box::leak(Box::new(Self::new(header, &mut all).unwrap_or_else(
+                    |problem| {
                         louver_crossing::say(format_args!("cannot read a stub: {problem}"));
                         std::process::abort()
-                    })));
-                stub.introduce(&mut all, header);
+                    },
+                )));
+                stub.introduce(&mut all);
                 header.state.store(
                     std::ptr::from_ref(stub).cast_mut().cast(),
                     Ordering::Release,
@@ -129,18 +133,30 @@ impl Stub {
         })
     }
 
-    fn introduce(&'static self, known: &mut fork::Known, header: &StubHeader) {
+    fn introduce(&'static self, known: &mut fork::Known) {
         if known.stubs.is_empty() {
             crash::explain_faults();
         }
         known.stubs.push(self);
-        match self.link.place {
-            Place::Process(_) => known.links.push(self.link),
-            Place::Keyed(domain) => {
-                known.links = keyed::links().into_iter().flatten().collect();
-                direct::install(domain, header);
-            }
+        if let Place::Keyed(_) = self.link.place {
+            known.links = keyed::links().iter().collect();
         }
+    }
+
+    /// Reports a call that has failed, and returns what it must. errno is then the library's, or else as it was `before`.
+    fn conclude(
+        &self,
+        name: &str,
+        function: Option<usize>,
+        done: Result<i32>,
+        before: i32,
+    ) -> Option<u64> {
+        let refusal = done.as_ref().err().map(|problem| {
+            louver_crossing::say(format_args!("{}: {name}: {problem}", self.manifest.name));
+            self.refusal(function)
+        });
+        set_errno(done.ok().filter(|errno| *errno != 0).unwrap_or(before));
+        refusal
     }
 
     /// What a call that has failed returns. It aborts if any value would be a lie.
@@ -165,29 +181,50 @@ impl Stub {
         message.extend_from_slice(&(function as u16).to_le_bytes());
         message.push(variant as u8);
         surroundings::tell(&self.manifest, &mut message);
-        message.word(FloatMode::current().0);
+        message.word(FloatMode::current().0.into());
         if signature.has_path {
-            message.run(
-                std::env::current_dir()
-                    .unwrap_or_default()
-                    .as_os_str()
-                    .as_bytes(),
-            );
-            message.word(umask().into());
+            surroundings::tell_directory(&mut message);
         }
-        let mut copier = Copier::for_call(ProgramSide::new(self, Some(function)), values);
+        let mut copier = Copier::for_call(
+            ProgramSide::new(self, Some(function)),
+            signature,
+            values.arguments().base,
+        );
         let sent = copier.send_call(&mut message);
         crash::forget();
         sent?;
         if message.len() > MAX_BYTES {
             return Err(TOO_LARGE.into());
         }
+        self.link.exchange(&mut message)?;
+        if message.first() != Some(&tag::REFUSAL) {
+            self.allow_compiled_calls();
+        }
+        self.converse(signature, &mut copier, values.result(), message)
+    }
+
+    /// Runs the library's callbacks, from its first `message` on, and takes its reply. Returns its errno.
+    fn converse(
+        &'static self,
+        signature: &'static Signature,
+        copier: &mut Copier<'static, ProgramSide>,
+        result: At,
+        mut message: Vec<u8>,
+    ) -> Result<i32> {
         loop {
-            self.link.exchange(&mut message)?;
             let mut from = Reader(&message);
             let tag = from.byte()?;
             if tag == tag::REFUSAL {
                 return Err(String::from_utf8_lossy(from.0).into());
+            }
+            if tag == tag::NUMBER
+                && signature
+                    .result
+                    .iter()
+                    .all(|ty| matches!(ty, Type::Number(_)))
+            {
+                result.set_word(from.word()?);
+                return Ok(from.word()? as i32);
             }
             references::take_releases(self, &mut from)?;
             print(from.run()?, from.flag()?);
@@ -196,14 +233,14 @@ impl Stub {
                 message = self
                     .call_back(&mut from)
                     .inspect_err(|_| self.link.sever())?;
+                self.link.exchange(&mut message)?;
                 continue;
             }
             let errno =
                 i32::from_le_bytes([from.byte()?, from.byte()?, from.byte()?, from.byte()?]);
-            FloatMode(from.word()?).adopt();
+            FloatMode(from.word()? as u32).adopt();
             copier.side.free_gifts();
-            let received =
-                copier.receive_reply(signature.result.as_ref(), values.result(), &mut from);
+            let received = copier.receive_reply(signature.result.as_ref(), result, &mut from);
             crash::forget();
             return received.map(|()| errno);
         }
@@ -294,9 +331,7 @@ extern "C" fn cross(frame: &mut Frame, export: u32, header: &StubHeader) {
         Some((_, Body::Free)) => return unsafe { libc::free(first as *mut _) },
         Some((index, Body::Signatures(all))) => stub.dispatch(index, all, frame),
     };
-    if let Err(problem) = &done {
-        louver_crossing::say(format_args!("{}: {name}: {problem}", stub.manifest.name));
-        frame.integer_results[0] = stub.refusal(*function);
+    if let Some(refusal) = stub.conclude(name, *function, done, before) {
+        frame.integer_results[0] = refusal;
     }
-    set_errno(done.ok().filter(|errno| *errno != 0).unwrap_or(before));
 }

@@ -2,9 +2,8 @@
 //! in another process or in a domain of this one (see `keyed`).
 //!
 //! The first call opens the connection. Each thread then asks over it for a *channel* of its own, the shared memory
-//! that carries its messages, and keeps that until it ends. So later calls take no lock here.
+//! that carries its messages, and keeps that in `lines` until it ends. So later calls take no lock here.
 
-use std::ffi::c_void;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, Ordering};
@@ -13,11 +12,11 @@ use std::{io, mem, ptr};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{Shutdown, shutdown};
 
-use crate::{direct, keyed, lock};
+use crate::{keyed, lines, lock};
 use louver_crossing::channel::{Channel, Party};
 use louver_crossing::control;
 use louver_crossing::stub::Place;
-use louver_marshal::wire::Result;
+use louver_marshal::wire::{Result, tag};
 
 pub const CRASHED: &str = "the library has crashed, or was killed";
 /// For the socket: above the descriptors that programs choose for themselves, and below the usual limit.
@@ -33,7 +32,9 @@ pub enum Connection {
 
 pub struct Link {
     pub place: Place,
-    relay: Option<keyed::Relay>,
+    /// Which of each thread's lines it has. For a domain, that is the domain's number.
+    pub index: usize,
+    pub relay: Option<keyed::Relay>,
     /// Held for each request on the socket, and across a fork.
     pub connection: Mutex<Connection>,
     /// The socket's number, for a thread that waits. It is closed only in a child of a fork.
@@ -42,8 +43,6 @@ pub struct Link {
     /// The thread that has run the library's destructors as it exits, or 0. Any other that calls then waits for the
     /// process's end.
     ender: AtomicU64,
-    /// Holds each thread's channel. Rust's own thread-locals are gone when `atexit` handlers call a library.
-    key: libc::pthread_key_t,
 }
 
 /// Blocks signals until it is dropped. A handler that called a library would wait for a lock that its own thread holds.
@@ -75,58 +74,17 @@ fn this_thread() -> libc::pthread_t {
     unsafe { libc::pthread_self() }
 }
 
-/// The destructor of a link's key, which drops a thread's channel when that thread ends.
-///
-/// # Safety
-/// `channel` must be a pointer that `Link::put` has stored, and must not be used again.
-unsafe extern "C" fn drop_channel(channel: *mut c_void) {
-    // SAFETY: libc passes the key's value, which is not null, after clearing it. Only `put` stores such a value, from
-    // `Box::into_raw`, so this is the box's one owner.
-    let channel = unsafe { Box::from_raw(channel.cast::<Channel>()) };
-    channel
-        .keyed()
-        .inspect(|keyed| direct::set_slot(keyed.domain, 0));
-}
-
 impl Link {
-    pub fn new(place: Place) -> io::Result<Self> {
-        let mut key = 0;
-        // SAFETY: `key` is a local to write to. The destructor must stay valid for as long as threads may end, and the
-        // runtime is never unloaded.
-        match unsafe { libc::pthread_key_create(&mut key, Some(drop_channel)) } {
-            0 => Ok(Self {
-                place,
-                relay: keyed::relay(),
-                connection: Mutex::new(Connection::NotYet),
-                descriptor: AtomicI32::new(-1),
-                is_severed: AtomicBool::new(false),
-                ender: AtomicU64::new(0),
-                key,
-            }),
-            error => Err(io::Error::from_raw_os_error(error)),
+    pub fn new(place: Place, index: usize) -> Self {
+        Self {
+            place,
+            index,
+            relay: keyed::relay(),
+            connection: Mutex::new(Connection::NotYet),
+            descriptor: AtomicI32::new(-1),
+            is_severed: AtomicBool::new(false),
+            ender: AtomicU64::new(0),
         }
-    }
-
-    /// Takes this thread's channel, if it has one. While it is taken, a signal handler that calls the library gets
-    /// another.
-    pub fn take(&self) -> Option<Box<Channel>> {
-        // SAFETY: `new` has made the key, which is never deleted. It holds null or a box from `put`, and is cleared
-        // before the box is rebuilt, so that the box has one owner.
-        unsafe {
-            let channel = libc::pthread_getspecific(self.key).cast::<Channel>();
-            libc::pthread_setspecific(self.key, ptr::null());
-            (!channel.is_null()).then(|| Box::from_raw(channel))
-        }
-    }
-
-    pub fn put(&self, channel: Box<Channel>) {
-        drop(self.take());
-        channel
-            .keyed()
-            .inspect(|keyed| direct::set_slot(keyed.domain, keyed.slot));
-        // SAFETY: `new` has made the key, which is never deleted. It now owns the box, which is what `take` and
-        // `drop_channel` expect to find there.
-        unsafe { libc::pthread_setspecific(self.key, Box::into_raw(channel).cast()) };
     }
 
     pub fn adopt(&self, socket: OwnedFd) -> Connection {
@@ -166,19 +124,44 @@ impl Link {
         })
     }
 
-    pub fn exchange_on(&self, channel: &Channel, message: &mut Vec<u8>) -> Result<()> {
+    /// Replaces the message with the library's next, for which the channel is waiting.
+    fn receive_on(&self, channel: &Channel, message: &mut Vec<u8>) -> Result<()> {
         if channel.keyed().is_some() {
-            return keyed::exchange(channel, message);
+            return keyed::receive(channel, message);
         }
-        (channel.exchange(Party::Program, message, Some(&|| self.is_alive()))).map_err(|_| {
+        (channel.receive(Party::Program, message, Some(&|| self.is_alive())))
+            .map_err(|_| self.crashed())
+    }
+
+    /// Severs a link to another process, whose end it has noticed.
+    pub fn crashed(&self) -> String {
+        if matches!(self.place, Place::Process(_)) {
             self.sever();
-            CRASHED.into()
-        })
+        }
+        CRASHED.into()
+    }
+
+    pub fn exchange_on(&self, channel: &Channel, message: &mut Vec<u8>) -> Result<()> {
+        (channel.send(Party::Program, message, Some(&|| self.is_alive())))
+            .map_err(|_| self.crashed())?;
+        self.receive_on(channel, message)
+    }
+
+    /// Frees the line of a compiled call, after taking the library's next message from it if there is to be one.
+    pub fn take_over(&self, message: Option<&mut Vec<u8>>) -> Result<()> {
+        let channel = lines::take_over(self.index).ok_or(CRASHED)?;
+        let received = message.map_or(Ok(()), |message| self.receive_on(&channel, message));
+        lines::put(self.index, channel);
+        received
+    }
+
+    pub fn is_severed(&self) -> bool {
+        self.is_severed.load(Ordering::Relaxed)
     }
 
     /// Replaces the message with the library's next.
     pub fn exchange(&self, message: &mut Vec<u8>) -> Result<()> {
-        if self.is_severed.load(Ordering::Relaxed) {
+        if self.is_severed() {
             return Err(CRASHED.into());
         }
         if self.has_ended_here() {
@@ -187,7 +170,10 @@ impl Link {
         if let (Some(relay), Place::Keyed(domain)) = (self.relay, &self.place) {
             return keyed::through_relay(relay, *domain, message);
         }
-        let channel = match self.take() {
+        if message.first() == Some(&tag::CALL) {
+            lines::line(self.index).forget_surroundings();
+        }
+        let channel = match lines::take(self.index) {
             Some(channel) => channel,
             None => {
                 let _blocked = SignalsBlocked::new();
@@ -201,7 +187,7 @@ impl Link {
             channel.reset();
             done = self.exchange(message);
         }
-        self.put(channel);
+        lines::put(self.index, channel);
         done
     }
 
@@ -228,6 +214,10 @@ impl Link {
 
     /// No later call reaches the library, and its instance ends.
     pub fn sever(&self) {
+        // Compiled calls do not look at the flag. A domain ends when a callback of its own has no answer.
+        if matches!(self.place, Place::Keyed(_)) {
+            let _ = self.exchange(&mut vec![tag::REFUSAL]);
+        }
         self.is_severed.store(true, Ordering::Relaxed);
         if self.descriptor.load(Ordering::Relaxed) >= 0 {
             let _ = shutdown(self.socket(), Shutdown::Both);

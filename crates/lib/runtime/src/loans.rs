@@ -6,8 +6,7 @@
 //! A scan in one transaction lends a whole database. So past the first few MiB, the copies and their index lie in
 //! nameless files, whose pages the kernel can reclaim as it would the database's own.
 
-use std::collections::HashSet;
-use std::hash::{BuildHasher, RandomState};
+use std::hash::{BuildHasher, Hasher};
 use std::io;
 use std::path::Path;
 use std::sync::Once;
@@ -16,40 +15,42 @@ use rustix::fs::{self, Mode, OFlags};
 use rustix::mm::ProtFlags;
 use rustix::process::{Resource, getrlimit};
 
+use louver_marshal::frame::{errno, set_errno};
 use louver_marshal::memory::At;
 use louver_sys::mapping::Mapping;
 
-const MAX_ON_HEAP: usize = 4 << 20;
-/// What the allocator and the set spend on each copy.
-const HEAP_OVERHEAD: usize = 48;
-const CHUNK: usize = 16 << 20;
+/// The most bytes of copies on the heap. Their index has as many again at most.
+const MAX_ON_HEAP: usize = 2 << 20;
+const FIRST_CHUNK: usize = 512;
+const FILE_CHUNK: usize = 16 << 20;
 const WORD: usize = size_of::<u64>();
-/// An entry of the index is a hash and an address, which is 0 while the entry is free.
+/// An entry of the index is a hash and the address of a record, which is 0 while the entry is free.
 const ENTRY: usize = 2 * WORD;
-const FIRST_INDEX: usize = ENTRY << 16;
+const FIRST_INDEX: usize = 16 * ENTRY;
 
+/// Zeroed memory that stays in place.
+enum Block {
+    Heap(Vec<u64>),
+    Mapped(Mapping),
+}
+
+/// A block, and where it lies.
+struct Span {
+    start: At,
+    size: usize,
+    block: Block,
+}
+
+/// *Records* one after another, each a length, a copy and a NUL, and a hash table of them with linear probing. Most handles
+/// lend once before they change, so there is no table until the second copy.
 #[derive(Default)]
 pub struct Pool {
-    on_heap: HashSet<Box<[u8]>>,
-    heap_size: usize,
-    spilled: Spill,
-}
-
-/// Copies one after another, each behind its length, and a hash table of them with linear probing.
-#[derive(Default)]
-struct Spill {
-    chunks: Vec<Mapping>,
+    chunks: Vec<Span>,
     /// What is free at the end of the last chunk.
     room: usize,
-    index: Option<Mapping>,
     count: usize,
-    hasher: RandomState,
-}
-
-fn at(mapping: &Mapping, offset: usize) -> At {
-    // SAFETY: the address must be valid for each access through it. This file keeps within each mapping's size, and
-    // drops one only when it is an old index, or when the loans in it have ended.
-    unsafe { At::new(mapping.start().expose_provenance() as u64) }.plus(offset)
+    index: Option<Span>,
+    hasher: foldhash::fast::RandomState,
 }
 
 fn map_temporary_file(directory: &Path, size: usize) -> io::Result<Mapping> {
@@ -72,119 +73,187 @@ fn map_temporary_file(directory: &Path, size: usize) -> io::Result<Mapping> {
 
 /// Maps zeroed pages of a nameless file. Where no disk has room it maps memory, which still gives the right result.
 fn reclaimable(size: usize) -> io::Result<Mapping> {
+    static NOTICE: Once = Once::new();
+    let in_memory = |_| {
+        let news = "copies of what a library has lent stay in memory, since neither TMPDIR nor /var/tmp is on a disk with room";
+        NOTICE.call_once(|| louver_crossing::say(format_args!("{news}")));
+        Mapping::of_memory(size)
+    };
     (map_temporary_file(&std::env::temp_dir(), size))
         .or_else(|_| map_temporary_file("/var/tmp".as_ref(), size))
-        .or_else(|_| {
-static NOTICE: Once = Once::new();
-NOTICE.call_once(|| louver_crossing::say(format_args!("copies of what a library has lent stay in memory, since neither TMPDIR nor /var/tmp is on a disk with room")));
-Mapping::of_memory(size)})
+        .or_else(in_memory)
 }
 
-/// The first entry for that hash that is free or that `fits`.
-fn probe(index: &Mapping, hash: u64, fits: impl Fn(At) -> bool) -> At {
-    let mut offset = (hash as usize).wrapping_mul(ENTRY);
-    loop {
-        let entry = at(index, offset % index.size());
-        let copy = entry.plus(WORD).follow();
-        if copy.is_null() || (entry.word() == hash && fits(copy)) {
-            return entry;
-        }
-        offset = offset.wrapping_add(ENTRY);
+impl Span {
+    /// It leaves errno as it is, which is the library's by now.
+    fn new(size: usize, is_on_heap: bool) -> io::Result<Self> {
+        let before = errno();
+        let mut block = if is_on_heap {
+            Block::Heap(vec![0; size / WORD])
+        } else {
+            Block::Mapped(reclaimable(size)?)
+        };
+        set_errno(before);
+        let start = match &mut block {
+            Block::Heap(words) => words.as_mut_ptr().cast(),
+            Block::Mapped(mapping) => mapping.start(),
+        };
+        // SAFETY: the address must be valid for each access through it. This file keeps within each span's size, and drops
+        // one only when it is an old index, or when the loans in it have ended.
+        Ok(Self {
+            start: unsafe { At::new(start.expose_provenance() as u64) },
+            size,
+            block,
+        })
     }
-}
 
-impl Spill {
-    /// The index, grown if need be so that it is at most half full with one more entry. So a probe always ends.
-    fn index_with_room(&mut self) -> io::Result<&Mapping> {
-        let size = self.index.as_ref().map_or(0, Mapping::size);
-        if 2 * (self.count + 1) * ENTRY > size {
-            let larger = reclaimable(FIRST_INDEX.max(2 * size))?;
-            let entries = self
-                .index
-                .iter()
-                .flat_map(|old| (0..size).step_by(ENTRY).map(|offset| at(old, offset)));
-            for entry in entries.filter(|it| it.plus(WORD).word() != 0) {
-                probe(&larger, entry.word(), |_| false).write(entry.bytes(ENTRY));
+    /// In an index, whose size is a power of two: the first entry for that hash that is free, or whose record `fits`.
+    #[inline(always)]
+    fn probe(&self, hash: u64, fits: impl Fn(At) -> bool) -> At {
+        let mut offset = hash as usize & !(ENTRY - 1);
+        loop {
+            let entry = self.start.plus(offset & (self.size - 1));
+            let record = entry.plus(WORD).follow();
+            if record.is_null() || (entry.word() == hash && fits(record)) {
+                return entry;
             }
-            self.index = Some(larger);
+            offset = offset.wrapping_add(ENTRY);
         }
-        self.index
-            .as_ref()
-            .ok_or_else(|| io::ErrorKind::OutOfMemory.into())
+    }
+}
+
+fn bytes_of<'a>(record: At) -> &'a [u8] {
+    record.plus(WORD).bytes(record.word() as usize)
+}
+
+fn fill(entry: At, hash: u64, record: At) {
+    entry.set_word(hash);
+    entry.plus(WORD).set_word(record.address());
+}
+
+impl Pool {
+    #[inline(always)]
+    fn hash(&self, bytes: &[u8]) -> u64 {
+        let mut hasher = self.hasher.build_hasher();
+        hasher.write(bytes);
+        hasher.finish()
     }
 
+    /// Makes the index larger, so that it is at most half full with one more entry and a probe always ends.
+    #[cold]
+    fn grow_index(&mut self) -> io::Result<&Span> {
+        let size = self.index.as_ref().map_or(FIRST_INDEX, |old| 2 * old.size);
+        let larger = Span::new(size, size <= MAX_ON_HEAP)?;
+        let add = |hash, record| fill(larger.probe(hash, |_| false), hash, record);
+        match &self.index {
+            Some(old) => (0..old.size)
+                .step_by(ENTRY)
+                .map(|offset| old.start.plus(offset))
+                .for_each(|entry| {
+                    Some(entry.plus(WORD).follow())
+                        .filter(|it| !it.is_null())
+                        .inspect(|record| add(entry.word(), *record));
+                }),
+            None => self
+                .chunks
+                .last()
+                .into_iter()
+                .for_each(|chunk| add(self.hash(bytes_of(chunk.start)), chunk.start)),
+        }
+        Ok(self.index.insert(larger))
+    }
+
+    #[cold]
+    fn add_chunk(&mut self, least: usize) -> io::Result<()> {
+        let held: usize = self.chunks.iter().map(|it| it.size).sum();
+        let is_on_heap = held + least.max(held) <= MAX_ON_HEAP;
+        let size = least.max(if is_on_heap {
+            held.max(FIRST_CHUNK)
+        } else {
+            FILE_CHUNK
+        });
+        self.chunks.push(Span::new(size, is_on_heap)?);
+        self.room = size;
+        Ok(())
+    }
+
+    #[inline(always)]
     fn append(&mut self, bytes: &[u8]) -> io::Result<At> {
-        let size = (WORD + bytes.len()).next_multiple_of(WORD);
+        let size = (WORD + bytes.len()) / WORD * WORD + WORD;
         if size > self.room {
-            self.chunks.push(reclaimable(size.max(CHUNK))?);
-            self.room = size.max(CHUNK);
+            self.add_chunk(size)?;
         }
         let chunk = &self.chunks[self.chunks.len() - 1];
-        let record = at(chunk, chunk.size() - self.room);
-        self.room -= size;
+        let record = chunk.start.plus(chunk.size - self.room);
+        (self.room, self.count) = (self.room - size, self.count + 1);
         record.set_word(bytes.len() as u64);
+        record.plus(WORD + bytes.len()).write(&[0]);
         record.plus(WORD).write(bytes);
         Ok(record)
     }
 
-    fn hold(&mut self, bytes: &[u8]) -> io::Result<u64> {
-        let hash = self.hasher.hash_one(bytes);
-        let is_same = |record: At| record.plus(WORD).bytes(record.word() as usize) == bytes;
-        let entry = probe(self.index_with_room()?, hash, is_same);
+    #[inline(never)]
+    fn hold_another(&mut self, bytes: &[u8]) -> io::Result<At> {
+        let hash = self.hash(bytes);
+        let index = match &self.index {
+            Some(index) if 2 * self.count * ENTRY < index.size => index,
+            _ => self.grow_index()?,
+        };
+        let entry = index.probe(hash, |record| bytes_of(record) == bytes);
         if entry.plus(WORD).word() == 0 {
-            entry.plus(WORD).set_word(self.append(bytes)?.address());
-            entry.set_word(hash);
-            self.count += 1;
+            fill(entry, hash, self.append(bytes)?);
         }
-        Ok(entry.plus(WORD).follow().plus(WORD).address())
+        Ok(entry.plus(WORD).follow())
     }
-}
 
-impl Pool {
     /// Returns the address of a copy.
-    pub fn hold(&mut self, copy: Box<[u8]>) -> io::Result<u64> {
-        let address = self
-            .on_heap
-            .get(&copy)
-            .unwrap_or(&copy)
-            .as_ptr()
-            .expose_provenance() as u64;
-        if address == copy.as_ptr().addr() as u64 {
-            if self.heap_size > MAX_ON_HEAP {
-                return self.spilled.hold(&copy);
-            }
-            self.heap_size += copy.len() + HEAP_OVERHEAD;
-            self.on_heap.insert(copy);
-        }
-        Ok(address)
+    #[inline(always)]
+    pub fn hold(&mut self, bytes: &[u8]) -> io::Result<u64> {
+        let record = if self.count == 0 {
+            self.append(bytes)
+        } else {
+            self.hold_another(bytes)
+        };
+        record.map(|record| record.plus(WORD).address())
     }
 
+    /// It keeps a first chunk that is small, for the handle's next copies.
+    #[inline]
     pub fn clear(&mut self) {
-        self.on_heap.clear();
-        self.heap_size = 0;
-        if !self.spilled.chunks.is_empty() {
-            self.spilled = Spill::default();
+        if self.count > 1 {
+            self.index = None;
         }
+        if self.chunks.len() > 1 || self.chunks.iter().any(|it| it.size > 8 * FIRST_CHUNK) {
+            self.chunks.clear();
+        }
+        (self.room, self.count) = (self.chunks.first().map_or(0, |it| it.size), 0);
     }
 
     /// In the child of a fork, which shares the files. It reads what is there, and leaves the rest to its parent.
     pub fn after_fork(&mut self) {
-        (self.spilled.room, self.spilled.index, self.spilled.count) = (0, None, 0);
+        if (self.chunks.iter().chain(&self.index)).any(|it| matches!(it.block, Block::Mapped(_))) {
+            (self.room, self.index, self.count) = (0, None, 0);
+        }
     }
 }
 
 #[test]
 fn each_copy_stays_and_is_held_once() {
     let mut pool = Pool::default();
-    let value = |number: usize| format!("{number:0width$}\0", width = number % 200).into_bytes();
-    let mut hold_all =
-        || Vec::from_iter((0..200_000).map(|it| pool.hold(value(it).into()).unwrap()));
+    let value = |number: usize| format!("{number:0width$}", width = number % 200).into_bytes();
+    let mut hold_all = || Vec::from_iter((0..200_000).map(|it| pool.hold(&value(it)).unwrap()));
     let addresses = hold_all();
     assert_eq!(hold_all(), addresses);
-    assert!(pool.spilled.chunks.len() > 1);
+    assert!(
+        pool.chunks
+            .iter()
+            .filter(|it| matches!(it.block, Block::Mapped(_)))
+            .count()
+            > 1
+    );
     for (number, address) in addresses.into_iter().enumerate() {
         // SAFETY: the address is of a copy of this very value, which the pool holds until it is cleared or dropped.
         let held = unsafe { At::new(address) };
-        assert_eq!(held.bytes(value(number).len()), value(number));
+        assert_eq!(held.string(), value(number));
     }
 }

@@ -9,8 +9,9 @@
 
 use std::collections::HashMap;
 
-use louver_crossing::stub::GATE_SIZE;
-use louver_manifest::{Amount, Entry, Life, Loan, Member, Reference};
+use louver_crossing::stub::JUMP_SIZE;
+use louver_manifest::{Amount, Entry, Life, Loan, Member, Reference, Type};
+use louver_marshal::board::index_of;
 use louver_marshal::copy::Side;
 use louver_marshal::memory::{At, Scope, length};
 use louver_marshal::wire::{MALFORMED, Put, Reader, Result};
@@ -18,19 +19,55 @@ use louver_marshal::wire::{MALFORMED, Put, Reader, Result};
 use crate::loans::Pool;
 use crate::{Stub, crash, lock};
 
+/// So many handles that lend have a place that their token gives at once.
+const NEAR_LENDERS: usize = 64;
+
 /// The copies of what one handle has lent.
 #[derive(Default)]
 struct Loans {
     lent: Pool,
     kept: Pool,
     /// The latest copy that each function has lent, by the function's index.
-    latest: HashMap<usize, Box<[u8]>>,
+    latest: Vec<(usize, Box<[u8]>)>,
+}
+
+/// By their lender's token, which is 0 for what no handle lends.
+struct Lenders {
+    near: Box<[(Option<u64>, Loans); NEAR_LENDERS]>,
+    far: foldhash::HashMap<u64, Loans>,
+}
+
+impl Default for Lenders {
+    fn default() -> Self {
+        Self {
+            near: Box::new(std::array::from_fn(|_| Default::default())),
+            far: Default::default(),
+        }
+    }
+}
+
+impl Lenders {
+    #[inline(always)]
+    fn of(&mut self, token: u64) -> &mut Loans {
+        #[cold]
+        fn far(all: &mut foldhash::HashMap<u64, Loans>, token: u64) -> &mut Loans {
+            all.entry(token).or_default()
+        }
+        let (owner, near) = &mut self.near[index_of(token) % NEAR_LENDERS];
+        if *owner != Some(token) {
+            if owner.is_some() || (!self.far.is_empty() && self.far.contains_key(&token)) {
+                return far(&mut self.far, token);
+            }
+            *owner = Some(token);
+        }
+        near
+    }
 }
 
 /// What outlives a call.
 #[derive(Default)]
 pub struct Kept {
-    loans: HashMap<u64, Loans>,
+    lenders: Lenders,
     /// The kind and address of each callback that the program has passed. The library can call no other.
     callbacks: Vec<(usize, u64)>,
     scratch: HashMap<u64, Box<[u128]>>,
@@ -48,29 +85,63 @@ impl Kept {
             .copied()
     }
 
-    fn number_of(&mut self, callback: (usize, u64)) -> u64 {
+    pub fn number_of(&mut self, callback: (usize, u64)) -> u64 {
         let known = self.callbacks.iter().position(|each| *each == callback);
         self.callbacks.extend(known.is_none().then_some(callback));
         known.map_or(self.callbacks.len(), |index| index + 1) as u64
     }
 
-    fn hold(&mut self, lender: u64, life: Life, function: usize, copy: Box<[u8]>) -> Result<u64> {
-        let loans = self.loans.entry(lender).or_default();
-        let new = address(&copy);
-        let pool = match life {
-            Life::Lent => &mut loans.lent,
+    /// Returns the address of a copy of what `function` has lent.
+    #[inline(always)]
+    pub fn hold(
+        &mut self,
+        lender: u64,
+        life: Life,
+        function: usize,
+        bytes: &[u8],
+    ) -> std::io::Result<u64> {
+        let loans = self.lenders.of(lender);
+        match life {
+            Life::Lent => loans.lent.hold(bytes),
             Life::Latest if lender != 0 => {
-                loans.latest.insert(function, copy);
-                return Ok(new);
+                let copy: Box<[u8]> = [bytes, &[0]].concat().into();
+                let new = address(&copy);
+                loans.latest.retain(|(other, _)| *other != function);
+                loans.latest.push((function, copy));
+                Ok(new)
             }
-            _ => &mut loans.kept,
-        };
-        pool.hold(copy)
-            .map_err(|error| format!("cannot hold a copy of it: {error}"))
+            _ => loans.kept.hold(bytes),
+        }
+    }
+
+    /// Frees the copies of what a handle has `lent`, or all of them if it has ended.
+    #[inline]
+    pub fn release(&mut self, token: u64, is_final: bool) {
+        let Lenders { near, far } = &mut self.lenders;
+        match &mut near[index_of(token) % NEAR_LENDERS] {
+            (owner, loans) if *owner == Some(token) => {
+                loans.lent.clear();
+                if is_final {
+                    loans.kept.clear();
+                    loans.latest.clear();
+                    *owner = None;
+                }
+            }
+            _ if is_final => drop(far.remove(&token)),
+            _ => far
+                .get_mut(&token)
+                .into_iter()
+                .for_each(|loans| loans.lent.clear()),
+        }
     }
 
     pub fn after_fork(&mut self) {
-        for loans in self.loans.values_mut() {
+        let Lenders { near, far } = &mut self.lenders;
+        for loans in near
+            .iter_mut()
+            .map(|(_, loans)| loans)
+            .chain(far.values_mut())
+        {
             loans.lent.after_fork();
             loans.kept.after_fork();
         }
@@ -79,15 +150,9 @@ impl Kept {
 
 pub(super) fn take_releases(stub: &Stub, from: &mut Reader) -> Result<()> {
     loop {
-        let (is_final, token) = match from.byte()? {
+        match from.byte()? {
             0 => return Ok(()),
-            how => (how == 2, from.word()?),
-        };
-        let loans = &mut lock(&stub.kept).loans;
-        if is_final {
-            loans.remove(&token);
-        } else if let Some(loans) = loans.get_mut(&token) {
-            loans.lent.clear();
+            how => lock(&stub.kept).release(from.word()?, how == 2),
         }
     }
 }
@@ -107,6 +172,18 @@ impl ProgramSide {
             function,
             gifts: Vec::new(),
         }
+    }
+
+    /// Takes the place of sending the gifts among the arguments, which compiled code has done.
+    pub fn note_gifts(&mut self, arguments: Scope) {
+        let gifts = arguments
+            .members()
+            .filter(|(member, _)| matches!(member.ty, Type::Reference(Reference::Loan(_))));
+        self.gifts.extend(
+            gifts
+                .map(|(_, at)| at.word())
+                .filter(|_| !self.stub.manifest.exposes_blocks()),
+        );
     }
 
     pub fn free_gifts(&mut self) {
@@ -129,8 +206,13 @@ impl ProgramSide {
             return Err(MALFORMED.into());
         }
         if loan.life != Life::Given {
-            let (lender, copy) = (from.word()?, [bytes, &[0]].concat().into());
-            return lock(&self.stub.kept).hold(lender, loan.life, self.function.unwrap_or(0), copy);
+            let held = lock(&self.stub.kept).hold(
+                from.word()?,
+                loan.life,
+                self.function.unwrap_or(0),
+                bytes,
+            );
+            return held.map_err(|error| format!("cannot hold a copy of it: {error}"));
         }
         // SAFETY: `calloc` takes any size. Unless the block is null, which is checked, it has room for the bytes and a
         // NUL.
@@ -161,7 +243,7 @@ impl ProgramSide {
         let word = |entry: &Entry| match entry {
             Entry::Number(number) => number.cast_unsigned(),
             Entry::Text(name) => (stub.exports.iter().position(|(export, _)| export == name))
-                .map_or(0, |gate| stub.gates + (gate * GATE_SIZE) as u64),
+                .map_or(0, |gate| stub.jumps + (gate * JUMP_SIZE) as u64),
         };
         let build = || stub.manifest.tables[index].iter().map(word).collect();
         address(lock(&stub.kept).tables.entry(index).or_insert_with(build))

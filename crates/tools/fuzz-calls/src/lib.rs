@@ -1,5 +1,5 @@
 //! What must hold of `louver lib` whatever a hostile caller sends: the library gets only calls that its manifest
-//! allows, and no reply shows its memory.
+//! allows, and no reply shows its memory. Compiled code lets it see just what the general path does.
 //!
 //! The real check of calls, `louver_domain::Detached`, serves `oracle`, a library that aborts at any breach. An input
 //! of `check` is a *session*: a caller's messages, one after another. `messages` writes valid ones. The program in
@@ -9,21 +9,22 @@
 pub mod messages;
 mod oracle;
 
+use louver_compiler::survey::{self, Entry};
+use louver_crossing::Permits;
+use louver_crossing::channel::ROOM;
 use louver_domain::{Detached, Library};
 use louver_manifest::{Level, Manifest};
 use louver_marshal::copy::{Copier, Side};
 use louver_marshal::frame::{Frame, Values};
 use louver_marshal::memory::Scope;
 use louver_marshal::wire::{Reader, Result};
+use std::cell::Cell;
 use std::sync::LazyLock;
 
-/// Tokens are random, so a session names the Nth that it has got by these bytes and then N.
+/// Tokens are random, so a session names the Nth that its calls have made by these bytes and then N.
 pub const TOKEN: [u8; 7] = *b"<token>";
 /// Separates the messages of a session.
 pub const SEPARATOR: &[u8] = b"\n--\n";
-/// A token's top byte.
-const TOKEN_MARK: u64 = 0x4c;
-
 fn parse_manifest() -> Manifest {
     Manifest::parse(include_bytes!("oracle.toml")).expect("the oracle's manifest")
 }
@@ -31,6 +32,8 @@ fn parse_manifest() -> Manifest {
 pub static MANIFEST: LazyLock<Manifest> = LazyLock::new(parse_manifest);
 
 thread_local! {
+ /// How many calls compiled code has taken.
+ pub static COMPILED: Cell<usize> = const { Cell::new(0) };
     static INSTANCE: Detached = {
         // SAFETY: the oracle's functions are part of this program, and `oracle.toml` describes them.
         let library = unsafe { Library::of_functions(parse_manifest(), |name| Ok(oracle::find(name))) };
@@ -58,12 +61,35 @@ fn with_tokens(message: &[u8], tokens: &[u64]) -> Vec<u8> {
     filled
 }
 
-/// Serves a caller's messages, and returns the replies.
-pub fn serve_all<'a>(messages: impl Iterator<Item = &'a [u8]>) -> Vec<Vec<u8>> {
+/// How a message is served. Compiled code takes no length, and finds zeros after a message that is cut.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Path {
+    General,
+    Padded,
+    Compiled,
+}
+
+/// Serves a message as a caller's compiled code would have it served, which includes trying again by the general path.
+fn serve_compiled(instance: &Detached, message: &[u8]) -> Option<Vec<u8>> {
+    static ENTRIES: LazyLock<Vec<Entry>> = LazyLock::new(|| survey::entries(&MANIFEST, Permits::default()));
+    let header_of = |entry: &Entry| messages::Call::of(&MANIFEST.functions[entry.function].name).0;
+    let (entry, arguments) = ENTRIES.iter().find_map(|it| Some((it.number, message.strip_prefix(&header_of(it)[..])?)))?;
+    let mut reply = instance.serve_compiled(entry, arguments)?;
+    reply.truncate(reply.iter().rposition(|it| *it != 0).unwrap_or(0) + 8);
+    COMPILED.set(COMPILED.get() + 1);
+    Some(reply)
+}
+
+/// Serves a caller's messages. Returns the replies, and all that the library has seen.
+fn serve_all(messages: &[&[u8]], path: Path) -> (Vec<Vec<u8>>, Vec<u64>) {
     let mut tokens = Vec::new();
-    let serve = |message: &[u8]| {
+    let serve = |message: &&[u8]| {
         let message = with_tokens(message, &tokens);
-        let reply = INSTANCE.with(|instance| instance.serve(&message));
+        let reply = INSTANCE.with(|instance| {
+            let compiled = (path == Path::Compiled).then(|| serve_compiled(instance, &message)).flatten();
+            let padding = if path == Path::General { &[][..] } else { &[0; ROOM] };
+            compiled.unwrap_or_else(|| instance.serve(&[&message, padding].concat()))
+        });
         // A caller may get back what it has sent itself.
         let is_new = |word: &u64| !words(&message).any(|sent| sent == *word);
         assert!(
@@ -72,20 +98,17 @@ pub fn serve_all<'a>(messages: impl Iterator<Item = &'a [u8]>) -> Vec<Vec<u8>> {
                 .any(|it| is_new(&it)),
             "a reply holds an address"
         );
-        let new_token = words(&reply)
-            .filter(|it| it >> 56 == TOKEN_MARK && it % 16 == 0 && !tokens.contains(it))
-            .last();
-        tokens.extend(new_token.filter(is_new));
+        tokens.extend(INSTANCE.with(Detached::newest_token).filter(|it| !tokens.contains(it)));
         reply
     };
-    let replies = Vec::from_iter(messages.map(serve));
+    let replies = Vec::from_iter(messages.iter().map(serve));
     INSTANCE.with(Detached::end_caller);
     assert_eq!(
         oracle::open_objects(),
         0,
         "an object has outlived its caller"
-    );
-    replies
+ );
+ (replies, oracle::take_trace())
 }
 
 struct NoReferences;
@@ -151,14 +174,16 @@ fn shows_secret(bytes: &[u8]) -> bool {
 pub fn check(session: &[u8]) -> Vec<Vec<u8>> {
     let _ = answer_callback(session);
     let mut rest = Some(session);
-    let replies = serve_all(std::iter::from_fn(|| {
+    let messages = Vec::from_iter(std::iter::from_fn(|| {
         let all = rest?;
         let end = all.windows(SEPARATOR.len()).position(|it| it == SEPARATOR);
         rest = end.map(|end| &all[end + SEPARATOR.len()..]);
         Some(&all[..end.unwrap_or(all.len())])
     }));
+    let [(replies, _), (_, expected), (compiled, trace)] = [Path::General, Path::Padded, Path::Compiled].map(|it| serve_all(&messages, it));
+    assert_eq!(trace, expected, "compiled code has let the library see something else");
     assert!(
-        shows_secret(session) || !replies.iter().any(|it| shows_secret(it)),
+        shows_secret(session) || !replies.iter().chain(&compiled).any(|it| shows_secret(it)),
         "a reply shows the library's memory"
     );
     replies

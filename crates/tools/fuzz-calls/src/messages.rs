@@ -20,7 +20,7 @@ impl Call {
         message.run(&[]);
         message.run(&b"C\0".repeat(12));
         message.push(1);
-        message.word(3 << 40);
+        message.word(3 << 24);
         Self(message)
     }
 
@@ -41,17 +41,17 @@ impl Call {
         self.bytes(number.to_le_bytes())
     }
 
-    /// A pointer that is not null, and what it points to.
+    /// A pointer that may be null and is not, and what it points to. Any other is only what it points to.
     pub fn buffer(self, bytes: impl AsRef<[u8]>) -> Self {
         self.bytes([1]).bytes(bytes)
     }
 
     /// A string or a gift, which carries its own length.
     pub fn run(self, bytes: &[u8]) -> Self {
-        self.bytes([1]).word(bytes.len() as u64).bytes(bytes)
+        self.word(bytes.len() as u64).bytes(bytes)
     }
 
-    /// Begins a struct of that variant.
+    /// Begins a struct that has several variants.
     pub fn variant(self, index: u8) -> Self {
         self.bytes([index])
     }
@@ -67,25 +67,28 @@ pub fn on(function: &str, token: u8) -> Call {
 }
 
 pub fn store_open() -> Call {
-    Call::of("store_open").buffer([0])
+    Call::of("store_open").bytes([0])
 }
 
 pub fn store_put(store: u8, size: u16, value: &[u8]) -> Call {
-    Call::of("store_put").short(size).token(store).run(value)
+    Call::of("store_put")
+        .short(size)
+        .token(store)
+        .bytes([1])
+        .run(value)
 }
 
 pub fn configure(kind: i32, flags: i32) -> Call {
     Call::of("configure")
         .int(flags)
         .word(5)
-        .buffer([0])
+        .variant(0)
         .int(kind)
-        .buffer([0; 4])
+        .int(0)
 }
 
 pub fn coder(function: &str, token: u8) -> Call {
     Call::of(function)
-        .buffer([0])
         .short(4)
         .token(token)
         .word(9)
@@ -96,39 +99,34 @@ pub fn coder(function: &str, token: u8) -> Call {
 pub fn valid_session() -> Vec<Call> {
     vec![
         Call::of("sum").int(3).buffer([1, 2, 3]),
-        Call::of("fill").buffer(2u16.to_le_bytes()).buffer([0; 8]),
-        Call::of("first_word").buffer([0]).run(b"two words"),
+        Call::of("fill").short(2).buffer([0; 8]),
+        Call::of("first_word").bytes([0]).run(b"two words"),
         Call::of("gather")
             .bytes([2])
-            .buffer([0])
+            .buffer([])
             .short(1)
             .buffer([5])
-            .variant(0)
             .short(0)
             .bytes([0]),
         Call::of("scatter")
             .bytes([1])
-            .buffer([0])
+            .buffer([])
             .short(3)
             .buffer([0; 3]),
         configure(1, 0x30),
         Call::of("configure")
             .int(0)
             .word(0)
-            .buffer([1])
+            .variant(1)
             .int(2)
             .run(b"name"),
-        Call::of("by_value")
-            .word(0)
-            .variant(0)
-            .short(2)
-            .buffer([1, 2]),
-        Call::of("hook").buffer([0]).int(1).word(1).word(0),
+        Call::of("by_value").word(0).short(2).buffer([1, 2]),
+        Call::of("hook").int(1).word(1).word(0),
         store_open(),
         store_open(),
         store_put(0, 5, b"value"),
         on("store_swap", 0).token(1),
-        Call::of("store_get").buffer([0]).token(1),
+        Call::of("store_get").bytes([0]).token(1),
         on("cursor_open", 0),
         on("pin_open", 0),
         on("cursor_next", 2),

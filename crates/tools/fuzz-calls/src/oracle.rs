@@ -24,6 +24,29 @@ enum Object {
 thread_local! {
     /// All that is open, by its address.
     static OPEN: RefCell<HashMap<u64, (Object, Vec<u8>)>> = RefCell::default();
+    /// The lengths and the sums that the library has seen, and each object's start and end.
+    static TRACE: RefCell<Vec<u64>> = RefCell::default();
+}
+
+fn trace(event: usize) {
+    TRACE.with_borrow_mut(|all| all.push(event as u64));
+}
+
+pub fn take_trace() -> Vec<u64> {
+    TRACE.take()
+}
+
+/// How many bytes there can be at an address. The general path gives each buffer a block of the heap to itself, and compiled
+/// code puts it in a frame above this one.
+fn room_at(start: *mut u8) -> usize {
+    const MOST_STACK: usize = 2 << 20;
+    let local = 0u8;
+    match start.addr().wrapping_sub((&raw const local).addr()) {
+        distance if distance < MOST_STACK => MOST_STACK - distance,
+        // SAFETY: if the decoder is right, `start` is a live block from `malloc`. If it is wrong, a crash here is the
+        // finding that we look for.
+        _ => unsafe { libc::malloc_usable_size(start.cast()) },
+    }
 }
 
 pub fn open_objects() -> usize {
@@ -35,13 +58,15 @@ pub fn is_address(word: u64) -> bool {
 }
 
 fn open(object: Object, mut memory: Vec<u8>) -> u64 {
-    let address = memory.as_mut_ptr().expose_provenance() as u64;
+    trace(memory.len());
+ let address = memory.as_mut_ptr().expose_provenance() as u64;
     OPEN.with_borrow_mut(|open| open.insert(address, (object, memory)));
     address
 }
 
 fn close(address: u64) -> (Object, Vec<u8>) {
-    (OPEN.with_borrow_mut(|open| open.remove(&address))).expect("an object that is not open")
+    trace(usize::MAX);
+ (OPEN.with_borrow_mut(|open| open.remove(&address))).expect("an object that is not open")
 }
 
 fn with_value<T>(store: u64, work: impl FnOnce(&mut Vec<u8>) -> T) -> T {
@@ -58,21 +83,16 @@ fn store_of(child: u64, kind: &str) -> u64 {
     })
 }
 
-/// The buffer that a call has passed. The decoder gives each one a block of the heap to itself.
+/// The buffer that a call has passed.
 fn buffer<'call, T>(start: *mut T, count: usize) -> &'call mut [T] {
-    if count == 0 {
-        return &mut [];
+    trace(count);
+ if count == 0 {
+ return &mut [];
     }
     assert!(!start.is_null() && start.is_aligned());
-    // SAFETY: if the decoder is right, `start` is a live block from `malloc`, which only this call uses, and whose
-    // size is checked before any access. If it is wrong, a crash here is the finding that we look for.
-    unsafe {
-        assert!(
-            libc::malloc_usable_size(start.cast()) >= count * size_of::<T>(),
-            "a buffer is shorter than its length"
-        );
-        std::slice::from_raw_parts_mut(start, count)
-    }
+    assert!(room_at(start.cast()) >= count * size_of::<T>(), "a buffer is shorter than its length");
+    // SAFETY: if the decoder is right, only this call uses these bytes, for which there is room.
+    unsafe { std::slice::from_raw_parts_mut(start, count) }
 }
 
 fn one<'call, T>(at: *mut T) -> &'call mut T {
@@ -80,9 +100,9 @@ fn one<'call, T>(at: *mut T) -> &'call mut T {
 }
 
 fn string<'call>(start: *mut c_char) -> &'call CStr {
-    // SAFETY: as in `buffer`.
-    let size = unsafe { libc::malloc_usable_size(start.cast()) };
-    CStr::from_bytes_until_nul(buffer(start.cast(), size)).expect("a string has no end")
+    // SAFETY: `strnlen` stays within the room.
+    let length = unsafe { libc::strnlen(start, room_at(start.cast())) };
+    CStr::from_bytes_with_nul(buffer(start.cast(), length + 1)).expect("a string has no end")
 }
 
 #[repr(C)]
@@ -122,9 +142,9 @@ extern "C" fn release(block: u64) {
 
 extern "C" fn sum(data: *mut u8, size: i32) -> i32 {
     let bytes = buffer(data, size.try_into().expect("a negative length"));
-    bytes
-        .iter()
-        .fold(0, |sum, byte| sum.wrapping_add(i32::from(*byte)))
+    let total = bytes.iter().fold(0, |sum: i32, byte| sum.wrapping_add(i32::from(*byte)));
+ trace(total as usize);
+ total
 }
 
 /// It reports a longer length than it was given, as a library does that asks for more room.

@@ -3,7 +3,7 @@
 use louver_fuzz_calls::messages::{
     Call, coder, configure, on, store_open, store_put, valid_session,
 };
-use louver_fuzz_calls::{SEPARATOR, answer_callback, check};
+use louver_fuzz_calls::{COMPILED, SEPARATOR, answer_callback, check};
 use louver_marshal::wire::tag;
 
 fn session(calls: &[Call]) -> Vec<u8> {
@@ -35,6 +35,8 @@ fn assert_refused(before: &[Call], truth: Call, lie: Call, reason: &str) {
 #[test]
 fn a_valid_session_is_served() {
     assert_eq!(refusal(&valid_session()), None);
+    // Closing a store that has a cursor is the general path's.
+    assert_eq!(COMPILED.get(), valid_session().len() - 1);
     if let Some(corpus) = std::env::var_os("FUZZ_CORPUS") {
         let calls = valid_session();
         let sessions = calls.chunks(1).chain([&calls[..], &calls[9..21]]);
@@ -209,5 +211,6 @@ fn damaged_sessions_get_nothing_past_the_manifest() {
     assert!(
         served > 10_000 && refused > 2000,
         "{served} served, {refused} refused"
-    );
+ );
+ assert!(COMPILED.get() > 10_000);
 }

@@ -5,6 +5,7 @@
 //! bytes that the callee does not write stay as they were, as a caller expects after a call that fails. The exception
 //! is a callback into a program that may be hostile, which must not see what the library's buffer held: see `baseline`.
 
+use std::borrow::Cow;
 use std::hash::{BuildHasher, RandomState};
 
 use louver_manifest::{Buffer, Count, Member, Reference, Type};
@@ -15,9 +16,9 @@ use crate::wire::{MALFORMED, Put, Reader, Result, about};
 
 /// Stands in an `out` buffer for a value of the caller's that the callee must not have: a pointer, or the length
 /// of a loan. It is no address and no length, so whatever the callee writes there, even zero, differs from it.
-const BLANK: [u8; 8] = [0xa5; 8];
+pub const BLANK: [u8; 8] = [0xa5; 8];
 /// `BLANK`'s first bytes are a length that a narrower number could really have.
-const NARROWEST_BLANK: usize = 4;
+pub const NARROWEST_BLANK: usize = 4;
 /// In place of a buffer's number, for a pointer that the callee has cleared.
 const NULL_SPAN: u64 = u64::MAX;
 
@@ -31,11 +32,11 @@ pub(super) struct Awaited<'m> {
     count: usize,
     /// On the callee's side, its copy as the call began. It is None there if the copy has started as zeros, against
     /// which no change shows.
-    before: Option<Box<[u8]>>,
+    before: Option<Cow<'m, [u8]>>,
 }
 
 /// Whether an array of these crosses as its bytes.
-fn is_plain(ty: &Type) -> bool {
+pub fn is_plain(ty: &Type) -> bool {
     matches!(ty, Type::Number(number) if number.is_free() && !number.measures_loan)
 }
 
@@ -73,18 +74,11 @@ fn has_changed(ty: &Type, before: &[u8], now: &[u8]) -> bool {
 }
 
 /// The range of bytes from the first element that differs to the last.
-fn changed_range(before: &[u8], now: &[u8], element_size: usize) -> std::ops::Range<usize> {
-    const BLOCK: usize = 256;
-    let blocks = || before.chunks(BLOCK).zip(now.chunks(BLOCK));
-    let differs = |(old, new): (&[u8], &[u8])| old != new;
-    let (Some(first), Some(last)) = (blocks().position(differs), blocks().rposition(differs))
-    else {
+pub fn changed_range(before: &[u8], now: &[u8], element_size: usize) -> std::ops::Range<usize> {
+    let Some(start) = crate::differences::first(before, now) else {
         return 0..0;
     };
-    let mut coarse = first * BLOCK..now.len().min((last + 1) * BLOCK);
-    let is_new = |at: &usize| before[*at] != now[*at];
-    let start = coarse.clone().find(is_new).unwrap_or(0);
-    let end = coarse.rfind(is_new).map_or(0, |at| at + 1);
+    let end = crate::differences::last(before, now).map_or(0, |at| at + 1);
     start - start % element_size..end.next_multiple_of(element_size)
 }
 
@@ -101,7 +95,7 @@ impl<'m, S: Side<'m>> Copier<'m, S> {
 
     /// Returns the callee's copy as its call begins, if changes will show against that. A hostile callee gets zeros,
     /// which do not tell a write of zero from none. So a lone number that is wide enough starts as a random one.
-    pub(super) fn baseline(&self, buffer: &Buffer, at: At, size: usize) -> Option<Box<[u8]>> {
+    pub(super) fn baseline(&self, buffer: &Buffer, at: At, size: usize) -> Option<Cow<'m, [u8]>> {
         let element = buffer.returned.as_ref()?;
         if !self.shows_contents(buffer) {
             if !is_plain(element) || size != element.size() || size < NARROWEST_BLANK {
@@ -109,7 +103,7 @@ impl<'m, S: Side<'m>> Copier<'m, S> {
             }
             at.write(&RandomState::new().hash_one(()).to_le_bytes()[..size]);
         }
-        Some(at.bytes(size).into())
+        Some(at.bytes(size).to_vec().into())
     }
 
     pub(super) fn send_old_contents(
@@ -148,7 +142,7 @@ impl<'m, S: Side<'m>> Copier<'m, S> {
         scope: Scope<'m>,
         at: At,
         count: usize,
-        before: Option<Box<[u8]>>,
+        before: Option<Cow<'m, [u8]>>,
     ) {
         if let Some((argument, element)) = self.argument.zip(buffer.returned.as_ref()) {
             self.awaited.push(Awaited {

@@ -8,13 +8,17 @@
 //! copy of the arguments, so the length that it is told and the size of its buffer cannot disagree.
 
 mod changes;
+pub mod notes;
 
-use louver_manifest::{Amount, Buffer, Count, Level, Life, Member, Number, Reference, Type};
+use louver_manifest::{
+    Amount, Buffer, Count, Level, Life, Member, Number, Reference, Signature, Type,
+};
 
 use crate::frame::Values;
 use crate::memory::{Arena, At, Scope, null};
 use crate::wire::{MALFORMED, Put, Reader, Result, about};
 use changes::Awaited;
+pub use changes::{BLANK, NARROWEST_BLANK, changed_range, is_plain};
 
 /// What the program and the library do differently: how each sends and receives a `Reference`, which is a pointer that
 /// has another value on each side.
@@ -51,13 +55,17 @@ pub struct Copier<'m, S> {
 }
 
 impl<'m, S: Side<'m>> Copier<'m, S> {
-    pub fn for_call(side: S, values: &Values<'m>) -> Self {
+    /// `base` is where this side has the arguments, laid out as the signature says.
+    pub fn for_call(side: S, signature: &'m Signature, base: At) -> Self {
         Self {
             side,
-            arguments: values.arguments(),
+            arguments: Scope {
+                record: &signature.arguments,
+                base,
+            },
             argument: None,
             awaited: Vec::new(),
-            spans: values.signature.returns_pointers.then(Vec::new),
+            spans: signature.returns_pointers.then(Vec::new),
             arena: Arena::default(),
             is_reply: false,
             is_callee_hostile: false,
@@ -67,7 +75,7 @@ impl<'m, S: Side<'m>> Copier<'m, S> {
     pub fn for_callback(side: S, values: &Values<'m>, level: Level) -> Self {
         Self {
             is_callee_hostile: level == Level::HostileCaller,
-            ..Self::for_call(side, values)
+            ..Self::for_call(side, values.signature, values.arguments().base)
         }
     }
 
@@ -134,7 +142,7 @@ impl<'m, S: Side<'m>> Copier<'m, S> {
                 if let Some(problem) = scope.misfit().filter(|_| !self.is_reply) {
                     return Err(problem.to_string());
                 }
-                to.push(index as u8);
+                to.extend((definition.variants.len() > 1).then_some(index as u8));
                 for (member, at) in scope.members() {
                     (self.send(&member.ty, at, scope, to)).map_err(about(&member.name))?;
                 }
@@ -160,9 +168,9 @@ impl<'m, S: Side<'m>> Copier<'m, S> {
         scope: Scope<'m>,
         to: &mut Vec<u8>,
     ) -> Result<()> {
-        to.push((!at.is_null()).into());
+        to.extend(buffer.may_be_null().then_some(u8::from(!at.is_null())));
         if at.is_null() {
-            return Ok(());
+            return null(buffer.may_be_null()).map(drop);
         }
         let count = scope.count(buffer, at)?;
         match (&buffer.count, &buffer.sent) {
@@ -221,7 +229,10 @@ impl<'m, S: Side<'m>> Copier<'m, S> {
             }
             Type::Number(_) | Type::Array(..) => at.write(from.bytes(ty.size())?),
             Type::Struct(definition) => {
-                let record = from.choice(&definition.variants)?;
+                let record = match &definition.variants[..] {
+                    [only] => only,
+                    all => from.choice(all)?,
+                };
                 let scope = Scope { record, base: at };
                 for (member, at) in scope.members() {
                     (self.receive(&member.ty, at, scope, from)).map_err(about(&member.name))?;
@@ -240,7 +251,7 @@ impl<'m, S: Side<'m>> Copier<'m, S> {
         scope: Scope<'m>,
         from: &mut Reader,
     ) -> Result<u64> {
-        if !from.flag()? {
+        if buffer.may_be_null() && !from.flag()? {
             let is_empty =
                 matches!(&buffer.count, Count::Of(amount) if scope.amount(amount) == Ok(0));
             return null(buffer.is_nullable || is_empty);

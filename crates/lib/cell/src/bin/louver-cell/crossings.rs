@@ -45,7 +45,9 @@ pub struct Visit {
 fn notice(domain: usize) -> &'static AtomicU32 {
     // SAFETY: the word must stay mapped, and the monitor must use it only atomically. Callers name a domain that a
     // thread has entered, so this page is mapped. It lies outside all that the program or the library may unmap.
-    unsafe { &*std::ptr::with_exposed_provenance((keys::slice(domain) + keys::NOTICE) as usize) }
+    unsafe {
+        &*std::ptr::with_exposed_provenance((keys::slice(domain) + keys::NOTICE + 4) as usize)
+    }
 }
 
 impl Drop for Deferral {

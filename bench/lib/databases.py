@@ -1,0 +1,35 @@
+"""Times work that Python does with SQLite, and prints the median round as the benchmarks in C do.
+
+usage: databases.py rows | commits
+"""
+
+import sqlite3
+import statistics
+import sys
+import time
+
+ROUNDS = 9
+
+
+def rows(database: sqlite3.Connection) -> None:
+    for number in range(20_000):
+        database.execute("insert into notes values (?, ?)", (number, f"note {number}"))
+    assert len(database.execute("select * from notes").fetchall()) == 20_000
+    database.commit()
+
+
+def commits(database: sqlite3.Connection) -> None:
+    for number in range(500):
+        database.execute("insert into notes values (?, ?)", (number, f"note {number}"))
+        database.commit()
+
+
+def time_round(number: int) -> int:
+    database = sqlite3.connect(f"data/{number}.db")
+    database.executescript("pragma synchronous = off; create table notes (number integer primary key, text)")
+    started = time.monotonic_ns()
+    {"rows": rows, "commits": commits}[sys.argv[1]](database)
+    return time.monotonic_ns() - started
+
+
+print(f"ns={statistics.median(map(time_round, range(ROUNDS)))}\n0")
