@@ -41,7 +41,7 @@ record_redis() {
 	$(launcher "$1" stack.toml) env "LD_PRELOAD=$PWD/libsockets.so" ./redis-server \
 		--save '' --bind 0.0.0.0 --protected-mode no --maxclients 100 >data/log &
 	server=$!
-	until grep -q 'Ready to accept' data/log; do
+	until grep -qs 'Ready to accept' data/log; do
 		kill -0 $server
 		sleep 0.1
 	done
@@ -70,7 +70,7 @@ record_calls() {
 
 # with_token COMMAND...: with a new token of SoftHSM's, which outlasts `new_directory`.
 with_token() (
-	export SOFTHSM2_CONF="$PWD/softhsm.conf"
+	export SOFTHSM2_CONF="$PWD/tokens/conf"
 	rm -rf tokens
 	mkdir tokens
 	echo "directories.tokendir = $PWD/tokens" >"$SOFTHSM2_CONF"
@@ -108,8 +108,10 @@ while_busy() {
 
 # record_real_work BACKEND: what only a clock can measure, since it is mostly system calls, or waiting for a processor.
 record_real_work() {
-	record rows "$1" sqlite /usr/bin/python3 databases.py rows
-	record commits "$1" sqlite /usr/bin/python3 databases.py commits
+	local work
+	for work in rows commits sm3; do
+		record $work "$1" sqlite /usr/bin/python3 timed.py $work
+	done
 	with_token record sign "$1" "pkcs11 --data $PWD/tokens" ./token sign $SOFTHSM
 	case $1 in
 	unprotected)

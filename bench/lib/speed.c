@@ -166,9 +166,10 @@ static int status_field(int pid, const char *name)
 	return value;
 }
 
+/* In the lab every file is on tmpfs, so its pages would pass for shared memory. */
 static int kib_of(int pid)
 {
-	return status_field(pid, "RssAnon:") + status_field(pid, "RssShmem:") + status_field(pid, "VmPTE:");
+	return status_field(pid, "RssAnon:") + status_field(pid, "VmPTE:") + (is_counted() ? 0 : status_field(pid, "RssShmem:"));
 }
 
 /* With the library's processes. A page that two of them share counts twice. */

@@ -1,8 +1,9 @@
 """The guards that only pku needs. test_isolation.py has the rest. Each case succeeds unprotected."""
 
+import os
 import shutil
 
-from harness import CALLS, REACH, VAULT, WORK, Case, directory, plain, protected
+from harness import CALLS, PROGRAM_USER, PYTHON, REACH, VAULT, WORK, Case, directory, plain, protected
 
 GUARDS = WORK / "guards"
 CASES = {
@@ -16,7 +17,7 @@ CASES = {
     "writable_code": "personality writable_code rewritten_code",
     "code_behind_a_file": "through_file through_alias",
     "edges": "across_pages moved_code",
-    "stray_instructions": "stray_wrpkru stray_xrstor libcs_wrpkru loaders_xrstor",
+    "stray_instructions": "stray_wrpkru stray_xrstor rewritten_stray libcs_wrpkru loaders_xrstor",
     "gate_midway": "gate_midway",
     "forged_frame": "forged_frame",
     "frames_in_a_domain": "signal_stack signal_stack_by_frame frame_on_secret",
@@ -50,8 +51,42 @@ class Guards(Case):
             self.assert_says(result, 0, "start a program that calls it through /lib64/ld-linux-x86-64.so.2")
             self.assert_prints(result, -2)
 
+    def test_code_of_a_file_that_only_seems_installed(self):
+        os.makedirs("/opt", exist_ok=True)
+        installed = directory(mode=0o755, parent="/opt")
+        self.addCleanup(shutil.rmtree, installed)
+        for path, owner, mode in [(WORK / "roots.log", 0, 0o644), (installed / "own", PROGRAM_USER.pw_uid, 0o644),
+                                  (installed / "open", 0, 0o666)]:
+            with self.subTest(path.name), open(path, "wb+", buffering=0) as file:
+                file.write(b"\x7fELF".ljust(8192, b"\0"))
+                os.chown(path, owner, 0)
+                path.chmod(mode)
+                command = ["sh", "-c", 'exec "$0" through_elf_file 9<&0', GUARDS]
+                self.assert_prints(plain(*command, stdin=file), 1)
+                self.assert_prints(protected(*command, stdin=file), 0)
+
     def test_library_may_be_given_its_callers_memory(self):
         manifest = WORK / "sees.toml"
         manifest.write_text("sees = 'caller'\n" + VAULT.read_text())
         self.assert_prints(protected(REACH, "caller_memory", protect=[manifest]), 1)
         self.assert_prints(protected(REACH, "read", 0, protect=[manifest]), 0)
+
+
+class StrayBytes(Case):
+    def run_both_ways(self, *command):
+        """Returns whether any code has run a step at a time."""
+        expected, result = plain(*command), protected(*command)
+        self.assertEqual(expected.returncode, 0, expected.stderr)
+        self.assert_prints(result, *expected.stdout.splitlines())
+        return "a step at a time" in result.stderr
+
+    def test_they_are_rewritten(self):
+        self.assertFalse(self.run_both_ways(WORK / "strays", "at_full_speed"))
+        self.assertTrue(self.run_both_ways(WORK / "strays", "stepped"))
+
+    def test_what_cannot_be_gives_the_same(self):
+        self.run_both_ways(WORK / "strays", "slowly")
+
+    def test_libcrypto(self):
+        script = "import hashlib; print(hashlib.new('sm3', bytes(1 << 20)).hexdigest())"
+        self.assertFalse(self.run_both_ways(PYTHON, "-c", script))

@@ -201,7 +201,7 @@ impl<'a> Elf<'a> {
         let versions = sections.versions(LE, self.bytes)?.unwrap_or_default();
         let undefined = symbols
             .enumerate()
-            .filter(|(_, each)| each.is_undefined(LE));
+            .filter(|(index, each)| index.0 != 0 && each.is_undefined(LE));
         (undefined.take(MAX_EXPORTS))
             .map(|(index, symbol)| {
                 let version = versions.version(versions.version_index(LE, index))?;

@@ -8,6 +8,9 @@ pub struct Mapping<'a> {
     pub range: Range<u64>,
     /// As `r-xp`.
     pub flags: &'a str,
+    /// Where it starts in its file, and that file's device and inode.
+    pub offset: u64,
+    pub file: [&'a str; 2],
     /// As `[stack]`, or a path up to its first space.
     pub name: &'a str,
 }
@@ -18,7 +21,9 @@ fn parse_line(line: &str) -> Option<Mapping<'_>> {
     Some(Mapping {
         range: u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?,
         flags: fields.next()?,
-        name: fields.nth(3).unwrap_or(""),
+        offset: u64::from_str_radix(fields.next()?, 16).ok()?,
+        file: [fields.next()?, fields.next()?],
+        name: fields.next().unwrap_or(""),
     })
 }
 

@@ -38,6 +38,13 @@ pub trait Memory: Copy {
         bytes
     }
 
+    /// The same, with zeros for what cannot be read.
+    fn read_padded(self, address: u64, count: usize) -> Vec<u8> {
+        let mut bytes = self.read_some(address, count);
+        bytes.resize(count, 0);
+        bytes
+    }
+
     fn read(self, address: u64, count: usize) -> Result<Vec<u8>> {
         Some(self.read_some(address, count))
             .filter(|bytes| bytes.len() == count)

@@ -7,10 +7,10 @@
 use std::io;
 use std::os::fd::RawFd;
 
-/// Returns whether this is the child. Only for a process that has one thread.
+/// Returns whether this is the child. Only for a process whose other threads, if any, hold no lock.
 pub fn fork() -> io::Result<bool> {
     // SAFETY: the child of a fork may run ordinary code only if no other thread held a lock, such as the allocator's,
-    // at that moment. This function is only for a process with one thread, so there is no other.
+    // at that moment. This function is only for a process in which none does.
     match unsafe { libc::fork() } {
         -1 => Err(io::Error::last_os_error()),
         pid => Ok(pid == 0),

@@ -52,8 +52,8 @@ pub struct Crossed(pub u64, pub u64);
 /// What compiled code leaves to the runtime's record of a stub. An address that is returned is 0 after a failure. None of
 /// these may change errno, but for the two that finish a call.
 pub trait Stub: 'static {
-    /// Whether the variables are as the library was last told on this thread's line.
-    extern "C" fn has_same_variables(&'static self) -> bool;
+    /// Whether the variables are as the library was last told on that line.
+    extern "C" fn has_same_variables(line: *const Line) -> bool;
     /// Writes the caller's directory and umask, in at most `MAX_PATH_PART` bytes. Returns their end.
     extern "C" fn tell_directory(&'static self, message: At) -> u64;
     extern "C" fn number_of(&'static self, kind: usize, callback: u64) -> u64;
@@ -207,7 +207,8 @@ impl Compiler {
         self.out.load_constant(RAX, locale.global);
         emit!(self.out; fs cmp rax, [DWORD current]; jne =>otherwise);
         if !permits.is_self_contained {
-            self.help(self.helpers.has_same_variables);
+            self.out.load(RDI, Operand::Address(self.line(0)));
+            self.out.call(self.helpers.has_same_variables);
             emit!(self.out; test al, al; jz =>otherwise);
         }
     }

@@ -8,11 +8,12 @@
 //! Neither party trusts the other, which may write anything there at any time. So a length is checked after it is read,
 //! and a message is copied out before it is parsed.
 
+use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, Ordering};
-use std::time::Instant;
-use std::{hint, io, thread};
+use std::time::Duration;
+use std::{io, thread};
 
 use louver_marshal::floats::FloatMode;
 use louver_marshal::wire::{MAX_BYTES, Put, tag};
@@ -22,12 +23,12 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use rustix::thread::futex;
 
 use crate::keys::{self, gate, outcome};
-use crate::pace::{Pace, SPIN};
+use crate::pace::Pace;
 use crate::switch::{self, Exit};
 
 pub const SIZE: usize = 1 << 16;
 const HEADER: usize = size_of::<[Presence; 2]>();
-const DATA: usize = HEADER + size_of::<Header>();
+pub const DATA: usize = HEADER + size_of::<Header>();
 pub const ROOM: usize = SIZE - DATA;
 const SEALS: SealFlags = SealFlags::SHRINK.union(SealFlags::SEAL);
 
@@ -41,7 +42,8 @@ const MORE: u32 = 1 << 31;
 /// or in the answer an outcome.
 const COMPILED: u32 = 1 << 30;
 
-const PAUSES: usize = 16;
+/// For a slot that may not run yet.
+const BETWEEN_ATTEMPTS: Duration = Duration::from_micros(50);
 const BETWEEN_CHECKS: futex::Timespec = futex::Timespec {
     tv_sec: 0,
     tv_nsec: 100_000_000,
@@ -53,15 +55,10 @@ pub enum Party {
     Library = 1,
 }
 
-/// What a party tells the other of itself. Each has a cache line at the channel's start, which the other reads only when a
-/// wait grows long.
+/// Not 0 once a party has seen that the turn is its own. Each has a cache line at the channel's start, which the other reads
+/// only when a wait grows long.
 #[repr(C, align(64))]
-struct Presence {
-    /// The processor on which it has last waited.
-    processor: AtomicU32,
-    /// Whether it has seen that the turn is its own.
-    has_taken_up: AtomicU32,
-}
+struct Presence(AtomicU32);
 
 /// It follows the presences, and a short message shares its cache line.
 #[repr(C)]
@@ -75,11 +72,6 @@ struct Header {
 
 #[derive(Debug)]
 pub struct Closed;
-
-fn processor() -> u32 {
-    // SAFETY: `sched_getcpu` takes no argument, and has no precondition.
-    unsafe { libc::sched_getcpu() }.cast_unsigned()
-}
 
 /// Tells whether the other party is still there. It is asked now and then during a wait, which otherwise needs no
 /// timer.
@@ -157,6 +149,14 @@ impl Channel {
         Ok((Self::open(&file)?, file))
     }
 
+    /// A channel that this process has mapped by itself.
+    ///
+    /// # Safety
+    /// `SIZE` bytes must stay mapped there, on a page, for as long as it is used.
+    pub unsafe fn mapped_at(start: NonNull<u8>) -> ManuallyDrop<Self> {
+        ManuallyDrop::new(Self::at(start, None))
+    }
+
     pub fn open(file: impl AsFd) -> io::Result<Self> {
         if !fs::fcntl_get_seals(&file)?.contains(SEALS) || fs::fstat(&file)?.st_size < SIZE as i64 {
             return Err(io::ErrorKind::InvalidData.into());
@@ -223,7 +223,7 @@ impl Channel {
             }
             // Another thread is forking, or ending the process.
             if attempts > 0 && matches!(keyed.owner, Party::Program) {
-                thread::sleep(SPIN);
+                thread::sleep(BETWEEN_ATTEMPTS);
             }
             attempts = attempts.saturating_add(1);
             if let Some(Exit { result, errno, .. }) = keyed.let_other_run()?
@@ -269,7 +269,7 @@ impl Channel {
         self.set_turn(CLOSED);
     }
 
-    fn pass(&self, me: Party, length: u32) -> Result<(), Closed> {
+    pub fn pass(&self, me: Party, length: u32) -> Result<(), Closed> {
         self.header().length.store(length, Ordering::Relaxed);
         if self.set_turn(me as u32 ^ 1) == CLOSED {
             self.close();
@@ -278,58 +278,21 @@ impl Channel {
         Ok(())
     }
 
-    /// Spins for as long as that promises to be faster than sleeping.
-    fn spin(&self, me: Party) {
-        let (turn, theirs) = (&self.header().turn, me as u32 ^ 1);
-        let (own, other) = (
-            &self.presences()[me as usize],
-            &self.presences()[theirs as usize],
-        );
-        let has_come = || {
-            (0..PAUSES).any(|_| {
-                hint::spin_loop();
-                turn.load(Ordering::Relaxed) & !HAS_SLEEPER != theirs
-            })
-        };
-        let is_woken = self.has_woken.load(Ordering::Relaxed);
-        let patience = self.pace.patience(is_woken);
-        own.processor.store(processor(), Ordering::Relaxed);
-        if patience.is_zero() {
-            return;
-        }
-        if !is_woken && has_come() {
-            return self.pace.hit();
-        }
-        let started = Instant::now();
-        // A thread that was woken may have been given another processor.
-        if !is_woken
-            && other.processor.load(Ordering::Relaxed) == own.processor.load(Ordering::Relaxed)
-        {
-            return;
-        }
-        while !has_come() {
-            match started.elapsed() {
-                waited if waited < patience => {}
-                _ if other.has_taken_up.load(Ordering::Relaxed) == 0 && !has_come() => {
-                    return self.pace.miss();
-                }
-                waited if waited < SPIN => {}
-                _ => return,
-            }
-        }
-        self.pace.hit();
-    }
-
     /// Waits for this party's turn.
     pub fn wait(&self, me: Party, is_alive: Liveness) -> Result<(), Closed> {
         if let Some(keyed) = self.keyed {
             return self.wait_at_gate(keyed);
         }
         let (turn, theirs) = (&self.header().turn, me as u32 ^ 1);
-        let has_taken_up = &self.presences()[me as usize].has_taken_up;
-        if turn.load(Ordering::Relaxed) & !HAS_SLEEPER == theirs {
+        let [has_taken_up, has_other] =
+            [me as usize, theirs as usize].map(|party| &self.presences()[party].0);
+        let has_come = || turn.load(Ordering::Relaxed) & !HAS_SLEEPER != theirs;
+        if !has_come() {
             has_taken_up.store(0, Ordering::Relaxed);
-            self.spin(me);
+            self.pace
+                .spin(self.has_woken.load(Ordering::Relaxed), has_come, || {
+                    has_other.load(Ordering::Relaxed) != 0
+                });
         }
         loop {
             match turn.load(Ordering::Acquire) & !HAS_SLEEPER {
@@ -443,7 +406,7 @@ impl Drop for Channel {
             // The slot's thread runs only while one of the program's is lent to it, so this one resumes it until it
             // ends.
             while matches!(keyed.owner, Party::Program) && keyed.let_other_run().is_ok() {
-                thread::sleep(SPIN);
+                thread::sleep(BETWEEN_ATTEMPTS);
             }
             return;
         }

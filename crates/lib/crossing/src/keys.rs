@@ -81,6 +81,8 @@ pub mod request {
     /// A robust mutex's address, and the id of a thread that may come to hold it.
     pub const WATCH: u64 = 0x4c06;
     pub const END_THREAD: u64 = 0x4c07;
+    /// Returns the descriptor of a new hatch.
+    pub const HATCH: u64 = 0x4c08;
 }
 
 /// Values of `Door::state`.

@@ -5,13 +5,14 @@
 //! Read `stub` first: it describes the shared object that the program loads in place of the library. `channel` carries
 //! the messages. For a library in another process, `control` hands the channels out. For one whose *domain*, the memory
 //! that the program cannot reach, is in the caller's own address space, `keys` has the layout, and `switch` enters
-//! and leaves it. `pace` says how long to spin for another process. `environ` stands by itself.
+//! and leaves it. `files` has its way to the files. `pace` says how long to spin for another process. `environ` stands by itself.
 #![allow(unsafe_code)]
 
 pub mod channel;
 pub mod control;
 
 pub mod environ;
+pub mod files;
 pub mod keys;
 mod pace;
 pub mod stub;

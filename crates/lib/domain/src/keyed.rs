@@ -58,6 +58,10 @@ pub(super) fn domain() -> usize {
     DOMAIN.load(Relaxed)
 }
 
+pub fn is_in_domain(address: u64) -> bool {
+    (keys::slice(domain()) + keys::HEAP..keys::slice(domain() + 1)).contains(&address)
+}
+
 fn door() -> &'static Door {
     // SAFETY: this runs only after `attend` has set `DOMAIN`. The monitor maps a `Door`, all atomics, at this offset.
     unsafe { at(keys::DOOR) }

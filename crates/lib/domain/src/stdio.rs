@@ -17,6 +17,8 @@ use crate::worker::{self, WORKER, Worker};
 
 /// Where glibc's `FILE` has what `fileno` returns. Programs were once compiled with this offset, so it cannot change.
 const FILENO_OFFSET: usize = 112;
+/// The same for the start and the end of the bytes that wait to be written.
+const WRITTEN_OFFSET: usize = 32;
 
 /// glibc's `cookie_io_functions_t`. Zero stands for a function that the stream lacks.
 #[repr(C)]
@@ -30,6 +32,7 @@ struct CookieFunctions {
 unsafe extern "C" {
     static mut stdout: *mut FILE;
     static stderr: *mut FILE;
+    safe static _IO_list_all: AtomicPtr<FILE>;
     fn fopencookie(cookie: *mut c_void, mode: *const c_char, with: CookieFunctions) -> *mut FILE;
     fn __fpending(stream: *mut FILE) -> usize;
     fn ftrylockfile(stream: *mut FILE) -> c_int;
@@ -115,9 +118,19 @@ pub fn capture_stdout() {
 #[inline]
 pub fn may_hold_output() -> bool {
     let captured = CAPTURED.load(Relaxed);
-    // SAFETY: a stream that heads libc's list is open, and libc never frees `stderr`. `__fpending` only subtracts two of a
-    // stream's pointers, and a race with another thread's output can only make that seem to be there.
-    _IO_iter_begin() != captured || unsafe { __fpending(captured) | __fpending(stderr) } != 0
+    // SAFETY: a stream that heads libc's list is open, and libc never frees `stderr`. A race with another thread's output
+    // can only make that seem to be there.
+    _IO_list_all.load(Relaxed) != captured
+        || [captured, unsafe { stderr }].into_iter().any(|stream| {
+            // SAFETY: as above.
+            let [start, end] = unsafe {
+                stream
+                    .byte_add(WRITTEN_OFFSET)
+                    .cast::<[usize; 2]>()
+                    .read_volatile()
+            };
+            start != end
+        })
 }
 
 /// Writes out what the library's streams hold. Unlike `fflush(NULL)`, it passes over a stream that another thread is

@@ -52,7 +52,16 @@ pub(crate) fn choose(wanted: Option<Backend>, manifests: &[Manifest]) -> Result<
         let problem = lack(each).or_else(|| misfit(each, manifests));
         problem.map_or(Ok(each), |why| Err(Error::Unsupported(each, why)))
     };
-    let best = || BEST_FIRST.into_iter().find(|each| check(*each).is_ok());
+    let preferred = manifests
+        .iter()
+        .all(|it| it.prefers_process)
+        .then_some(Backend::Process);
+    let best = || {
+        preferred
+            .into_iter()
+            .chain(BEST_FIRST)
+            .find(|each| check(*each).is_ok())
+    };
     check(wanted.or_else(best).unwrap_or(Backend::Process))
 }
 

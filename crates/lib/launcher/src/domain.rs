@@ -6,6 +6,7 @@
 //! *broker*, which makes its system calls on files so that the program holds none of those descriptors.
 
 use std::os::fd::{AsFd, FromRawFd, OwnedFd, RawFd};
+use std::sync::Arc;
 
 use louver_crossing::say;
 use louver_domain::{BeforeReply, Library, serve};
@@ -158,9 +159,8 @@ pub fn attend() -> Result<()> {
             serve(Box::leak(library), caller, own.permits, before_reply)
         }
         (Some(caller), Role::Broker(opener, original)) => {
-            _ = broker::serve(caller, Some(opener), &original, || {
-                barrier.iter().for_each(Barrier::pass_if_behind)
-            })
+            let before_answer = Arc::new(move || barrier.iter().for_each(Barrier::pass_if_behind));
+            _ = broker::serve(caller, Some(opener), &original, before_answer)
         }
         (None, _) if callers == 0 => {
             let (name, file) = (&own.name, &own.file);

@@ -71,6 +71,8 @@ struct Document {
     refusal: Option<i64>,
     #[serde(default)]
     serial: bool,
+    #[serde(default)]
+    prefers_process: bool,
     allocator: Option<Allocator>,
     #[serde(default)]
     handles: Section<Kind>,
@@ -299,6 +301,7 @@ impl Document {
             init: self.init,
             refusal: self.refusal.unwrap_or_default(),
             serial: self.serial,
+            prefers_process: self.prefers_process,
             allocator: self.allocator,
             kinds,
             tables,

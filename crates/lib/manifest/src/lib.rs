@@ -43,6 +43,8 @@ pub struct Manifest {
     /// What a function that returns a `status` gives when its call is refused.
     pub refusal: i64,
     pub serial: bool,
+    /// Its calls are few beside its system calls on files, which cost less in a process of its own.
+    pub prefers_process: bool,
     pub allocator: Option<Allocator>,
     pub kinds: Vec<Kind>,
     pub callbacks: Vec<Callback>,

@@ -1,8 +1,10 @@
 //! Finds the first and the last byte in which two buffers of one size differ. A caller often passes a large `out` buffer of
 //! which the library fills a little, so most of a call's time can go into finding that the rest is as it was.
 
+use std::arch::asm;
+
 /// Compared without a branch, so that the compiler uses the widest registers.
-const BLOCK: usize = 512;
+const BLOCK: usize = 1024;
 const WORD: usize = size_of::<u64>();
 
 #[inline(always)]
@@ -17,27 +19,56 @@ fn differs(one: &[u8; BLOCK], other: &[u8; BLOCK]) -> bool {
     }) != 0
 }
 
-/// How many bytes at the end lie in whole blocks that are the same.
+/// The same, in two instructions for each 64 bytes.
+///
+/// # Safety
+/// The processor must have AVX-512.
 #[inline(always)]
-fn same_at_end(one: &[u8], other: &[u8]) -> usize {
-    let blocks = one.as_rchunks().1.iter().zip(other.as_rchunks().1);
-    BLOCK
-        * blocks
+unsafe fn differs_by_avx512(one: &[u8; BLOCK], other: &[u8; BLOCK]) -> bool {
+    let lanes: u32;
+    // SAFETY: this function's contract says that the instructions exist. They read only the two blocks.
+    unsafe {
+        asm!(
+            "vmovdqu64 zmm16, [{one}]", "vpxorq zmm16, zmm16, [{other}]",
+            ".irp n, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15",
+            // ZMM16 |= ZMM17 ^ memory.
+            "vmovdqu64 zmm17, [{one} + 64 * \\n]", "vpternlogq zmm16, zmm17, [{other} + 64 * \\n], 0xf6",
+            ".endr",
+            "vptestmq k1, zmm16, zmm16", "kmovw {lanes:e}, k1",
+            one = in(reg) one, other = in(reg) other, lanes = out(reg) lanes,
+            out("zmm16") _, out("zmm17") _, out("k1") _,
+            options(pure, readonly, nostack),
+        );
+    }
+    lanes != 0
+}
+
+/// The size that is left without the chunks at the end that are the same.
+#[inline(always)]
+fn trim<const SIZE: usize>(
+    one: &[u8],
+    other: &[u8],
+    size: usize,
+    differs: impl Fn(&[u8; SIZE], &[u8; SIZE]) -> bool,
+) -> usize {
+    let chunks = one[..size]
+        .as_rchunks()
+        .1
+        .iter()
+        .zip(other[..size].as_rchunks().1);
+    size - SIZE
+        * chunks
             .rev()
             .take_while(|(one, other)| !differs(one, other))
             .count()
 }
 
 #[target_feature(enable = "avx2")]
-fn same_at_end_by_avx2(one: &[u8], other: &[u8]) -> usize {
-    same_at_end(one, other)
+fn trim_by_avx2(one: &[u8], other: &[u8]) -> usize {
+    trim(one, other, one.len(), differs)
 }
 
 pub fn first(one: &[u8], other: &[u8]) -> Option<usize> {
-    // A library mostly writes from the start, or not at all.
-    if one.first() == other.first() && one == other {
-        return None;
-    }
     let words = one
         .as_chunks::<WORD>()
         .0
@@ -48,18 +79,33 @@ pub fn first(one: &[u8], other: &[u8]) -> Option<usize> {
 }
 
 pub fn last(one: &[u8], other: &[u8]) -> Option<usize> {
-    let mut end = one.len()
-        - if is_x86_feature_detected!("avx2") {
-            // SAFETY: the processor has AVX2, as tested above.
-            unsafe { same_at_end_by_avx2(one, other) }
-        } else {
-            same_at_end(one, other)
-        };
-    let words = one[..end]
-        .as_rchunks::<WORD>()
-        .1
-        .iter()
-        .zip(other[..end].as_rchunks::<WORD>().1);
-    end -= WORD * words.rev().take_while(|(one, other)| one == other).count();
-    (0..end).rfind(|at| one[*at] != other[*at])
+    let size = match one.len() {
+        size if size < BLOCK => size,
+        // SAFETY: the processor has AVX-512, as tested here.
+        size if is_x86_feature_detected!("avx512f") => {
+            trim(one, other, size, |one, other| unsafe {
+                differs_by_avx512(one, other)
+            })
+        }
+        // SAFETY: it has AVX2, as tested here.
+        _ if is_x86_feature_detected!("avx2") => unsafe { trim_by_avx2(one, other) },
+        size => trim(one, other, size, differs),
+    };
+    let size = trim::<64>(one, other, size, |one, other| one != other);
+    let size = trim::<WORD>(one, other, size, |one, other| one != other);
+    (0..size).rfind(|at| one[*at] != other[*at])
+}
+
+#[test]
+fn each_difference_is_found() {
+    let one = [7; 3 * BLOCK + 77];
+    assert_eq!((first(&one, &one), last(&one, &one)), (None, None));
+    for at in 0..one.len() {
+        let mut other = one;
+        other[at] = 8;
+        assert_eq!(
+            (first(&one, &other), last(&one, &other)),
+            (Some(at), Some(at))
+        );
+    }
 }

@@ -554,8 +554,11 @@ impl<'m> Handles<'m> {
 
     /// The handle that was made last, if it is still open.
     pub fn newest(&self) -> Option<u64> {
-        let is_newest = |index: &Index| self.is_live(*index) && self.nodes[*index].birth + 1 == self.births;
-        (0..self.nodes.len()).find(is_newest).map(|index| self.token(index))
+        let is_newest =
+            |index: &Index| self.is_live(*index) && self.nodes[*index].birth + 1 == self.births;
+        (0..self.nodes.len())
+            .find(is_newest)
+            .map(|index| self.token(index))
     }
 
     /// The newest handle of an object.

@@ -16,6 +16,8 @@ use louver_crossing::{Address, control};
 use louver_sys::process::fork;
 use louver_sys::{PAGE, errno};
 
+pub use crate::hatch::BeforeAnswer;
+use crate::hatch::Hatches;
 use crate::locks::Locks;
 use crate::opener::Opener;
 
@@ -206,7 +208,7 @@ impl Request {
         }
         let [a, b, c, d, e, g] = self.arguments;
         // SAFETY: the call must write only to memory that is meant for it. The monitor sends only calls that
-        // `files::shapes` knows, with a large enough buffer for each pointer that is not null, and those arguments now
+        // `shapes` knows, with a large enough buffer for each pointer that is not null, and those arguments now
         // point to the buffers. Pointers within an ioctl's buffer are not checked: there the library is trusted.
         match unsafe { libc::syscall(self.number, a, b, c, d, e, g) } {
             -1 => (-i64::from(
@@ -271,23 +273,36 @@ pub fn moved_away(line: OwnedFd) -> OwnedFd {
     rustix::io::fcntl_dupfd_cloexec(&line, LINE_DESCRIPTOR).unwrap_or(line)
 }
 
+/// Returns whether this is the child, and a line for that.
+fn fork_between_calls(hatches: &Hatches) -> Result<(bool, (UnixStream, UnixStream))> {
+    let (pair, _paused) = (UnixStream::pair()?, hatches.pause());
+    Ok((fork()?, pair))
+}
+
 /// Serves requests until the monitor hangs up, which it does only when nothing runs in the domain any more.
 #[allow(unsafe_code)]
 pub fn serve(
     monitor: OwnedFd,
     mut opener: Option<Opener>,
     original: &Original,
-    before_answer: impl Fn(),
+    before_answer: BeforeAnswer,
 ) -> Result<()> {
     let mut line = moved_away(control::take_answer(monitor)?).into();
     let mut locks = Locks::default();
+    // It comes second, so that it is dropped first.
+    let mut hatches = Hatches::new(before_answer.clone());
     loop {
         let request = Request::read(&mut line)?;
         match request.number {
-            FORK => match UnixStream::pair().and_then(|pair| Ok((fork()?, pair))) {
+            FORK => match fork_between_calls(&hatches) {
                 Ok((true, (ours, _))) => {
                     line = moved_away(ours.into()).into();
                     locks.after_fork();
+                    // The parent has their threads.
+                    std::mem::forget(std::mem::replace(
+                        &mut hatches,
+                        Hatches::new(before_answer.clone()),
+                    ));
                 }
                 forked => control::answer(&line, forked.map(|(_, (_, theirs))| theirs.into()))?,
             },
@@ -303,6 +318,10 @@ pub fn serve(
                     .or_else(|_| control::send(&line, b"-", None))?;
             }
             END_START => opener = None,
+            // A hatch knows nothing of the opener.
+            number if number == request::HATCH as i64 && opener.is_none() => {
+                line.write_all(&hatches.open().unwrap_or(-libc::EAGAIN as u64).to_le_bytes())?
+            }
             _ => match request.tell(&mut locks) {
                 Some(done) => {
                     line.write_all(&done.map_or(-i64::from(libc::EINVAL), |()| 0).to_le_bytes())?

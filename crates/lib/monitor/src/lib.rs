@@ -3,13 +3,14 @@
 //! share this code. `louver_crossing::keys` has a domain's layout.
 //!
 //! Read `life` first, then `gate`, `memory`, `slots`, `start` and `kernel`. A library's calls on files go through
-//! `files` to `broker`, which uses `locks` and `opener`. `briefing` and `helper` connect the launcher to the processes
+//! `files` to `broker`, which uses `hatch`, `locks` and `opener`. `briefing` and `helper` connect the launcher to the processes
 //! that it starts. `sites` and `ranges` stand alone.
 
 mod briefing;
 pub mod broker;
 mod files;
 pub mod gate;
+mod hatch;
 pub mod helper;
 pub mod kernel;
 pub mod life;

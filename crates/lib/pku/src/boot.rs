@@ -21,7 +21,7 @@ use louver_sys::trace::stop::{Gadget, SYSCALL_INSTRUCTION};
 use louver_sys::{PAGE, errno};
 
 use crate::GADGET;
-use crate::code::{Area, areas};
+use crate::code::{Area, Source, areas};
 use crate::signals::SCRATCH;
 use crate::space::Turn;
 
@@ -109,7 +109,10 @@ impl Turn<'_> {
         }
         for segment in image.loads.iter().filter(|it| it.access & EXECUTE != 0) {
             let start = base + segment.range.start / PAGE * PAGE;
-            self.make_executable(&pages(start, base + segment.range.end - start)?, true)?;
+            self.make_executable(
+                &pages(start, base + segment.range.end - start)?,
+                Source::Loader,
+            )?;
         }
         Ok((
             base + image.entry,

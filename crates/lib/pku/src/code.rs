@@ -2,8 +2,10 @@
 //! key. So the monitor copies the bytes, inspects the copy, and puts it in pages that nothing else has ever referred
 //! to, which take the place of the old ones. No file, alias or other thread can change code after its inspection.
 //!
+//! Only the pages of an `installed` file, which the program cannot change, are inspected and kept as they are.
+//!
 //! The known sequences of glibc are rewritten. A page with any other, a *stray* one, stays without PROT_EXEC, and
-//! `faults` runs it a step at a time.
+//! `faults` sees to it when it is run.
 
 use std::io::Result;
 use std::ops::Range;
@@ -17,6 +19,7 @@ use louver_sys::memory::Memory;
 use louver_sys::trace::tracee::Tracee;
 use louver_sys::{PAGE, errno};
 
+use crate::installed;
 use crate::space::{Turn, domain_at, is_near_region, key_at};
 
 const STAGING: u64 = REGION.start + (1 << 21);
@@ -31,6 +34,17 @@ const NOP: [u8; 3] = [0x0f, 0x1f, 0x00];
 const UD2: [u8; 2] = [0x0f, 0x0b];
 const JMP: u8 = 0xe9;
 
+/// Where bytes come from that are to become code.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Source {
+    /// Any thread may have written them.
+    Memory,
+    /// A mapping of a file, made while the other threads were halted, as they still are.
+    NewMapping,
+    /// The same in a new image, or a domain's loader. No thread has run them yet.
+    Loader,
+}
+
 pub struct Area {
     pub range: Range<u64>,
     pub access: u64,
@@ -40,7 +54,9 @@ pub struct Area {
 
 pub fn areas(tracee: Tracee) -> Result<Vec<Area>> {
     let text = std::fs::read(format!("/proc/{}/maps", tracee.0))?;
-    let area = |Mapping { range, flags, name }| {
+    let area = |Mapping {
+                    range, flags, name, ..
+                }| {
         let has = |letter, access| if flags.contains(letter) { access } else { 0 };
         Area {
             range,
@@ -152,60 +168,80 @@ impl Turn<'_> {
         }
     }
 
+    /// Whether a sequence would run into that code at `start`, and whether one would run out of it. Whatever lies beside it
+    /// counts, whether that is executable now or not.
+    pub fn sequences_at_edges(&self, start: u64, code: &[u8]) -> [bool; 2] {
+        let beside = |address| self.stop.tracee.read_padded(address, EDGE);
+        let before = [beside(start.wrapping_sub(EDGE as u64)), code[..EDGE].into()];
+        let after = [
+            code[code.len() - EDGE..].into(),
+            beside(start + code.len() as u64),
+        ];
+        [before, after].map(|parts| sequences(&parts.concat()).next().is_some())
+    }
+
     /// The range must be readable, and its caller's to read.
-    pub fn make_executable(&mut self, range: &Range<u64>, is_loader: bool) -> Result<()> {
+    pub fn make_executable(&mut self, range: &Range<u64>, source: Source) -> Result<()> {
         let (tracee, size) = (self.stop.tracee, range.end - range.start);
         if size > MAX_CODE {
             return Err(errno(ENOMEM));
         }
-        let padded = |address, count| {
-            let mut bytes = tracee.read_some(address, count);
-            bytes.resize(count, 0);
-            bytes
-        };
-        let mut code = padded(range.start, size as usize);
-        self.rewrite(range.start, &mut code, is_loader);
 
-        // Whatever lies beside it is inspected with it, whether that is executable now or not.
+        let installed = (source != Source::Memory)
+            .then(|| installed::code_of(tracee, range, &self.setup.briefing))
+            .flatten();
+        let mut is_kept = vec![installed.is_some(); (size / PAGE) as usize];
+        let mut code = installed.unwrap_or_else(|| tracee.read_padded(range.start, size as usize));
+        for (at, _) in sequences(&code) {
+            // Its replacement may reach into the next page.
+            is_kept[at / PAGE as usize] = false;
+            is_kept[(at + XRSTOR_FROM_STACK.len()).min(code.len() - 1) / PAGE as usize] = false;
+        }
+        self.rewrite(range.start, &mut code, source == Source::Loader);
+        self.space
+            .code
+            .patches
+            .retain(|page, _| !range.contains(page));
+
         let mut is_stray = vec![false; (size / PAGE) as usize];
         sequences(&code).for_each(|(at, _)| is_stray[at / PAGE as usize] = true);
-        let before = [
-            padded(range.start.wrapping_sub(EDGE as u64), EDGE),
-            code[..EDGE].into(),
-        ]
-        .concat();
-        let after = [code[code.len() - EDGE..].into(), padded(range.end, EDGE)].concat();
-        is_stray[0] |= sequences(&before).next().is_some();
-        is_stray[(size / PAGE) as usize - 1] |= sequences(&after).next().is_some();
+        let [before, after] = self.sequences_at_edges(range.start, &code);
+        is_stray[0] |= before;
+        is_stray[(size / PAGE) as usize - 1] |= after;
 
         let mut start = range.start;
-        for run in is_stray.chunk_by(|a, b| a == b) {
-            let end = start + run.len() as u64 * PAGE;
+        for run in Vec::from_iter(is_stray.into_iter().zip(is_kept)).chunk_by(|a, b| a == b) {
+            let (end, (is_stray, is_kept)) = (start + run.len() as u64 * PAGE, run[0]);
             let bytes = &code[(start - range.start) as usize..(end - range.start) as usize];
-            self.place(
-                start,
-                bytes,
-                if run[0] { READ } else { READ | EXECUTE },
-                key_at(start),
-            )?;
+            match (is_stray, is_kept) {
+                (true, _) => self.place(start, bytes, READ, key_at(start))?,
+                (false, true) => self.set_access(&(start..end), READ | EXECUTE, key_at(start))?,
+                (false, false) => self.place(start, bytes, READ | EXECUTE, key_at(start))?,
+            }
             self.space
                 .code
                 .vetted
                 .retain(|page| !(start..end).contains(page));
-            (self.space.code.vetted).extend((start..end).step_by(PAGE as usize).filter(|_| run[0]));
+            (self.space.code.vetted)
+                .extend((start..end).step_by(PAGE as usize).filter(|_| is_stray));
             start = end;
         }
         Ok(())
     }
 
     /// For private memory that has all of `access` but PROT_EXEC, and can be read.
-    pub fn grant_execution(&mut self, range: &Range<u64>, access: u64) -> Result<()> {
+    pub fn grant_execution(
+        &mut self,
+        range: &Range<u64>,
+        access: u64,
+        source: Source,
+    ) -> Result<()> {
         if access & WRITE != 0 {
             self.space.code.changing.insert(range);
             return Ok(());
         }
         self.space.code.changing.remove(range);
-        self.make_executable(range, false)
+        self.make_executable(range, source)
     }
 
     /// An mprotect with PROT_EXEC, of a range that is its caller's.
@@ -232,8 +268,9 @@ impl Turn<'_> {
             .iter()
             .filter(|part| access & WRITE != 0 || part.access & EXECUTE == 0)
         {
+            self.unpatch(&part.range)?;
             self.set_access(&part.range, access & WRITE | READ, key_at(range.start))?;
-            self.grant_execution(&part.range, access)?;
+            self.grant_execution(&part.range, access, Source::Memory)?;
         }
         Ok(())
     }
@@ -270,7 +307,7 @@ impl Turn<'_> {
             }
             self.set_access(&range, access & WRITE | READ, 0)?;
             match access & WRITE {
-                0 => self.make_executable(&range, true)?,
+                0 => self.make_executable(&range, Source::Loader)?,
                 _ => self.space.code.changing.insert(&range),
             }
         }

@@ -1,21 +1,23 @@
 //! Handles the SIGSEGVs that the monitor has caused by withholding an access, so that the program does not see them. A
 //! *changing* page was asked to be both writable and executable: it is one at a time, and is inspected whenever it
-//! becomes code. A *vetted* page has bytes that could change PKRU: it runs a step at a time, with the other threads
-//! halted and PKRU checked after each instruction.
+//! becomes code. A *vetted* page has bytes that could change PKRU: unless `patches` can rewrite it, it runs a step
+//! at a time, with the other threads halted and PKRU checked after each instruction.
 
 use std::io::{self, Result};
 
+use louver_crossing::keys::MONITOR_KEY;
 use louver_crossing::say;
 use louver_sys::PAGE;
 use louver_sys::trace::events::Event;
 use louver_sys::trace::stop::NO_SYSCALL;
 use louver_sys::trace::tracee::{SignalInfo, Until};
 
-use crate::code::areas;
+use crate::code::{Source, areas};
 use crate::space::{Turn, key_at};
 use louver_monitor::{EXECUTE, READ, WRITE, vital};
 
 const SEGV_ACCERR: i32 = 2;
+const SEGV_PKUERR: i32 = 4;
 const LONGEST_INSTRUCTION: u64 = 15;
 /// Then the other threads get their turn.
 const MAX_STEPS: usize = 4096;
@@ -32,7 +34,7 @@ fn page_of(address: u64) -> u64 {
 }
 
 impl Turn<'_> {
-    fn step_through(&mut self, open: &mut Vec<u64>) -> Result<Fault> {
+    fn step_through(&mut self, open: &mut Vec<u64>, is_once: bool) -> Result<Fault> {
         let tracee = self.stop.tracee;
         let rights = tracee.extended()?.rights();
         self.stop.block_signals()?;
@@ -63,7 +65,9 @@ impl Turn<'_> {
                 (Event::Signal(signal), _) if signal != libc::SIGTRAP => {
                     return Ok(Fault::Met(signal));
                 }
-                _ if !open.contains(&page_of(self.stop.registers.rip)) => return Ok(Fault::Mended),
+                _ if is_once || !open.contains(&page_of(self.stop.registers.rip)) => {
+                    return Ok(Fault::Mended);
+                }
                 _ => {}
             }
         }
@@ -92,20 +96,31 @@ impl Turn<'_> {
         self.set_access(&(page..page + PAGE), READ | EXECUTE, key_at(page))
     }
 
-    /// The page is executable only while no other thread runs, and PKRU is checked after each instruction.
-    fn vet(&mut self, page: u64) -> Result<Fault> {
-        self.halt_others()?;
+    /// Runs one instruction of a page, or all until the thread leaves it. The other threads must be halted.
+    pub fn vet(&mut self, page: u64, is_once: bool) -> Result<Fault> {
         let mut open = Vec::new();
         let outcome = self
             .open_page(page, &mut open)
-            .and_then(|()| self.step_through(&mut open))?;
+            .and_then(|()| self.step_through(&mut open, is_once))?;
         open.iter()
             .try_for_each(|page| self.set_access(&(*page..page + PAGE), READ, key_at(*page)))?;
         Ok(outcome)
     }
 
+    fn run_stray_page(&mut self, page: u64) -> Result<Fault> {
+        self.halt_others()?;
+        if self.patch(page)? {
+            Ok(Fault::Mended)
+        } else {
+            self.vet(page, false)
+        }
+    }
+
     pub fn mend(&mut self, info: &SignalInfo) -> Result<Fault> {
         let (page, is_fetch) = (page_of(info.address), self.is_fetch(info));
+        if info.code == SEGV_PKUERR && info.key == MONITOR_KEY {
+            return self.reveal(page);
+        }
         let (is_vetted, is_changing) = (
             self.space.code.vetted.contains(&page),
             self.space.code.changing.contains(page),
@@ -127,14 +142,14 @@ impl Turn<'_> {
         let mended = match is_fetch {
             true if access & EXECUTE != 0 => Ok(()),
             true if is_vetted && access & WRITE == 0 => {
-                return vital(self.vet(page), "step through its code");
+                return vital(self.run_stray_page(page), "run code that has stray bytes");
             }
             true if is_changing => (self.set_access(&range, READ, key_at(page)))
-                .and_then(|()| self.make_executable(&range, false)),
+                .and_then(|()| self.make_executable(&range, Source::Memory)),
             // Code that wrote to its own page would never get on.
-            false if is_changing && page_of(self.stop.registers.rip) != page => {
-                self.set_access(&range, READ | WRITE, key_at(page))
-            }
+            false if is_changing && page_of(self.stop.registers.rip) != page => self
+                .unpatch(&range)
+                .and_then(|()| self.set_access(&range, READ | WRITE, key_at(page))),
             _ => return Ok(Fault::Foreign),
         };
         mended.map(|()| Fault::Mended)

@@ -12,6 +12,7 @@ use louver_sys::memory::Memory;
 use louver_sys::{PAGE, errno};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
+use crate::code::Source;
 use crate::space::Turn;
 use louver_monitor::life::Stopped;
 use louver_monitor::{EXECUTE, READ, WRITE, pages, vital};
@@ -109,9 +110,9 @@ impl Turn<'_> {
             file,
             offset,
         ];
-        let mapped = match flags & MAP_ANONYMOUS as u64 {
-            0 => self.map_file(domain, arguments),
-            _ => self.stop.call(SYS_mmap, &arguments),
+        let (mapped, source) = match flags & MAP_ANONYMOUS as u64 {
+            0 => (self.map_file(domain, arguments), Source::NewMapping),
+            _ => (self.stop.call(SYS_mmap, &arguments), Source::Memory),
         };
         let plain = if access & EXECUTE == 0 {
             access
@@ -123,7 +124,7 @@ impl Turn<'_> {
             if access & EXECUTE == 0 {
                 Ok(())
             } else {
-                self.grant_execution(&range, access)
+                self.grant_execution(&range, access, source)
             }
         }) {
             Ok(()) => Ok(range.start),
@@ -144,7 +145,9 @@ impl Turn<'_> {
     pub fn protect(&mut self, domain: usize, range: &Range<u64>, access: u64) -> Result<()> {
         self.space.code.changing.remove(range);
         match access & EXECUTE {
-            0 => self.set_access(range, access & (READ | WRITE), keys::own_key(domain)),
+            0 => self.unpatch(range).and_then(|()| {
+                self.set_access(range, access & (READ | WRITE), keys::own_key(domain))
+            }),
             _ => self.protect_as_code(range, access),
         }
     }

@@ -5,7 +5,7 @@
 //!
 //! Read `space` and `monitor` first, for the state and the loop. `filter` picks the calls that stop, `program` and
 //! `library` decide them, and `boot` and `heap` lay memory out. `code` and `faults` keep code from changing its own
-//! rights. `signals` and `crossings` deal with calls that are interrupted.
+//! rights, with `installed` to save copying it, and `patches` and `strays` to let it run at full speed. `signals` and `crossings` deal with calls that are interrupted.
 
 mod boot;
 mod code;
@@ -13,11 +13,14 @@ mod crossings;
 mod faults;
 mod filter;
 mod heap;
+mod installed;
 mod library;
 mod monitor;
+mod patches;
 mod program;
 mod signals;
 mod space;
+mod strays;
 
 use std::fs;
 

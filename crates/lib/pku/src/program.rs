@@ -9,7 +9,7 @@ use libc::*;
 use louver_crossing::keys::request;
 use louver_sys::errno;
 
-use crate::code::areas;
+use crate::code::{Source, areas};
 use crate::space::{Turn, Verdict, is_near_region};
 use louver_monitor::{EXECUTE, READ, pages};
 
@@ -93,11 +93,16 @@ impl Turn<'_> {
             return Err(errno(EACCES));
         }
         arguments[2] = access & !EXECUTE | READ;
+        let source = if flags & MAP_ANONYMOUS as u64 == 0 {
+            self.halt_others().map(|()| Source::NewMapping)?
+        } else {
+            Source::Memory
+        };
         let start = self.stop.call(SYS_mmap, &arguments)?;
         if is_near_region(start, length) {
             return Err(errno(ENOMEM));
         }
-        self.grant_execution(&pages(start, length)?, access)
+        self.grant_execution(&pages(start, length)?, access, source)
             .map(|()| start)
     }
 
@@ -118,6 +123,7 @@ impl Turn<'_> {
         {
             return Err(errno(EACCES));
         }
+        self.unpatch(&(start..end))?;
         self.stop.call(SYS_mremap, &arguments)
     }
 

@@ -94,10 +94,12 @@ impl Turn<'_> {
     pub fn on_signal(&mut self, whose: Whose, signal: i32) -> Result<Verdict> {
         let info = self.stop.tracee.signal_info()?;
         let is_fault = info.code > 0 && FAULTS.contains(&signal);
-        let fault = if is_fault && signal == libc::SIGSEGV {
-            self.mend(&info)?
-        } else {
-            Fault::Foreign
+        let fault = match signal {
+            libc::SIGSEGV if is_fault => self.mend(&info)?,
+            libc::SIGTRAP if info.code == libc::SI_KERNEL => {
+                vital(self.on_trap(), "run an instruction that has stray bytes")?
+            }
+            _ => Fault::Foreign,
         };
         match (fault, whose) {
             (Fault::Mended, _) => Ok(Verdict::Go),

@@ -2,8 +2,9 @@
 //! two while the monitor deals with one stop, and most of this crate is its methods. A *domain* is one protected
 //! library's part of a space, and a thread is in it whenever its PKRU is that domain's.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::io::Result;
+use std::rc::Rc;
 use std::time::Instant;
 
 use louver_crossing::keys::{self, KEYED_DOMAINS, REGION};
@@ -13,6 +14,8 @@ use louver_monitor::memory::{MARGIN, Reach, heap};
 use louver_monitor::ranges::Ranges;
 use louver_sys::trace::stop::Stop;
 use louver_sys::trace::tracee::{Extended, Registers, Tracee};
+
+use crate::patches::Patch;
 
 pub struct Setup {
     pub briefing: Briefing,
@@ -24,8 +27,11 @@ pub struct Setup {
 pub struct Code {
     /// What was asked to be writable and executable. Each page is one of those at a time.
     pub changing: Ranges,
-    /// Pages with a stray sequence, which run only one step at a time.
+    /// Pages with a stray sequence, which are executable only as rewritten, or for a step at a time.
     pub vetted: BTreeSet<u64>,
+    /// Those of them that have been run, and how many pages of detours those have needed.
+    pub patches: BTreeMap<u64, Rc<Patch>>,
+    pub detours: usize,
     pub is_known_to_be_slow: bool,
 }
 

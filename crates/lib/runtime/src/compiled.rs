@@ -121,9 +121,10 @@ impl Stub {
 }
 
 impl caller::Stub for Stub {
-    extern "C" fn has_same_variables(&'static self) -> bool {
-        // SAFETY: only a call that has the line changes its variables, and this one has it.
-        unsafe { &*lines::line(self.link.index).variables.as_ptr() }
+    extern "C" fn has_same_variables(line: *const caller::Line) -> bool {
+        // SAFETY: compiled code passes the first field of one of this thread's lines. Only a call that has the line changes
+        // its variables, and this one has it.
+        unsafe { &*(*line.cast::<lines::Line>()).variables.as_ptr() }
             .as_ref()
             .is_some_and(|it| it.are_current())
     }

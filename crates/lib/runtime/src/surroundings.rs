@@ -68,23 +68,25 @@ impl Variables {
 
     #[inline]
     pub fn are_current(&self) -> bool {
-        let (mut array, mut left) = (environ::array(), size_of_val(&self.entries[..]));
+        let (array, size) = (environ::array(), size_of_val(&self.entries[..]));
         if array != self.array || array.is_null() {
             return array == self.array;
         }
-        let mut known = self.entries.as_ptr();
-        while left > 0 {
-            let size = left.min(PAGE as usize - array.addr() % PAGE as usize);
+        let (mut done, mut end) = (0, size.min(PAGE as usize - array.addr() % PAGE as usize));
+        while done < size {
             // SAFETY: the bytes must be readable, also if the array has become shorter. It has had no null pointer so
-            // far, so it goes on at this address, and they lie in the same page. `entries` has `left` more.
-            if unsafe { libc::memcmp(array.cast(), known.cast(), size) } != 0 {
+            // far, so it goes on at `done`, and they lie in the same page. `entries` has `size` bytes.
+            if unsafe {
+                libc::memcmp(
+                    array.byte_add(done).cast(),
+                    self.entries.as_ptr().byte_add(done).cast(),
+                    end - done,
+                )
+            } != 0
+            {
                 return false;
             }
-            (array, known, left) = (
-                array.wrapping_byte_add(size),
-                known.wrapping_byte_add(size),
-                left - size,
-            );
+            (done, end) = (end, size.min(end + PAGE as usize));
         }
         // SAFETY: each entry is still in the environment, and so is a C string.
         (self.told.iter()).all(|(entry, text)| unsafe { libc::strcmp(*entry, text.as_ptr()) } == 0)

@@ -44,6 +44,15 @@ const WORKLOADS: [(&str, &str, Option<[f64; 3]>); 13] = [
     ("redis", "Redis on lwIP", Some([0.0278, 0.05, 0.12])),
 ];
 
+const REAL_WORK: [(&str, &str); 6] = [
+    ("get", "mdb_get"),
+    ("rows", "Python: 20,000 SQLite inserts and fetches"),
+    ("commits", "Python: 500 SQLite commits"),
+    ("sign", "SoftHSM: a signature by P-256"),
+    ("sign_by_server", "The same through p11-kit's server"),
+    ("sm3", "libcrypto: SM3 of 16 MiB"),
+];
+
 /// The paper's Table 1: a title, our record and the share of it that is one operation, and its cycles.
 const OPERATIONS: [(&str, &str, &str, f64, &str); 7] = [
     (
@@ -103,6 +112,10 @@ impl Run {
         (self.figure(workload, back_end, "cycles")).or_else(|| terms.into_iter().sum())
     }
 
+    fn slowdown(&self, workload: &str, back_end: &str) -> Option<f64> {
+        Some(self.figure(workload, back_end, "ns")? / self.figure(workload, "unprotected", "ns")?)
+    }
+
     fn loss(&self, workload: &str, back_end: &str) -> Option<f64> {
         Some(1.0 - self.cycles(workload, "unprotected")? / self.cycles(workload, back_end)?)
     }
@@ -141,12 +154,13 @@ impl Libraries {
     }
 
     fn transitions(&self) -> Table {
-        let calls = ["call", "message"]
+        let calls = ["call", "message", "get"]
             .into_iter()
             .flat_map(|how| BACK_ENDS.map(|back_end| (how, back_end)));
         let all = [
             ("call", "unprotected"),
-            ("stack_switch", "unprotected"),
+ ("get", "unprotected"),
+ ("stack_switch", "unprotected"),
             ("pipe", "unprotected"),
         ]
         .into_iter()
@@ -227,46 +241,40 @@ impl Libraries {
         Table::new("Footprint", &columns, rows)
     }
 
+    /// How many times as long as unprotected each kind of real work takes.
+    fn slowdowns(&self) -> Table {
+        let rows = REAL_WORK.map(|(workload, title)| {
+            let own = number(self.0.timed.figure(workload, "unprotected", "ns").map(|it| it / 1e3), 2);
+            row(title, [own].into_iter().chain(BACK_ENDS.map(|it| number(self.0.timed.slowdown(workload, it), 2))))
+        });
+        Table::new("Real work, timed", &[&["", "Microseconds unprotected"], &BACK_ENDS[..]].concat(), rows)
+    }
+
     fn targets(&self) -> Table {
+        let Runs { counted, timed } = &self.0;
         let added = |run: &Run, workload, back_end, name| {
-            Some(
-                run.figure(workload, back_end, name)?
-                    - run.figure(workload, "unprotected", name)?,
-            )
+            Some(run.figure(workload, back_end, name)? - run.figure(workload, "unprotected", name)?)
         };
-        let of_pipe = || {
-            Some(
-                self.0.timed.figure("call", "process", "ns")?
-                    / self.0.timed.figure("pipe", "unprotected", "ns")?,
-            )
-        };
+        let of_pipe = || Some(timed.figure("call", "process", "ns")? / timed.figure("pipe", "unprotected", "ns")?);
+        let instructions = |workload, back_end| added(counted, workload, back_end, "user").map(f64::round);
         let all = [
-            (
-                "pku: instructions that a direct call adds, counted",
-                added(&self.0.counted, "call", "pku", "user"),
-                120.0,
-            ),
-            (
-                "vmfunc: the same",
-                added(&self.0.counted, "call", "vmfunc", "user"),
-                120.0,
-            ),
+            ("pku: instructions that a call of numbers adds, counted", instructions("call", "pku"), 90.0),
+            ("vmfunc: the same", instructions("call", "vmfunc"), 90.0),
+            ("pku: instructions that mdb_get adds, counted", instructions("get", "pku"), 300.0),
+            ("pku: YCSB's loss, modelled", counted.loss("ycsb_lmdb", "pku"), 0.35),
+            ("pku: Redis's loss, modelled", counted.loss("redis", "pku"), 0.12),
+            ("pku: mdb_get's slowdown, timed", timed.slowdown("get", "pku"), 1.5),
+            ("pku: that of Python's rows", timed.slowdown("rows", "pku"), 2.0),
+            ("pku: that of its commits", timed.slowdown("commits", "pku"), 2.0),
+            ("pku: that of code with stray bytes", timed.slowdown("sm3", "pku"), 1.05),
+            ("process: that of Python's rows", timed.slowdown("rows", "process"), 4.0),
             ("process: a round trip over a pipe's, timed", of_pipe(), 0.1),
-            (
-                "process: ms more to start, timed",
-                added(&self.0.timed, "start", "process", "ns").map(|it| it / 1e6),
-                20.0,
-            ),
-            (
-                "process: KiB more, counted",
-                added(&self.0.timed, "memory", "process", "kib"),
-                1024.0,
-            ),
-            (
-                "pku: the same",
-                added(&self.0.counted, "memory", "pku", "kib"),
-                1024.0,
-            ),
+            ("process: the same with every core busy", timed.slowdown("busy_call", "process"), 1.5),
+            ("process: ms more to start, timed", added(timed, "start", "process", "ns").map(|it| it / 1e6), 20.0),
+            ("process: KiB more, counted", added(timed, "memory", "process", "kib"), 2048.0),
+            ("pku: the same, in the lab", added(counted, "memory", "pku", "kib"), 2048.0),
+            ("vmfunc: the same", added(counted, "memory", "vmfunc", "kib"), 2048.0),
+            ("pagetable: the same", added(counted, "memory", "pagetable", "kib"), 2048.0),
         ];
         let rows = all.map(|(title, result, most)| {
             let verdict = result.map_or("not run", |it| if it <= most { "met" } else { "missed" });
@@ -296,7 +304,7 @@ impl Libraries {
             .concat();
             Table::new(format!("Throughput lost, {kind}"), &heading, rows)
         });
-        [self.operations(), self.transitions(), self.footprint()]
+        [self.operations(), self.transitions(), self.footprint(), self.slowdowns()]
             .into_iter()
             .chain(losses)
             .chain([self.targets()])

@@ -71,9 +71,12 @@ enum Path {
 
 /// Serves a message as a caller's compiled code would have it served, which includes trying again by the general path.
 fn serve_compiled(instance: &Detached, message: &[u8]) -> Option<Vec<u8>> {
-    static ENTRIES: LazyLock<Vec<Entry>> = LazyLock::new(|| survey::entries(&MANIFEST, Permits::default()));
+    static ENTRIES: LazyLock<Vec<Entry>> =
+        LazyLock::new(|| survey::entries(&MANIFEST, Permits::default()));
     let header_of = |entry: &Entry| messages::Call::of(&MANIFEST.functions[entry.function].name).0;
-    let (entry, arguments) = ENTRIES.iter().find_map(|it| Some((it.number, message.strip_prefix(&header_of(it)[..])?)))?;
+    let (entry, arguments) = ENTRIES
+        .iter()
+        .find_map(|it| Some((it.number, message.strip_prefix(&header_of(it)[..])?)))?;
     let mut reply = instance.serve_compiled(entry, arguments)?;
     reply.truncate(reply.iter().rposition(|it| *it != 0).unwrap_or(0) + 8);
     COMPILED.set(COMPILED.get() + 1);
@@ -86,8 +89,14 @@ fn serve_all(messages: &[&[u8]], path: Path) -> (Vec<Vec<u8>>, Vec<u64>) {
     let serve = |message: &&[u8]| {
         let message = with_tokens(message, &tokens);
         let reply = INSTANCE.with(|instance| {
-            let compiled = (path == Path::Compiled).then(|| serve_compiled(instance, &message)).flatten();
-            let padding = if path == Path::General { &[][..] } else { &[0; ROOM] };
+            let compiled = (path == Path::Compiled)
+                .then(|| serve_compiled(instance, &message))
+                .flatten();
+            let padding = if path == Path::General {
+                &[][..]
+            } else {
+                &[0; ROOM]
+            };
             compiled.unwrap_or_else(|| instance.serve(&[&message, padding].concat()))
         });
         // A caller may get back what it has sent itself.
@@ -98,7 +107,11 @@ fn serve_all(messages: &[&[u8]], path: Path) -> (Vec<Vec<u8>>, Vec<u64>) {
                 .any(|it| is_new(&it)),
             "a reply holds an address"
         );
-        tokens.extend(INSTANCE.with(Detached::newest_token).filter(|it| !tokens.contains(it)));
+        tokens.extend(
+            INSTANCE
+                .with(Detached::newest_token)
+                .filter(|it| !tokens.contains(it)),
+        );
         reply
     };
     let replies = Vec::from_iter(messages.iter().map(serve));
@@ -107,8 +120,8 @@ fn serve_all(messages: &[&[u8]], path: Path) -> (Vec<Vec<u8>>, Vec<u64>) {
         oracle::open_objects(),
         0,
         "an object has outlived its caller"
- );
- (replies, oracle::take_trace())
+    );
+    (replies, oracle::take_trace())
 }
 
 struct NoReferences;
@@ -180,8 +193,12 @@ pub fn check(session: &[u8]) -> Vec<Vec<u8>> {
         rest = end.map(|end| &all[end + SEPARATOR.len()..]);
         Some(&all[..end.unwrap_or(all.len())])
     }));
-    let [(replies, _), (_, expected), (compiled, trace)] = [Path::General, Path::Padded, Path::Compiled].map(|it| serve_all(&messages, it));
-    assert_eq!(trace, expected, "compiled code has let the library see something else");
+    let [(replies, _), (_, expected), (compiled, trace)] =
+        [Path::General, Path::Padded, Path::Compiled].map(|it| serve_all(&messages, it));
+    assert_eq!(
+        trace, expected,
+        "compiled code has let the library see something else"
+    );
     assert!(
         shows_secret(session) || !replies.iter().chain(&compiled).any(|it| shows_secret(it)),
         "a reply shows the library's memory"

@@ -59,14 +59,14 @@ pub fn is_address(word: u64) -> bool {
 
 fn open(object: Object, mut memory: Vec<u8>) -> u64 {
     trace(memory.len());
- let address = memory.as_mut_ptr().expose_provenance() as u64;
+    let address = memory.as_mut_ptr().expose_provenance() as u64;
     OPEN.with_borrow_mut(|open| open.insert(address, (object, memory)));
     address
 }
 
 fn close(address: u64) -> (Object, Vec<u8>) {
     trace(usize::MAX);
- (OPEN.with_borrow_mut(|open| open.remove(&address))).expect("an object that is not open")
+    (OPEN.with_borrow_mut(|open| open.remove(&address))).expect("an object that is not open")
 }
 
 fn with_value<T>(store: u64, work: impl FnOnce(&mut Vec<u8>) -> T) -> T {
@@ -86,11 +86,14 @@ fn store_of(child: u64, kind: &str) -> u64 {
 /// The buffer that a call has passed.
 fn buffer<'call, T>(start: *mut T, count: usize) -> &'call mut [T] {
     trace(count);
- if count == 0 {
- return &mut [];
+    if count == 0 {
+        return &mut [];
     }
     assert!(!start.is_null() && start.is_aligned());
-    assert!(room_at(start.cast()) >= count * size_of::<T>(), "a buffer is shorter than its length");
+    assert!(
+        room_at(start.cast()) >= count * size_of::<T>(),
+        "a buffer is shorter than its length"
+    );
     // SAFETY: if the decoder is right, only this call uses these bytes, for which there is room.
     unsafe { std::slice::from_raw_parts_mut(start, count) }
 }
@@ -142,9 +145,11 @@ extern "C" fn release(block: u64) {
 
 extern "C" fn sum(data: *mut u8, size: i32) -> i32 {
     let bytes = buffer(data, size.try_into().expect("a negative length"));
-    let total = bytes.iter().fold(0, |sum: i32, byte| sum.wrapping_add(i32::from(*byte)));
- trace(total as usize);
- total
+    let total = bytes
+        .iter()
+        .fold(0, |sum: i32, byte| sum.wrapping_add(i32::from(*byte)));
+    trace(total as usize);
+    total
 }
 
 /// It reports a longer length than it was given, as a library does that asks for more room.

@@ -211,6 +211,6 @@ fn damaged_sessions_get_nothing_past_the_manifest() {
     assert!(
         served > 10_000 && refused > 2000,
         "{served} served, {refused} refused"
- );
- assert!(COMPILED.get() > 10_000);
+    );
+    assert!(COMPILED.get() > 10_000);
 }

@@ -46,6 +46,8 @@ pub struct SignalInfo {
     pub code: i32,
     /// Of a fault. If a process has sent the signal, the low half is its id.
     pub address: u64,
+    /// Of a fault that a protection key has caused.
+    pub key: u32,
 }
 
 impl Extended {
@@ -186,6 +188,7 @@ impl Tracee {
         Ok(SignalInfo {
             code: words[1] as i32,
             address: words[2],
+            key: words[4] as u32,
         })
     }
 

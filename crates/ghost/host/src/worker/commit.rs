@@ -107,7 +107,10 @@ impl Jail {
     /// A tracee's readable mappings, with like neighbours joined, and where its stack ends.
     pub fn areas(&self, tracee: Tracee) -> Result<(Vec<Area>, u64)> {
         let (mut areas, mut stack_end) = (Vec::<Area>::new(), 0);
-        for Mapping { range, flags, name } in maps::parse(&self.read(tracee, "maps")?)? {
+        for Mapping {
+            range, flags, name, ..
+        } in maps::parse(&self.read(tracee, "maps")?)?
+        {
             let is_writable = flags.contains('w');
             if name == "[stack]" {
                 stack_end = range.end;

@@ -11,6 +11,7 @@ use std::hash::{BuildHasher, RandomState};
 use louver_manifest::{Buffer, Count, Member, Reference, Type};
 
 use super::{Copier, Side};
+use crate::differences;
 use crate::memory::{At, Scope};
 use crate::wire::{MALFORMED, Put, Reader, Result, about};
 
@@ -75,10 +76,10 @@ fn has_changed(ty: &Type, before: &[u8], now: &[u8]) -> bool {
 
 /// The range of bytes from the first element that differs to the last.
 pub fn changed_range(before: &[u8], now: &[u8], element_size: usize) -> std::ops::Range<usize> {
-    let Some(start) = crate::differences::first(before, now) else {
+    let Some(end) = differences::last(before, now).map(|at| at + 1) else {
         return 0..0;
     };
-    let end = crate::differences::last(before, now).map_or(0, |at| at + 1);
+    let start = differences::first(&before[..end], &now[..end]).unwrap_or(0);
     start - start % element_size..end.next_multiple_of(element_size)
 }
 

@@ -4,11 +4,13 @@
 //!
 //! A domain is no process, so Rust's start-up would not suit it, and `main` is C's. As the executable, this program
 //! comes first when the library's symbols are bound, and so replaces some of libc's functions: see `allocator`, `locks`
-//! and `waiting`, in any order. `build.rs` exports them.
+//! and `waiting`, in any order. `build.rs` exports them. `files` and `hatches` replace those on files.
 #![no_main]
 #![allow(unsafe_code)]
 
 mod allocator;
+mod files;
+mod hatches;
 mod locks;
 mod waiting;
 
@@ -50,6 +52,9 @@ unsafe extern "C" fn main(count: c_int, arguments: &[*const c_char; 7]) -> c_int
         return 2;
     };
     keyed::register_fork_handlers([None, None, Some(locks::start_era)]);
+    keyed::register_fork_handlers([None, None, Some(hatches::forget_hatches)]);
+    // SAFETY: this is the first thread of a new libc.
+    unsafe { files::replace_libcs() };
     // SAFETY: `attend` must run once, as the first thread of the domain of that number. This function's contract says
     // that the monitor has set that domain up, and has started this program there.
     unsafe {

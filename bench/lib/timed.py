@@ -1,8 +1,9 @@
-"""Times work that Python does with SQLite, and prints the median round as the benchmarks in C do.
+"""Times work that Python does, and prints the median round as the benchmarks in C do.
 
-usage: databases.py rows | commits
+usage: timed.py rows | commits | sm3
 """
 
+import hashlib
 import sqlite3
 import statistics
 import sys
@@ -24,11 +25,16 @@ def commits(database: sqlite3.Connection) -> None:
         database.commit()
 
 
+def sm3(_: sqlite3.Connection) -> None:
+    """In Debian 12's libcrypto, its code has the bytes of a WRPKRU."""
+    hashlib.new("sm3", bytes(1 << 24))
+
+
 def time_round(number: int) -> int:
     database = sqlite3.connect(f"data/{number}.db")
     database.executescript("pragma synchronous = off; create table notes (number integer primary key, text)")
     started = time.monotonic_ns()
-    {"rows": rows, "commits": commits}[sys.argv[1]](database)
+    {"rows": rows, "commits": commits, "sm3": sm3}[sys.argv[1]](database)
     return time.monotonic_ns() - started
 
 
