@@ -129,8 +129,9 @@ stop_guest g
 expect_progress away
 expect "state after migrating" unprotected "$(status_field away state)"
 expect_exposed away "probe exposure"
-# QEMU carries the TSC and kvmclock over at different moments, which a slow host sets far apart.
-expect_clean_log away "clocksource:|TSC found unstable"
+# QEMU carries the TSC and kvmclock over at different moments, which a slow host sets far apart. Two QEMUs also take
+# the processors from the vCPUs, and the guest says so if that happens to fall within its timer's handler.
+expect_clean_log away "clocksource:|TSC found unstable|hrtimer: interrupt took"
 
 # A page that dirty logging misses need not break the guest at once.
 # Comparing is slow, and slower still on two emulated processors.
