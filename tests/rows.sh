@@ -138,6 +138,12 @@ with_libraries() {
 		in_lab "$1" "$2" old --add "$scratch/libraries" "${@:3}"
 }
 
+library_counts() {
+	local packages
+	read_packages "$here/lib/packages"
+	with_libraries library-counts "" --cpu icelake --mips 2000 "${packages[@]/#/--package=}"
+}
+
 # library_tests BACKEND MODULES [SETTINGS] [OPTION]...: only Bochs has VMFUNC, and TCG is faster.
 library_tests() {
 	local cpu=tcg packages

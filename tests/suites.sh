@@ -162,7 +162,7 @@ long() {
 	start pagetable-kernel library_tests pagetable outside_kernel
 	start pagetable-intel library_tests pagetable "cell_process cell_guards test_isolation" "" --cpu haswell --stock
 	start vmfunc-2cpu library_tests vmfunc "cell_process cell_guards" "" --cpus 2
-	start library-counts with_libraries library-counts "" --cpu icelake --mips 2000 --package liblmdb0
+	start library-counts library_counts
 	start cell-refusals with_libraries cell-refusals ""
 
 	start ghosts-in-a-guest with_ghosts ghosts "" --cpu tcg

@@ -48,7 +48,8 @@ CASE(get)
 	MDB_env *env;
 	MDB_txn *txn;
 
-	must(!mdb_env_create(&env) && !mdb_env_set_mapsize(env, 64 << 20) && !mdb_env_open(env, arguments[0], MDB_NOSYNC, 0600));
+	must(!mdb_env_create(&env) && !mdb_env_set_mapsize(env, 64 << 20) &&
+	     !mdb_env_open(env, arguments[0], MDB_NOSYNC, 0600));
 	must(!mdb_txn_begin(env, NULL, 0, &txn) && !mdb_dbi_open(txn, NULL, 0, &table));
 	for (long record = 0; record < RECORDS; record++) {
 		long words[13] = { record };

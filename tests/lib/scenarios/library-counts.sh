@@ -29,13 +29,23 @@ instructions() {
 plain=$(figure user "$(record call unprotected - ./speed call)")
 
 call=$(record call pku direct.toml ./speed call)
-expect_range "instructions that a direct call adds under pku" 40 120 $(($(figure user "$call") - plain))
+expect_range "instructions that a call of numbers adds under pku" 40 90 $(($(figure user "$call") - plain))
 expect "its WRPKRUs" 2 "$(figure wrpkrus "$call")"
 expect "user instructions of a system call" "$(figure user "$(record call unprotected - ./speed system_call)")" \
 	"$(figure user "$(record call pku direct.toml ./speed system_call)")"
 
+get=$(record get pku lmdb ./workloads get data)
+expect_range "instructions that it adds to mdb_get, for a value that it has lent before" 90 560 \
+	$(($(figure user "$get") - $(figure user "$(record get unprotected - ./workloads get data)")))
+
+bare=$(figure kib "$(record memory unprotected - ./speed memory)")
+for backend in pku process vmfunc pagetable; do
+	expect_range "KiB that a domain takes under $backend" 100 2048 \
+		$(($(figure kib "$(record memory $backend direct.toml ./speed memory)") - bare))
+done
+
 call=$(record call vmfunc direct.toml ./speed call)
-expect_range "instructions that it adds under vmfunc" 40 120 $(($(figure user "$call") - plain))
+expect_range "instructions that it adds under vmfunc" 40 90 $(($(figure user "$call") - plain))
 expect "its VMFUNCs" 2 "$(figure vmfuncs "$call")"
 expect_no_exit "$call"
 

@@ -1,9 +1,9 @@
-//! Compiles the library's side of each call: a *server*, which reads the message, claims the handles, calls the real function
-//! and writes the reply.
+//! Compiles the library's side of each call: a *server*, which reads the message, claims the handles, calls the real
+//! function and writes the reply.
 //!
-//! A gate calls a server with the stack aligned to 16 bytes, and so does `Servers::serve`. It keeps the registers that the ABI
-//! says, and leaves in RSI one of the gate's outcomes: `DONE` with the usual reply, `DECLINED`, or `SUSPENDED` with a
-//! message of the general path. R10 has errno if it is done, and is otherwise not 0.
+//! A gate calls a server with the stack aligned to 16 bytes, and so does `Servers::serve`. It keeps the registers that
+//! the ABI says, and leaves in RSI one of the gate's outcomes: `DONE` with the usual reply, `DECLINED`, or `SUSPENDED`
+//! with a message of the general path. R10 has errno if it is done, and is otherwise not 0.
 
 use std::cell::Cell;
 use std::io;
@@ -207,8 +207,8 @@ impl Compiler<'_> {
     /// All of a call whose arguments have been copied, up to its usual reply.
     fn run(&mut self, call: &mut Call, claims: &Claims) {
         self.count_call();
-        // Such a function may convert the value, and so free the bytes that the call has returned. When it is called again
-        // afterwards, it has no cause to.
+        // Such a function may convert the value, and so free the bytes that the call has returned. When it is called
+        // again afterwards, it has no cause to.
         if let Some(Amount::Call(function, arguments)) = call
             .entry
             .signature
@@ -341,10 +341,11 @@ impl Servers {
             return (outcome::DECLINED as u32, 0);
         };
         let (outcome, errno);
-        // SAFETY: a server needs only what this function's contract says, and the alignment that the push gives it. It keeps
-        // the registers that a C function does.
+        // SAFETY: a server needs only what this function's contract says, and the alignment that the push gives it. It
+        // keeps the registers that a C function does.
         unsafe {
-            std::arch::asm!("push rax", "call rax", "pop rax", in("rax") *server, lateout("esi") outcome, lateout("r10d") errno, clobber_abi("C"));
+            std::arch::asm!("push rax", "call rax", "pop rax", in("rax") *server,
+                lateout("esi") outcome, lateout("r10d") errno, clobber_abi("C"));
         }
         (outcome, errno)
     }

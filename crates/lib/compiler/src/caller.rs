@@ -1,8 +1,8 @@
-//! Compiles the program's side of each call: a function with the library's own signature, which writes the message, crosses,
-//! and reads the reply. The stub's export jumps to it in place of the general path.
+//! Compiles the program's side of each call: a function with the library's own signature, which writes the message,
+//! crosses, and reads the reply. The stub's export jumps to it in place of the general path.
 //!
-//! It needs the thread's `Line` to be free, and the caller's zone, locale and variables to be as the general path has last
-//! told the library on that line. Otherwise it puts the registers back, and jumps to the general path.
+//! It needs the thread's `Line` to be free, and the caller's zone, locale and variables to be as the general path has
+//! last told the library on that line. Otherwise it puts the registers back, and jumps to the general path.
 
 use std::cell::Cell;
 use std::io;
@@ -29,7 +29,8 @@ pub const UNREADABLE: u64 = 5;
 pub struct Line {
     /// Where the channel has a message.
     pub message: Cell<*mut u8>,
-    /// What `Locale::changes` was when the library was last told the locale, or more than 32 bits if it must be told anew.
+    /// What `Locale::changes` was when the library was last told the locale, or more than 32 bits if it must be told
+    /// anew.
     pub locale_changes: Cell<u64>,
     /// What the thread's `free` word holds while the line is free: the offset of its slot, or 1 for another process.
     pub slot: Cell<u32>,
@@ -49,8 +50,8 @@ pub struct Locale {
 #[repr(C)]
 pub struct Crossed(pub u64, pub u64);
 
-/// What compiled code leaves to the runtime's record of a stub. An address that is returned is 0 after a failure. None of
-/// these may change errno, but for the two that finish a call.
+/// What compiled code leaves to the runtime's record of a stub. An address that is returned is 0 after a failure. None
+/// of these may change errno, but for the two that finish a call.
 pub trait Stub: 'static {
     /// Whether the variables are as the library was last told on that line.
     extern "C" fn has_same_variables(line: *const Line) -> bool;
@@ -69,7 +70,8 @@ pub trait Stub: 'static {
         size: usize,
         function: usize,
     ) -> u64;
-    /// Ends a call that has not had the usual reply, as the general path would. It frees the line, and stores the result.
+    /// Ends a call that has not had the usual reply, as the general path would. It frees the line, and stores the
+    /// result.
     extern "C" fn finish(
         &'static self,
         entry: &'static Entry<'static>,
@@ -105,8 +107,8 @@ pub struct Setting {
     /// The library's domain, unless it is in another process, and whether that has a protection key.
     pub domain: Option<usize>,
     pub has_keys: bool,
-    /// Two `thread_offset`s. `free` is a 32-bit word that is 0 unless the thread has a line that no call is using. `lines`
-    /// then points to memory that has the `Line` at `line_offset`.
+    /// Two `thread_offset`s. `free` is a 32-bit word that is 0 unless the thread has a line that no call is using.
+    /// `lines` then points to memory that has the `Line` at `line_offset`.
     pub free: i32,
     pub lines: i32,
     pub line_offset: i32,

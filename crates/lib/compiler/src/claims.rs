@@ -1,5 +1,6 @@
-//! The callee's code that claims a call's handles on the board, and lets them go. `louver_marshal::board` has the rules, and
-//! `louver_marshal::handles` the checks that these stand in for. Whatever is not the usual case declines the call.
+//! The callee's code that claims a call's handles on the board, and lets them go. `louver_marshal::board` has the
+//! rules, and `louver_marshal::handles` the checks that these stand in for. Whatever is not the usual case declines the
+//! call.
 
 use std::mem::offset_of;
 
@@ -243,8 +244,8 @@ impl Compiler<'_> {
         }
     }
 
-    /// Applies what the library has done to the handle that it has changed or freed, if there is one. Returns where the frame
-    /// then says whether that one's loans have ended.
+    /// Applies what the library has done to the handle that it has changed or freed, if there is one. Returns where the
+    /// frame then says whether that one's loans have ended.
     pub(super) fn settle(&mut self, call: &Call, claims: &Claims) -> Option<Place> {
         let claimed = claims.handles.iter().find(|it| is_exclusive(it.ty))?;
         let (has_ended_loans, done) = (

@@ -1,8 +1,8 @@
 //! Writes the instructions that both halves of a compiled call are made of.
 //!
-//! RBP is a function's frame, and RBX its *cursor* in the channel. The cursor moves only past runs, whose length varies:
-//! the offset of all else is known here, as `pending`. R13 to R15 hold the addresses of nested buffers. All the other
-//! registers that a call may change are scratch.
+//! RBP is a function's frame, and RBX its *cursor* in the channel. The cursor moves only past runs, whose length
+//! varies: the offset of all else is known here, as `pending`. R13 to R15 hold the addresses of nested buffers. All the
+//! other registers that a call may change are scratch.
 //!
 //! No address stands in the code. Each is a constant on a page that is not executable, so that the code is the same in
 //! every process, and cannot come to hold the bytes of a WRPKRU by chance.

@@ -1,5 +1,5 @@
-//! The callee's code that writes the usual reply, which `take_reply` reads. It says what `Copier::send_reply` would, in a
-//! layout that needs less arithmetic: a part that is absent leaves its bytes unused.
+//! The callee's code that writes the usual reply, which `take_reply` reads. It says what `Copier::send_reply` would, in
+//! a layout that needs less arithmetic: a part that is absent leaves its bytes unused.
 //!
 //! | Part | Bytes |
 //! |---|---|
@@ -202,7 +202,8 @@ impl Compiler<'_> {
                 self.out.store_number(to, -1, 8);
                 self.out.jump_if_zero(copied.pointer, 8, outside);
                 self.out.load_size(copied);
-                emit!(self.out; sub rsi, [rbp + copied.pointer.1]; cmp rsi, rdx; ja =>outside; mov [rbx + to.1], rsi; =>outside);
+                emit!(self.out; sub rsi, [rbp + copied.pointer.1]; cmp rsi, rdx; ja =>outside);
+                emit!(self.out; mov [rbx + to.1], rsi; =>outside);
             }
             _ => unreachable!("the survey leaves such a reply to the general path"),
         }

@@ -1,17 +1,17 @@
-//! Compiles each signature of a manifest into x86-64 code, so that a call of a protected library walks no types, allocates
-//! nothing, and takes no lock but that of its handle. `louver_runtime` compiles the *caller's* half in the program, and
-//! `louver_domain` the *callee's* half beside the library, each from its own copy of the manifest.
+//! Compiles each signature of a manifest into x86-64 code, so that a call of a protected library walks no types,
+//! allocates nothing, and takes no lock but that of its handle. `louver_runtime` compiles the *caller's* half in the
+//! program, and `louver_domain` the *callee's* half beside the library, each from its own copy of the manifest.
 //!
-//! `louver_marshal`'s `Copier`, the *general path*, defines what a type means. Compiled code writes and reads the same call
-//! message, but in place in the channel, and handles only what is usual. Whenever a check fails it *declines*, before the
-//! library has run, and the call starts anew by the general path, which words the refusal. Once the library has run, it
-//! leaves any reply that is unusual to the general path too.
+//! `louver_marshal`'s `Copier`, the *general path*, defines what a type means. Compiled code writes and reads the same
+//! call message, but in place in the channel, and handles only what is usual. Whenever a check fails it *declines*,
+//! before the library has run, and the call starts anew by the general path, which words the refusal. Once the library
+//! has run, it leaves any reply that is unusual to the general path too.
 //!
 //! The callee's half is as much a trust boundary as the general path. The caller can change the channel at any time, so
 //! that half reads each byte once, and checks only its own copy.
 //!
-//! Read `survey`, which decides what can be compiled, and `emitter`. `caller` then uses `send` and `take_reply`, and `callee`
-//! uses `receive`, `claims` and `give_reply`. `registers` has both halves of a call of plain numbers.
+//! Read `survey`, which decides what can be compiled, and `emitter`. `caller` then uses `send` and `take_reply`, and
+//! `callee` uses `receive`, `claims` and `give_reply`. `registers` has both halves of a call of plain numbers.
 #![allow(unsafe_code)]
 
 /// Appends instructions, in Intel's syntax.

@@ -1,7 +1,8 @@
 //! The callee's code that reads a call's arguments from the channel, and checks them as `Copier::receive_call` does.
 //!
-//! The caller is hostile, and may write to the channel meanwhile. So each byte is read once, into a register or a copy on the
-//! stack, and only that is checked and used. A buffer's length comes from the copy of the arguments that the library gets.
+//! The caller is hostile, and may write to the channel meanwhile. So each byte is read once, into a register or a copy
+//! on the stack, and only that is checked and used. A buffer's length comes from the copy of the arguments that the
+//! library gets.
 
 use dynasmrt::DynamicLabel;
 use dynasmrt::x64::Rq::*;
@@ -32,8 +33,8 @@ impl Emitter {
         self.copy(at, from, size);
     }
 
-    /// Fills one element of an `out` buffer, and each of its `copies`. A pointer or a loan's length that the caller has is
-    /// only a blank here.
+    /// Fills one element of an `out` buffer, and each of its `copies`. A pointer or a loan's length that the caller has
+    /// is only a blank here.
     fn receive_old(&mut self, ty: &Type, at: Place, copies: &[Place]) {
         match ty {
             Type::Struct(definition) => {
@@ -170,7 +171,8 @@ impl Compiler<'_> {
             Type::Reference(Reference::Callback { index, is_nullable }) => {
                 let (done, otherwise, from) = (self.out.label(), call.otherwise, self.out.next(8));
                 let if_null = if *is_nullable { done } else { otherwise };
-                emit!(self.out; mov rax, [rbx + from.1]; test rax, rax; jz =>if_null; mov rdx, rax; mov esi, *index as i32);
+                emit!(self.out; mov rax, [rbx + from.1]; test rax, rax; jz =>if_null);
+                emit!(self.out; mov rdx, rax; mov esi, *index as i32);
                 self.help(self.helpers.thunk_of);
                 emit!(self.out; test rax, rax; jz =>otherwise; =>done);
                 self.out.store(at, RAX, 8);

@@ -1,5 +1,5 @@
-//! Both halves of a call that takes and gives only plain numbers, to a library in its caller's address space. Nothing needs
-//! copying or checking, so the numbers stay in their registers through the gate.
+//! Both halves of a call that takes and gives only plain numbers, to a library in its caller's address space. Nothing
+//! needs copying or checking, so the numbers stay in their registers through the gate.
 
 use dynasmrt::x64::Rq::{self, *};
 use louver_crossing::keys::{self, gate, outcome};

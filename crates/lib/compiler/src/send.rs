@@ -1,5 +1,5 @@
-//! The caller's code that writes a call's arguments to the channel, byte for byte as `Copier::send_call` does. It checks only
-//! what it must to stay within the channel, since the callee checks the rest.
+//! The caller's code that writes a call's arguments to the channel, byte for byte as `Copier::send_call` does. It
+//! checks only what it must to stay within the channel, since the callee checks the rest.
 
 use dynasmrt::x64::Rq::*;
 use louver_manifest::{Buffer, Count, Life, Loan, Reference, Struct, Type};
@@ -26,19 +26,28 @@ fn is_callless(ty: &Type) -> bool {
 fn is_brief(buffer: &Buffer) -> bool {
     match (&buffer.sent, &buffer.returned) {
         (Some(Type::Struct(definition)), _) => definition.variants.iter().all(|record| {
-            let mut members = record.order.iter().rev().map(|index| &record.members[*index].ty);
+            let mut members = record
+                .order
+                .iter()
+                .rev()
+                .map(|index| &record.members[*index].ty);
             let last = members.next();
-            last.is_none_or(|ty| is_callless(ty) || matches!(ty, Type::Buffer(it) if is_raw(it) && matches!(it.count, Count::Of(_))))
-                && members.all(is_callless)
+            let is_counted = |ty: &Type| match ty {
+                Type::Buffer(buffer) => is_raw(buffer) && matches!(buffer.count, Count::Of(_)),
+                _ => false,
+            };
+            last.is_none_or(|ty| is_callless(ty) || is_counted(ty)) && members.all(is_callless)
         }),
         (Some(element), _) => is_callless(element),
-        (None, returned) => returned.iter().all(|it| Emitter::is_copied_inline(it.size())),
+        (None, returned) => returned
+            .iter()
+            .all(|it| Emitter::is_copied_inline(it.size())),
     }
 }
 
 impl Emitter {
-    /// Sends what the caller has in one element of an `out` buffer. Of a pointer or a loan's length, it sends only whether
-    /// that is zero.
+    /// Sends what the caller has in one element of an `out` buffer. Of a pointer or a loan's length, it sends only
+    /// whether that is zero.
     fn send_old(&mut self, ty: &Type, at: Place) {
         match ty {
             Type::Struct(definition) => {

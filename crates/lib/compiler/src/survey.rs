@@ -1,7 +1,8 @@
-//! Decides which of a manifest's signatures are compiled, and how. Both halves of a call rely on coming to the same answers.
+//! Decides which of a manifest's signatures are compiled, and how. Both halves of a call rely on coming to the same
+//! answers.
 //!
-//! Compiled code never compares its place in the channel with the channel's end. Instead, each *run* (a part of a message
-//! whose length varies) may have only an equal share of the room, and all other parts together are small.
+//! Compiled code never compares its place in the channel with the channel's end. Instead, each *run* (a part of a
+//! message whose length varies) may have only an equal share of the room, and all other parts together are small.
 
 use louver_crossing::Permits;
 use louver_crossing::channel::ROOM;
@@ -28,7 +29,8 @@ pub struct Entry<'m> {
     pub signature: &'m Signature,
     /// It takes and gives only plain numbers, which stay in their registers through a gate.
     pub is_in_registers: bool,
-    /// Compiled code claims its handles, makes the call, and writes the usual reply. Otherwise it only copies the arguments.
+    /// Compiled code claims its handles, makes the call, and writes the usual reply. Otherwise it only copies the
+    /// arguments.
     pub is_whole: bool,
     /// Its reply may point into one of its buffers.
     pub(crate) has_within: bool,

@@ -1,5 +1,5 @@
-//! The caller's code that reads the usual reply, whose layout `give_reply` has. The library is not trusted, so each length is
-//! checked against the caller's own before a byte is written.
+//! The caller's code that reads the usual reply, whose layout `give_reply` has. The library is not trusted, so each
+//! length is checked against the caller's own before a byte is written.
 
 use dynasmrt::x64::Rq::*;
 use louver_manifest::{Action, Amount, Count, Life, Loan, Reference, Type};

@@ -38,8 +38,8 @@ const HAS_SLEEPER: u32 = 4;
 /// In `length`: more of the message follows.
 const MORE: u32 = 1 << 31;
 
-/// In `length`: compiled code has written the message, and reads it in place. The other bits are the number of its entry,
-/// or in the answer an outcome.
+/// In `length`: compiled code has written the message, and reads it in place. The other bits are the number of its
+/// entry, or in the answer an outcome.
 const COMPILED: u32 = 1 << 30;
 
 /// For a slot that may not run yet.
@@ -55,8 +55,8 @@ pub enum Party {
     Library = 1,
 }
 
-/// Not 0 once a party has seen that the turn is its own. Each has a cache line at the channel's start, which the other reads
-/// only when a wait grows long.
+/// Not 0 once a party has seen that the turn is its own. Each has a cache line at the channel's start, which the other
+/// reads only when a wait grows long.
 #[repr(C, align(64))]
 struct Presence(AtomicU32);
 
@@ -240,8 +240,8 @@ impl Channel {
     }
 
     fn header(&self) -> &Header {
-        // SAFETY: the channel starts on a page, and is mapped for as long as `self` lives. A `Header` holds only atomics,
-        // so the other party's writes cannot make it invalid.
+        // SAFETY: the channel starts on a page, and is mapped for as long as `self` lives. A `Header` holds only
+        // atomics, so the other party's writes cannot make it invalid.
         unsafe { self.start.add(HEADER).cast().as_ref() }
     }
 
@@ -314,8 +314,8 @@ impl Channel {
         Ok(())
     }
 
-    /// Passes the turn to another process with a message that compiled code has written in place: a call with the number of
-    /// its entry, or the answer with its outcome.
+    /// Passes the turn to another process with a message that compiled code has written in place: a call with the
+    /// number of its entry, or the answer with its outcome.
     pub fn pass_compiled(&self, me: Party, number: u32, errno: i32) -> Result<(), Closed> {
         self.header()
             .float_mode

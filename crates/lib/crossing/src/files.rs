@@ -1,9 +1,9 @@
-//! The system calls on files that a library in its caller's address space may make. Its *broker*, a process of its own user
-//! that holds its descriptors, makes them for it.
+//! The system calls on files that a library in its caller's address space may make. Its *broker*, a process of its own
+//! user that holds its descriptors, makes them for it.
 //!
-//! Any such call can go through the monitor, which stops the thread and copies the buffers. The usual ones go by a *hatch*: a
-//! channel straight to a thread of the broker's, in memory that the program cannot reach. A hatch has the call's number and
-//! arguments, and then each buffer where `lay_out` says. The result replaces the number.
+//! Any such call can go through the monitor, which stops the thread and copies the buffers. The usual ones go by a
+//! *hatch*: a channel straight to a thread of the broker's, in memory that the program cannot reach. A hatch has the
+//! call's number and arguments, and then each buffer where `lay_out` says. The result replaces the number.
 
 use libc::*;
 

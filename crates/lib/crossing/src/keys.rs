@@ -38,12 +38,12 @@ pub const CHANNELS_SIZE: u64 = (MAX_SLOTS * crate::channel::SIZE) as u64;
 pub const EXPOSED: Range<u64> = 1 << 29..1 << 33;
 pub const HEAP: u64 = 1 << 34;
 
-/// Offsets in a gate. A thread comes back from one with an outcome in R11, and with the zero flag set only if that is `DONE`
-/// and R10 is 0. R10 has a call's errno in its lower half, and the `NOTICE` in its upper.
+/// Offsets in a gate. A thread comes back from one with an outcome in R11, and with the zero flag set only if that is
+/// `DONE` and R10 is 0. R10 has a call's errno in its lower half, and the `NOTICE` in its upper.
 pub mod gate {
-    /// Makes a *direct* call: runs the compiled code at the offset R11 of the domain's table, on the slot R10. That gives
-    /// back a word in RSI. RAX, RCX and RDX do not reach it. The lower half of the slot's address comes back too: in R9 if
-    /// the call is done, and in R10 if it is declined or the slot is busy.
+    /// Makes a *direct* call: runs the compiled code at the offset R11 of the domain's table, on the slot R10. That
+    /// gives back a word in RSI. RAX, RCX and RDX do not reach it. The lower half of the slot's address comes back too:
+    /// in R9 if the call is done, and in R10 if it is declined or the slot is busy.
     pub const CALL: u64 = 0;
     /// Resumes the slot R10.
     pub const RESUME: u64 = 0x200;

@@ -1,15 +1,16 @@
 //! Decides for how long a thread spins before it sleeps, when it waits for a thread of another process.
 //!
-//! Spinning is far faster than sleeping while the other thread runs, and a pure loss while that one waits for a processor.
-//! No thread can see which it is. But a thread that runs takes a message up at once, so one that has not is taken for
-//! absent. After each such miss, a thread sleeps without spinning for twice as many waits as after the last.
+//! Spinning is far faster than sleeping while the other thread runs, and a pure loss while that one waits for a
+//! processor. No thread can see which it is. But a thread that runs takes a message up at once, so one that has not is
+//! taken for absent. After each such miss, a thread sleeps without spinning for twice as many waits as after the last.
 
 use std::arch::x86_64::_rdtsc;
 use std::hint;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// In ticks of the TSC, which has about this many in a microsecond. A domain would read any other clock by a system call.
+/// In ticks of the TSC, which has about this many in a microsecond. A domain would read any other clock by a system
+/// call.
 const MICROSECOND: u64 = 2500;
 /// A little more than sleeping and waking would cost.
 const SPIN: u64 = 50 * MICROSECOND;
@@ -33,8 +34,9 @@ fn now() -> u64 {
 }
 
 impl Pace {
-    /// Spins until the turn has come, for as long as that promises to be faster than sleeping. A thread that had to be woken
-    /// takes longer to take a message up, and unless somebody spins until it has, both would sleep at each turn for good.
+    /// Spins until the turn has come, for as long as that promises to be faster than sleeping. A thread that had to be
+    /// woken takes longer to take a message up, and unless somebody spins until it has, both would sleep at each turn
+    /// for good.
     #[inline]
     pub fn spin(
         &self,

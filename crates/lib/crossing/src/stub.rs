@@ -16,8 +16,8 @@ use crate::control::Address;
 /// Each of a stub's exports has a gate of this size, which jumps to the runtime with its own number
 /// in R11 and the address of the header in RAX.
 pub const GATE_SIZE: usize = 16;
-/// The symbol of an export that the manifest declares is a jump of this size, through its word among the *targets*. That
-/// leads to its gate, until the runtime has compiled code for it. Such exports come first.
+/// The symbol of an export that the manifest declares is a jump of this size, through its word among the *targets*.
+/// That leads to its gate, until the runtime has compiled code for it. Such exports come first.
 pub const JUMP_SIZE: usize = 8;
 /// The number of the gate that the loader calls as it loads the stub.
 pub const LOAD_GATE: u32 = u32::MAX;

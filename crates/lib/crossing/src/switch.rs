@@ -17,8 +17,8 @@ pub struct Exit {
     pub errno: u32,
 }
 
-/// Calls the gate at `entry` for that slot, and returns when this side next runs. The gate keeps no register, so this saves
-/// those that the compiler needs.
+/// Calls the gate at `entry` for that slot, and returns when this side next runs. The gate keeps no register, so this
+/// saves those that the compiler needs.
 ///
 /// # Safety
 /// The monitor must have set the domain up, and `entry` must be RESUME, SUSPEND or RESET of `keys::gate`. Only the

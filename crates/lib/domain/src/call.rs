@@ -213,8 +213,8 @@ pub fn run(
     call.side.measure_early(signature, values.arguments());
     set_errno(0);
     // SAFETY: the function must have this signature and get valid arguments. Both callers have checked that the library
-    // has it, and the manifest, which is trusted, gives it this signature. Each pointer that the manifest declares is to
-    // this side's own copy or thunk, or to an open handle's object, which `enter` keeps other calls from freeing.
+    // has it, and the manifest, which is trusted, gives it this signature. Each pointer that the manifest declares is
+    // to this side's own copy or thunk, or to an open handle's object, which `enter` keeps other calls from freeing.
     exposed::wanted(signature.exposes_result(), || unsafe {
         values.call(instance.library.functions[function])
     });

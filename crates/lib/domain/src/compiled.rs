@@ -1,5 +1,5 @@
-//! What the code from `louver_compiler` leaves to the instance: all that needs its lock or its heap, and the rest of any call
-//! that is not the usual one. Each of these runs on the worker that serves the call.
+//! What the code from `louver_compiler` leaves to the instance: all that needs its lock or its heap, and the rest of
+//! any call that is not the usual one. Each of these runs on the worker that serves the call.
 
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -25,7 +25,8 @@ fn fail(problem: String) {
 }
 
 impl Instance {
-    /// Sends the reply that `write` makes, or its problem as a refusal. The worker finds out by itself if its caller has gone.
+    /// Sends the reply that `write` makes, or its problem as a refusal. The worker finds out by itself if its caller
+    /// has gone.
     fn answer(&self, write: impl FnOnce(&Worker, &mut Vec<u8>) -> Result<()>) {
         WORKER.with(|worker| {
             let mut reply = Vec::with_capacity(256);

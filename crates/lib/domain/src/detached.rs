@@ -40,8 +40,8 @@ impl Detached {
         }
     }
 
-    /// Serves the arguments in a message by the compiled code of that entry, and returns all that the caller could then see
-    /// in its channel. None if the call is declined.
+    /// Serves the arguments in a message by the compiled code of that entry, and returns all that the caller could then
+    /// see in its channel. None if the call is declined.
     pub fn serve_compiled(&self, entry: usize, arguments: &[u8]) -> Option<Vec<u8>> {
         let channel = WORKER.with(Worker::channel)?;
         // SAFETY: a channel has `ROOM` bytes there, and no other party has this one.

@@ -163,8 +163,8 @@ impl Instance {
         }
     }
 
-    /// Runs a function of the library's before or after the worker's call, such as its allocator. That counts as a call,
-    /// so that no fork comes in the middle of it, and a `serial` library never has two threads in it.
+    /// Runs a function of the library's before or after the worker's call, such as its allocator. That counts as a
+    /// call, so that no fork comes in the middle of it, and a `serial` library never has two threads in it.
     pub fn as_call<T>(&self, work: impl FnOnce() -> T) -> T {
         let mut shared = self.lock();
         let claim = loop {

@@ -108,8 +108,8 @@ fn after_fork(when: usize) {
     door().state.store(state::OPEN, SeqCst);
 }
 
-/// Gives the thread back to the program, until that lends one at a time when the slot may run. Meanwhile the gate may run
-/// direct calls below this frame, which may suspend the slot in turn. So this puts back what it has found.
+/// Gives the thread back to the program, until that lends one at a time when the slot may run. Meanwhile the gate may
+/// run direct calls below this frame, which may suspend the slot in turn. So this puts back what it has found.
 fn suspend(index: usize) {
     let (slot, takes_calls) = (&slots()[index], TAKES_DIRECT_CALLS.replace(false));
     let servers = instance()

@@ -121,7 +121,8 @@ impl<'w> LibrarySide<'w> {
         self.addresses.push(address);
     }
 
-    /// Finishes arguments that compiled code has copied. That leaves a token for each handle, and a plain copy of each gift.
+    /// Finishes arguments that compiled code has copied. That leaves a token for each handle, and a plain copy of each
+    /// gift.
     pub fn take_over(&mut self, arguments: Scope<'static>) -> Result<()> {
         for (member, at) in arguments.members() {
             let taken = match &member.ty {

@@ -118,8 +118,8 @@ pub fn capture_stdout() {
 #[inline]
 pub fn may_hold_output() -> bool {
     let captured = CAPTURED.load(Relaxed);
-    // SAFETY: a stream that heads libc's list is open, and libc never frees `stderr`. A race with another thread's output
-    // can only make that seem to be there.
+    // SAFETY: a stream that heads libc's list is open, and libc never frees `stderr`. A race with another thread's
+    // output can only make that seem to be there.
     _IO_list_all.load(Relaxed) != captured
         || [captured, unsafe { stderr }].into_iter().any(|stream| {
             // SAFETY: as above.

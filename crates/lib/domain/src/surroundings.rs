@@ -225,8 +225,8 @@ impl Surroundings {
         Ok(PROCESS_LOCALE)
     }
 
-    /// Takes on the caller's zone and locale before a call. `is_alone` says that no other call is under way or can start, and
-    /// `in_use` is the locale that this thread was last given.
+    /// Takes on the caller's zone and locale before a call. `is_alone` says that no other call is under way or can
+    /// start, and `in_use` is the locale that this thread was last given.
     pub fn adopt(
         &mut self,
         told: Told,

@@ -1,6 +1,6 @@
-//! A *worker*: the thread of an instance that stands for one thread of its caller. It waits for messages on its channel, and
-//! has each call served, by compiled code or by the general path. A callback waits for its answer in the same loop, so the
-//! calls that it makes nest.
+//! A *worker*: the thread of an instance that stands for one thread of its caller. It waits for messages on its
+//! channel, and has each call served, by compiled code or by the general path. A callback waits for its answer in the
+//! same loop, so the calls that it makes nest.
 
 use std::cell::{Cell, RefCell};
 use std::ptr;
@@ -55,6 +55,7 @@ thread_local! {
 }
 
 /// This thread's number among the instance's workers.
+#[inline]
 pub fn id() -> Thread {
     DESK.with(|desk| Turn::thread_of(desk.id.get()))
 }

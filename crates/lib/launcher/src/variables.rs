@@ -58,11 +58,11 @@ const STDIO: [&str; 11] = [
 const SELF_CONTAINED_FAMILIES: [&str; 6] = ["pthread_", "sem_", "sig", "_ITM_", "__cxa_", "mem"];
 const SELF_CONTAINED: &str = "\
     __errno_location __gmon_start__ __stack_chk_fail __tls_get_addr abort malloc calloc realloc free posix_memalign \
-    aligned_alloc mmap munmap mprotect madvise msync mlock munlock open openat close read write pread pwrite readv writev \
-    lseek fcntl flock fsync fdatasync ftruncate stat fstat lstat xstat fxstat lxstat fstatfs access unlink rename mkdir \
-    getpid getuid geteuid getrandom uname sysconf nanosleep sched_yield clock_gettime gettimeofday time qsort bsearch \
-    strlen strnlen strcmp strncmp strcpy strncpy strcat strchr strrchr strstr strdup strtol strtoul strerror sprintf \
-    snprintf vsnprintf fprintf stderr";
+    aligned_alloc mmap munmap mprotect madvise msync mlock munlock open openat close read write pread pwrite readv \
+    writev lseek fcntl flock fsync fdatasync ftruncate stat fstat lstat xstat fxstat lxstat fstatfs access unlink \
+    rename mkdir getpid getuid geteuid getrandom uname sysconf nanosleep sched_yield clock_gettime gettimeofday time \
+    qsort bsearch strlen strnlen strcmp strncmp strcpy strncpy strcat strchr strrchr strstr strdup strtol strtoul \
+    strerror sprintf snprintf vsnprintf fprintf stderr";
 /// libc's generators, whose state the library has a copy of its own of.
 const GENERATORS: [&str; 5] = ["rand", "random", "drand48", "lrand48", "mrand48"];
 /// The launcher gives the program or the library values of its own for these, or a shell changes them as it goes.

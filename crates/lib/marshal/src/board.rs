@@ -1,9 +1,9 @@
 //! The *board*: the part of the table of handles that compiled calls use without the instance's lock.
 //!
-//! `handles` keeps the whole truth under that lock, and copies into each handle's `Latch` what a call needs in the usual
-//! case. A compiled call first claims the handle, by its tree's `Turn` or by counting itself among its `sharers`. It then
-//! checks that there is no `hindrance`, and that the handle's `pass` is still the same. If anything is amiss it lets go,
-//! and its caller tries again by the general path.
+//! `handles` keeps the whole truth under that lock, and copies into each handle's `Latch` what a call needs in the
+//! usual case. A compiled call first claims the handle, by its tree's `Turn` or by counting itself among its `sharers`.
+//! It then checks that there is no `hindrance`, and that the handle's `pass` is still the same. If anything is amiss it
+//! lets go, and its caller tries again by the general path.
 //!
 //! The general path takes the same turns. For what a turn does not cover it raises a hindrance, and then looks for
 //! claims. Each side writes before it reads, with a locked instruction, so at least one of them sees the other.
@@ -29,8 +29,8 @@ pub fn index_of(token: u64) -> Index {
     ((token & INDEX_MASK) >> INDEX_SHIFT) as Index
 }
 
-/// A lock that one thread has for the length of a call. It is 0 while it is free. Otherwise it has the thread's number in
-/// its upper half, and for a compiled call the index of the handle, where a token has it.
+/// A lock that one thread has for the length of a call. It is 0 while it is free. Otherwise it has the thread's number
+/// in its upper half, and for a compiled call the index of the handle, where a token has it.
 #[repr(transparent)]
 pub struct Turn(AtomicU64);
 
@@ -99,12 +99,13 @@ impl Turn {
     }
 }
 
-/// `turn` and `sharers` are never reset when an index is reused, since a call with a stale token claims them for a moment.
+/// `turn` and `sharers` are never reset when an index is reused, since a call with a stale token claims them for a
+/// moment.
 #[repr(C, align(64))]
 pub struct Latch {
     /// The handle's token, but with the index of the latch whose turn guards it. So one load gives both, of the same
-    /// handle. It is written last, and is 0 once a call has begun to free the handle. Its mark is spoilt if compiled calls
-    /// must not use the handle.
+    /// handle. It is written last, and is 0 once a call has begun to free the handle. Its mark is spoilt if compiled
+    /// calls must not use the handle.
     pub pass: AtomicU64,
     pub turn: Turn,
     pub address: AtomicU64,
@@ -133,8 +134,8 @@ impl Board {
     pub fn new() -> io::Result<&'static Self> {
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
         let (access, size) = (libc::PROT_READ | libc::PROT_WRITE, size_of::<Self>());
-        // SAFETY: the kernel chooses the address, so nothing is replaced, and the mapping is never undone. A board holds
-        // only atomics, for which zeros are valid. The advice changes no byte.
+        // SAFETY: the kernel chooses the address, so nothing is replaced, and the mapping is never undone. A board
+        // holds only atomics, for which zeros are valid. The advice changes no byte.
         unsafe {
             match libc::mmap(ptr::null_mut(), size, access, flags, -1, 0) {
                 libc::MAP_FAILED => Err(io::Error::last_os_error()),

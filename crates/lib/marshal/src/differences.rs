@@ -1,5 +1,5 @@
-//! Finds the first and the last byte in which two buffers of one size differ. A caller often passes a large `out` buffer of
-//! which the library fills a little, so most of a call's time can go into finding that the rest is as it was.
+//! Finds the first and the last byte in which two buffers of one size differ. A caller often passes a large `out`
+//! buffer of which the library fills a little, so most of a call's time can go into finding that the rest is as it was.
 
 use std::arch::asm;
 
@@ -81,11 +81,10 @@ pub fn first(one: &[u8], other: &[u8]) -> Option<usize> {
 pub fn last(one: &[u8], other: &[u8]) -> Option<usize> {
     let size = match one.len() {
         size if size < BLOCK => size,
-        // SAFETY: the processor has AVX-512, as tested here.
         size if is_x86_feature_detected!("avx512f") => {
-            trim(one, other, size, |one, other| unsafe {
-                differs_by_avx512(one, other)
-            })
+            // SAFETY: the processor has AVX-512, as tested here.
+            let differs = |one: &_, other: &_| unsafe { differs_by_avx512(one, other) };
+            trim(one, other, size, differs)
         }
         // SAFETY: it has AVX2, as tested here.
         _ if is_x86_feature_detected!("avx2") => unsafe { trim_by_avx2(one, other) },

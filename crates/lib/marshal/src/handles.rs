@@ -21,7 +21,9 @@ use crate::board::{
 };
 use crate::wire::Result;
 
-const GENERATIONS: u32 = 1 << 24;
+/// The lowest bit of a token's generation, and all of them.
+const GENERATION: u64 = 1 << 24;
+const GENERATIONS: u64 = (1 << 48) - GENERATION;
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum State {
     /// It may be used, unless its latch has no pass because a call is freeing it.
@@ -37,15 +39,16 @@ enum State {
 #[derive(Default)]
 struct Node {
     state: State,
-    generation: u32,
+    /// It is kept while the node is free, for the generation in it.
+    token: u64,
     kind: usize,
     address: u64,
     parent: Option<Index>,
     children: Vec<Index>,
     /// Its position among its parent's children.
     place: usize,
-    /// The topmost of this handle and its ancestors below any that is `concurrent`, whose turn guards them all, since they
-    /// share state that the library does not lock. One that is `concurrent` has itself here.
+    /// The topmost of this handle and its ancestors below any that is `concurrent`, whose turn guards them all, since
+    /// they share state that the library does not lock. One that is `concurrent` has itself here.
     root: Index,
     /// A call on it must also wait for a turn above its root, of which compiled calls know nothing.
     has_far_turn: bool,
@@ -96,7 +99,7 @@ pub struct Handles<'m> {
     unlisted: Vec<Index>,
     births: u64,
     /// Random, so that another instance's token is refused, and not taken for one of this one's.
-    first_generation: u32,
+    first_generation: u64,
 }
 
 impl Use<'_> {
@@ -119,15 +122,12 @@ impl<'m> Handles<'m> {
             by_address: Default::default(),
             unlisted: Vec::new(),
             births: 0,
-            first_generation: RandomState::new().hash_one(0) as u32 % GENERATIONS,
+            first_generation: RandomState::new().hash_one(0) & GENERATIONS,
         }
     }
 
     fn token(&self, index: Index) -> u64 {
-        let node = &self.nodes[index];
-        u64::from(mark_of(node.kind)) << 48
-            | u64::from(node.generation) << 24
-            | (index as u64) << INDEX_SHIFT
+        self.nodes[index].token
     }
 
     fn kind(&self, index: Index) -> &'m Kind {
@@ -224,8 +224,8 @@ impl<'m> Handles<'m> {
         used.ty.action != Action::Shares && self.lineage(index_of(used.token)).any(is_taken)
     }
 
-    /// Takes the turn that the call needs, unless it must wait. Compiled calls do not look at the turn of a `concurrent`
-    /// handle, so taking that one hinders them.
+    /// Takes the turn that the call needs, unless it must wait. Compiled calls do not look at the turn of a
+    /// `concurrent` handle, so taking that one hinders them.
     fn lock(&mut self, used: Use, thread: Thread) -> bool {
         let Some(root) = self.lock_of(used) else {
             return true;
@@ -480,7 +480,7 @@ impl<'m> Handles<'m> {
             return Err(format!("at most {MAX_HANDLES} handles may be open"));
         }
         self.nodes.push(Node {
-            generation: self.first_generation,
+            token: self.first_generation,
             ..Node::default()
         });
         Ok(self.nodes.len() - 1)
@@ -515,11 +515,13 @@ impl<'m> Handles<'m> {
     fn insert(&mut self, kind: usize, address: u64, state: State, maker: Thread) -> Result<Index> {
         let index = self.free.pop().map_or_else(|| self.grow(), Ok)?;
         let node = &mut self.nodes[index];
-        node.generation = (node.generation + 1) % GENERATIONS;
+        let generation = (node.token + GENERATION) & GENERATIONS;
+        let token = u64::from(mark_of(kind)) << 48 | generation | (index as u64) << INDEX_SHIFT;
+        node.token = token;
         (node.state, node.kind, node.address, node.maker) = (state, kind, address, maker);
         (node.parent, node.root) = (None, index);
         (node.is_listed, node.is_inherited, node.has_far_turn) = (false, false, false);
-        let (token, latch) = (self.token(index), self.latch(index));
+        let latch = self.latch(index);
         latch.address.store(address, Relaxed);
         latch.lender.store(token, Relaxed);
         latch.borrower.store(

@@ -1,6 +1,6 @@
-//! The broker's end of each *hatch*: a channel on which a protected library asks for a system call on files, without a stop
-//! in the monitor. Each has a thread of its own in the *broker*, the process that holds the library's descriptors, so a slow
-//! call holds up no other. `louver_crossing::files` has the messages.
+//! The broker's end of each *hatch*: a channel on which a protected library asks for a system call on files, without a
+//! stop in the monitor. Each has a thread of its own in the *broker*, the process that holds the library's descriptors,
+//! so a slow call holds up no other. `louver_crossing::files` has the messages.
 
 use std::io::{self, Result};
 use std::os::fd::IntoRawFd;
@@ -37,8 +37,8 @@ fn perform(message: *mut u8) -> i64 {
         });
     }
     let [number, a, b, c, d, e, f] = words;
-    // SAFETY: the call must write only to memory that is meant for it. `lay_out` knows it, and each of its pointers that is
-    // not null now leads to enough room in the channel. The kernel reads no more of a path than its parcel has.
+    // SAFETY: the call must write only to memory that is meant for it. `lay_out` knows it, and each of its pointers
+    // that is not null now leads to enough room in the channel. The kernel reads no more of a path than its parcel has.
     match unsafe { libc::syscall(number as i64, a, b, c, d, e, f) } {
         -1 => -i64::from(
             io::Error::last_os_error()

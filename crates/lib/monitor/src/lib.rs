@@ -3,8 +3,8 @@
 //! share this code. `louver_crossing::keys` has a domain's layout.
 //!
 //! Read `life` first, then `gate`, `memory`, `slots`, `start` and `kernel`. A library's calls on files go through
-//! `files` to `broker`, which uses `hatch`, `locks` and `opener`. `briefing` and `helper` connect the launcher to the processes
-//! that it starts. `sites` and `ranges` stand alone.
+//! `files` to `broker`, which uses `hatch`, `locks` and `opener`. `briefing` and `helper` connect the launcher to the
+//! processes that it starts. `sites` and `ranges` stand alone.
 
 mod briefing;
 pub mod broker;

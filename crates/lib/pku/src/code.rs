@@ -168,8 +168,8 @@ impl Turn<'_> {
         }
     }
 
-    /// Whether a sequence would run into that code at `start`, and whether one would run out of it. Whatever lies beside it
-    /// counts, whether that is executable now or not.
+    /// Whether a sequence would run into that code at `start`, and whether one would run out of it. Whatever lies
+    /// beside it counts, whether that is executable now or not.
     pub fn sequences_at_edges(&self, start: u64, code: &[u8]) -> [bool; 2] {
         let beside = |address| self.stop.tracee.read_padded(address, EDGE);
         let before = [beside(start.wrapping_sub(EDGE as u64)), code[..EDGE].into()];

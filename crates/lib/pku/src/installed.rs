@@ -1,9 +1,9 @@
-//! Tells code that only root could change, whose pages need no private copy. That saves each process and each domain a copy
-//! of libc and of every other library.
+//! Tells code that only root could change, whose pages need no private copy. That saves each process and each domain a
+//! copy of libc and of every other library.
 //!
-//! A mapping's path and its file's owner prove nothing by themselves: the program can be handed a file from a FUSE mount or
-//! from another namespace, or inherit root's log open for writing. So the monitor opens that path itself, only where
-//! software is installed, and compares what the kernel says of the two mappings.
+//! A mapping's path and its file's owner prove nothing by themselves: the program can be handed a file from a FUSE
+//! mount or from another namespace, or inherit root's log open for writing. So the monitor opens that path itself, only
+//! where software is installed, and compares what the kernel says of the two mappings.
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -38,8 +38,8 @@ fn is_where_software_is(path: &Path, briefing: &Briefing) -> bool {
         || own.any(|it| it == AsRef::<OsStr>::as_ref(path))
 }
 
-/// The bytes of a new private mapping, if it is of such a file. They are read from the file, so that the process gains no
-/// page that it does not use.
+/// The bytes of a new private mapping, if it is of such a file. They are read from the file, so that the process gains
+/// no page that it does not use.
 pub fn code_of(tracee: Tracee, range: &Range<u64>, briefing: &Briefing) -> Option<Vec<u8>> {
     let theirs = maps_of(&tracee.0.to_string())?;
     let theirs =

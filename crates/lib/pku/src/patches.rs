@@ -1,7 +1,8 @@
 //! Lets a page with stray bytes run at full speed, from the first time that it is run, as `strays` has rewritten it.
 //!
-//! The page may hold data too, such as a cipher's table, which must not be seen changed. So it gets the monitor's key, under
-//! which it can be run but not read. The first read or write puts the original back for good, to be run a step at a time.
+//! The page may hold data too, such as a cipher's table, which must not be seen changed. So it gets the monitor's key,
+//! under which it can be run but not read. The first read or write puts the original back for good, to be run a step at
+//! a time.
 
 use std::io::Result;
 use std::ops::Range;
@@ -89,8 +90,8 @@ impl Turn<'_> {
         )
     }
 
-    /// Whether this thread has a say over the page. The program can jump into the middle of a library's instruction, and
-    /// must not choose how that is rewritten.
+    /// Whether this thread has a say over the page. The program can jump into the middle of a library's instruction,
+    /// and must not choose how that is rewritten.
     fn owns(&self, page: u64) -> Result<bool> {
         Ok(match domain_at(page) {
             Some(domain) => self.whose()? == Whose::Domain(domain),
@@ -224,7 +225,8 @@ impl Turn<'_> {
         }
         self.place(page, &patch.original, READ, key_at(page))?;
         let outcome = self.vet(page, true)?;
-        // The instruction may have made a page beside this one executable, which was then inspected against the original.
+        // The instruction may have made a page beside this one executable, which was then inspected against the
+        // original.
         if self.sequences_at_edges(page, &patch.rewritten) == [false; 2] {
             self.place(page, &patch.rewritten, READ | EXECUTE, MONITOR_KEY)?;
         }

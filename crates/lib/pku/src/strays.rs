@@ -1,10 +1,12 @@
-//! Rewrites a page of code so that it has no *stray* bytes, those of a WRPKRU, an XRSTOR or a VMFUNC, and does the same.
+//! Rewrites a page of code so that it has no *stray* bytes, those of a WRPKRU, an XRSTOR or a VMFUNC, and does the
+//! same.
 //!
-//! Such bytes mostly lie across two instructions, or within a constant. The second instruction gets another encoding if it has
-//! one. Otherwise the first becomes a jump to a *detour* that does its work without those bytes, or failing that a trap.
+//! Such bytes mostly lie across two instructions, or within a constant. The second instruction gets another encoding if
+//! it has one. Otherwise the first becomes a jump to a *detour* that does its work without those bytes, or failing that
+//! a trap.
 //!
-//! Safety rests only on the result having no such bytes. Where an instruction starts is a guess, on which only the program's
-//! own results rest, and nothing is rewritten unless every way to decode the bytes before it agrees.
+//! Safety rests only on the result having no such bytes. Where an instruction starts is a guess, on which only the
+//! program's own results rest, and nothing is rewritten unless every way to decode the bytes before it agrees.
 
 use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind};
 use louver_monitor::sites::sequences;

@@ -1,5 +1,5 @@
-//! Has `louver_compiler` make code for a stub's functions, and does for that code what needs the heap or another process, and
-//! the rest of any call that is not the usual one.
+//! Has `louver_compiler` make code for a stub's functions, and does for that code what needs the heap or another
+//! process, and the rest of any call that is not the usual one.
 
 use std::sync::MutexGuard;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -50,16 +50,16 @@ impl Stub {
         };
         let general =
             |function| export_of(function).map(|export| self.gates + (export * GATE_SIZE) as u64);
-        // SAFETY: `lines` and `surroundings` have found offsets in static TLS, the library's domain has answered a call,
-        // and each gate takes its function's calls.
+        // SAFETY: `lines` and `surroundings` have found offsets in static TLS, the library's domain has answered a
+        // call, and each gate takes its function's calls.
         let callers = unsafe { Callers::compile(self, &self.manifest, setting, general) }.ok()?;
         for (export, address) in callers
             .functions
             .iter()
             .flat_map(|(function, address)| export_of(*function).zip(Some(*address)))
         {
-            // SAFETY: the stub, which this call has come through, has an aligned word there for each declared export. Its
-            // jump only reads that.
+            // SAFETY: the stub, which this call has come through, has an aligned word there for each declared export.
+            // Its jump only reads that.
             unsafe {
                 AtomicU64::from_ptr(std::ptr::with_exposed_provenance_mut(
                     self.targets as usize + 8 * export,
@@ -122,8 +122,8 @@ impl Stub {
 
 impl caller::Stub for Stub {
     extern "C" fn has_same_variables(line: *const caller::Line) -> bool {
-        // SAFETY: compiled code passes the first field of one of this thread's lines. Only a call that has the line changes
-        // its variables, and this one has it.
+        // SAFETY: compiled code passes the first field of one of this thread's lines. Only a call that has the line
+        // changes its variables, and this one has it.
         unsafe { &*(*line.cast::<lines::Line>()).variables.as_ptr() }
             .as_ref()
             .is_some_and(|it| it.are_current())
@@ -222,7 +222,8 @@ impl caller::Stub for Stub {
         outcome: u64,
     ) -> u64 {
         let mut result = 0u64;
-        // SAFETY: the call's result is a number, for which the local has room. No argument of such a call is looked at again.
+        // SAFETY: the call's result is a number, for which the local has room. No argument of such a call is looked at
+        // again.
         let at = unsafe { At::new((&raw mut result).expose_provenance() as u64) };
         self.finish(entry, outcome, at, None, at);
         result

@@ -36,7 +36,8 @@ pub(super) fn watch(stub: &'static Stub) {
 /// `strlen`, which have no frame, its return address does.
 fn blamed_by_code(context: &libc::ucontext_t) -> Option<[&'static str; 3]> {
     let register = |index: i32| context.uc_mcontext.gregs[index as usize].cast_unsigned();
-    // SAFETY: the stack has had room for this handler, so its top is readable. Each pointer is null, or to a leaked stub.
+    // SAFETY: the stack has had room for this handler, so its top is readable. Each pointer is null, or to a leaked
+    // stub.
     let (top, stubs) = unsafe {
         let top =
             ptr::with_exposed_provenance::<u64>(register(libc::REG_RSP) as usize).read_unaligned();

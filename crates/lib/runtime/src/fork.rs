@@ -30,8 +30,8 @@ pub(super) static KNOWN: Mutex<Known> = Mutex::new(Known {
 });
 
 impl Known {
-    /// The link for a stub of a library in another process. A stub that is loaded anew gets a new instance, as the library
-    /// would start anew, for as long as there are lines that no library of the launch needs.
+    /// The link for a stub of a library in another process. A stub that is loaded anew gets a new instance, as the
+    /// library would start anew, for as long as there are lines that no library of the launch needs.
     pub fn link_for(&mut self, place: Place, index: usize, library_count: usize) -> &'static Link {
         let at = |index| self.links.iter().copied().find(|it| it.index == index);
         let unused = [index]

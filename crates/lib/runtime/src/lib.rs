@@ -6,9 +6,9 @@
 //! message. The library is in another process, or in a *domain*: a part of this one that the program cannot reach.
 //!
 //! Read `exports` and then `cross` in this file, which is the whole of a call by the *general path*. `link` carries its
-//! messages, with `keyed` for a domain, on a channel from `lines`. `references`, `loans` and `surroundings` make up parts of
-//! a message. After the first call, `compiled` gives most functions code of their own, which leaves only what is rare to the
-//! general path. `fork`, `imports` and `crash` each stand by themselves.
+//! messages, with `keyed` for a domain, on a channel from `lines`. `references`, `loans` and `surroundings` make up
+//! parts of a message. After the first call, `compiled` gives most functions code of their own, which leaves only what
+//! is rare to the general path. `fork`, `imports` and `crash` each stand by themselves.
 #![allow(unsafe_code)]
 
 mod compiled;
@@ -143,7 +143,8 @@ impl Stub {
         }
     }
 
-    /// Reports a call that has failed, and returns what it must. errno is then the library's, or else as it was `before`.
+    /// Reports a call that has failed, and returns what it must. errno is then the library's, or else as it was
+    /// `before`.
     fn conclude(
         &self,
         name: &str,

@@ -1,7 +1,8 @@
 //! Each thread's *line* to each library: its channel, and what compiled code needs to know of that.
 //!
-//! A word of the thread's TLS is 0 while a call uses the line, or while there is none. A signal handler that calls the library
-//! then gets a spare channel. A handler can come between any two steps here, and its call is over when they go on.
+//! A word of the thread's TLS is 0 while a call uses the line, or while there is none. A signal handler that calls the
+//! library then gets a spare channel. A handler can come between any two steps here, and its call is over when they go
+//! on.
 
 use std::arch::{asm, global_asm};
 use std::cell::Cell;
@@ -37,8 +38,8 @@ struct Block {
     free: [Cell<u32>; MAX_DOMAINS],
 }
 
-// Compiled code needs one offset for all threads, which only static TLS has. Rust's own thread-locals are also gone when
-// `atexit` handlers call a library.
+// Compiled code needs one offset for all threads, which only static TLS has. Rust's own thread-locals are also gone
+// when `atexit` handlers call a library.
 global_asm!(
     ".pushsection .tbss, \"awT\", @nobits",
     ".globl louver_thread_block",
@@ -60,10 +61,11 @@ static KEY: LazyLock<Option<libc::pthread_key_t>> = LazyLock::new(|| {
 #[inline]
 fn block() -> &'static Block {
     let address: usize;
-    // SAFETY: the loader has put the block's offset from the FS base in the GOT, and the word at that base holds the base.
-    // Zeros are a valid block. It lasts as long as the thread, and no reference to it can be sent to another.
+    // SAFETY: the loader has put the block's offset from the FS base in the GOT, and the word at that base holds the
+    // base. Zeros are a valid block. It lasts as long as the thread, and no reference to it can be sent to another.
     unsafe {
-        asm!("mov {0}, fs:0", "add {0}, [rip + louver_thread_block@gottpoff]", out(reg) address, options(pure, nomem, nostack));
+        asm!("mov {0}, fs:0", "add {0}, [rip + louver_thread_block@gottpoff]",
+            out(reg) address, options(pure, nomem, nostack));
         &*ptr::with_exposed_provenance(address)
     }
 }
@@ -71,13 +73,13 @@ fn block() -> &'static Block {
 extern "C" fn end_lines(_: *mut c_void) {
     block().free.iter().for_each(|word| word.set(0));
     compiler_fence(Ordering::SeqCst);
-    // SAFETY: the key has a value only once `line` has stored a box in the block, whose one owner that is. The thread is
-    // ending, so no call of its own is using a line.
+    // SAFETY: the key has a value only once `line` has stored a box in the block, whose one owner that is. The thread
+    // is ending, so no call of its own is using a line.
     drop(unsafe { Box::from_raw(block().lines.replace(ptr::null_mut())) });
 }
 
-/// The offsets that compiled code needs for the library of that index: of its `free` word and of the pointer to the lines
-/// from the FS base, and of its line among those.
+/// The offsets that compiled code needs for the library of that index: of its `free` word and of the pointer to the
+/// lines from the FS base, and of its line among those.
 pub fn offsets(index: usize) -> [i32; 3] {
     let line = index * size_of::<Line>() + offset_of!(Line, compiled);
     [
@@ -179,7 +181,8 @@ impl Line {
     }
 }
 
-/// Lets compiled calls follow one that has just told the library of these surroundings, if that has used the line itself.
+/// Lets compiled calls follow one that has just told the library of these surroundings, if that has used the line
+/// itself.
 pub fn note_surroundings(
     index: usize,
     locale_changes: u32,

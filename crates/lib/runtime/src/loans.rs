@@ -41,8 +41,8 @@ struct Span {
     block: Block,
 }
 
-/// *Records* one after another, each a length, a copy and a NUL, and a hash table of them with linear probing. Most handles
-/// lend once before they change, so there is no table until the second copy.
+/// *Records* one after another, each a length, a copy and a NUL, and a hash table of them with linear probing. Most
+/// handles lend once before they change, so there is no table until the second copy.
 #[derive(Default)]
 pub struct Pool {
     chunks: Vec<Span>,
@@ -75,7 +75,8 @@ fn map_temporary_file(directory: &Path, size: usize) -> io::Result<Mapping> {
 fn reclaimable(size: usize) -> io::Result<Mapping> {
     static NOTICE: Once = Once::new();
     let in_memory = |_| {
-        let news = "copies of what a library has lent stay in memory, since neither TMPDIR nor /var/tmp is on a disk with room";
+        let news = "copies of what a library has lent stay in memory, \
+                    since neither TMPDIR nor /var/tmp is on a disk with room";
         NOTICE.call_once(|| louver_crossing::say(format_args!("{news}")));
         Mapping::of_memory(size)
     };
@@ -98,8 +99,8 @@ impl Span {
             Block::Heap(words) => words.as_mut_ptr().cast(),
             Block::Mapped(mapping) => mapping.start(),
         };
-        // SAFETY: the address must be valid for each access through it. This file keeps within each span's size, and drops
-        // one only when it is an old index, or when the loans in it have ended.
+        // SAFETY: the address must be valid for each access through it. This file keeps within each span's size, and
+        // drops one only when it is an old index, or when the loans in it have ended.
         Ok(Self {
             start: unsafe { At::new(start.expose_provenance() as u64) },
             size,

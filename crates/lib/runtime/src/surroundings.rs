@@ -2,8 +2,8 @@
 //! library has a libc and an environment of its own, and would not otherwise see a `setenv` or `setlocale` of the
 //! program's. `louver_domain`'s module of this name checks and adopts them.
 //!
-//! A compiled call tells of nothing, so it is made only while all of that is unchanged. `Variables` and `locale` let it see
-//! so in a few instructions.
+//! A compiled call tells of nothing, so it is made only while all of that is unchanged. `Variables` and `locale` let it
+//! see so in a few instructions.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
@@ -133,13 +133,13 @@ fn libcs_tls() -> Option<*const [usize]> {
     found
 }
 
-/// Finds the word in which libc keeps a thread's locale, by giving this thread another for a moment. Asking libc would take
-/// a compiled call four times as many instructions.
+/// Finds the word in which libc keeps a thread's locale, by giving this thread another for a moment. Asking libc would
+/// take a compiled call four times as many instructions.
 pub fn locale() -> Option<Locale> {
     let tls = libcs_tls()?;
     let mut words = (0..tls.len()).map(|index| tls.cast::<usize>().wrapping_add(index));
-    // SAFETY: the words are this thread's own. Each locale is valid while it is in use, and the thread's own is put back
-    // before the copy is freed.
+    // SAFETY: the words are this thread's own. Each locale is valid while it is in use, and the thread's own is put
+    // back before the copy is freed.
     unsafe {
         let global = ptr::without_provenance_mut(usize::MAX);
         let copy = Some(libc::duplocale(global)).filter(|it| !it.is_null())?;

@@ -36,8 +36,8 @@ pub fn take_trace() -> Vec<u64> {
     TRACE.take()
 }
 
-/// How many bytes there can be at an address. The general path gives each buffer a block of the heap to itself, and compiled
-/// code puts it in a frame above this one.
+/// How many bytes there can be at an address. The general path gives each buffer a block of the heap to itself, and
+/// compiled code puts it in a frame above this one.
 fn room_at(start: *mut u8) -> usize {
     const MOST_STACK: usize = 2 << 20;
     let local = 0u8;

@@ -1,5 +1,6 @@
-//! Lets a `Copier` finish a call whose arguments compiled code has copied. That code handles only the usual replies. For any
-//! other, it leaves a chain of `Note`s on its stack, one for each buffer, which say what a `Copier` would have recorded.
+//! Lets a `Copier` finish a call whose arguments compiled code has copied. That code handles only the usual replies.
+//! For any other, it leaves a chain of `Note`s on its stack, one for each buffer, which say what a `Copier` would have
+//! recorded.
 
 use louver_manifest::{Buffer, Member};
 

@@ -1,5 +1,6 @@
-//! Sends libc's usual functions on files through `hatches`. libc calls them itself for its streams and directories, where no
-//! symbol of ours could take their place. So each one's first instruction becomes a jump, in the domain's own copy of libc.
+//! Sends libc's usual functions on files through `hatches`. libc calls them itself for its streams and directories,
+//! where no symbol of ours could take their place. So each one's first instruction becomes a jump, in the domain's own
+//! copy of libc.
 
 use std::ffi::CStr;
 
@@ -56,7 +57,8 @@ fn jumps() -> Vec<(*mut u8, [u8; 5])> {
         c"rename": (from, to) => (SYS_rename, from, to);
     };
     let jump = |name: &CStr, replacement: *const ()| {
-        // SAFETY: both names are C strings, and libc is loaded for good. A preloaded function of that name is left alone.
+        // SAFETY: both names are C strings, and libc is loaded for good. A preloaded function of that name is left
+        // alone.
         let function = unsafe {
             libc::dlsym(
                 libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD),
@@ -88,8 +90,8 @@ pub unsafe fn replace_libcs() {
     all.sort();
     for on_page in all.chunk_by(|one, other| page_of(one.0) == page_of(other.0)) {
         let page = page_of(on_page[0].0).cast();
-        // SAFETY: nothing runs on the page while it is writable, since neither rustix nor these stores use libc. A function
-        // starts on a multiple of 16, so its jump lies in the page, and no other jumps into its middle.
+        // SAFETY: nothing runs on the page while it is writable, since neither rustix nor these stores use libc. A
+        // function starts on a multiple of 16, so its jump lies in the page, and no other jumps into its middle.
         unsafe {
             if mprotect(
                 page,

@@ -1,13 +1,12 @@
-//! The library's end of each *hatch*, by which a system call on files goes to its *broker* without a stop in the monitor.
-//! `louver_crossing::files` explains both. A call that finds no hatch free, or does not fit in one, goes to the monitor.
+//! The library's end of each *hatch*, by which a system call on files goes to its *broker* without a stop in the
+//! monitor. `louver_crossing::files` explains both. A call that finds no hatch free, or does not fit in one, goes to
+//! the monitor.
 
 use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
 use std::sync::Mutex;
 
-use libc::{
-    EIO, MAP_SHARED, PROT_READ, PROT_WRITE, UIO_MAXIOV, c_int, iovec, strnlen, syscall,
-};
+use libc::{EIO, MAP_SHARED, PROT_READ, PROT_WRITE, UIO_MAXIOV, c_int, iovec, strnlen, syscall};
 use louver_crossing::channel::{Channel, Party, SIZE};
 use louver_crossing::files::{Shape, Words, forbid_waiting, lay_out};
 use louver_crossing::keys::request;
@@ -102,8 +101,8 @@ pub extern "C" fn forget_hatches() {
     }
 }
 
-/// Returns the call's result or its negative errno, or None if it has not been made. `fill` takes the place of copying the
-/// bytes that are written.
+/// Returns the call's result or its negative errno, or None if it has not been made. `fill` takes the place of copying
+/// the bytes that are written.
 ///
 /// # Safety
 /// As for the system call.
@@ -111,8 +110,7 @@ unsafe fn through_hatch(
     [number, mut arguments @ ..]: Words,
     fill: Option<&dyn Fn(*mut u8)>,
 ) -> Option<i64> {
-    // Only the monitor can make a call again until it succeeds.
-    (!forbid_waiting(number as i64, &mut arguments)).then_some(())?;
+    let would_wait = forbid_waiting(number as i64, &mut arguments);
     let mut words = [number; 7];
     words[1..].copy_from_slice(&arguments);
     let parcels = lay_out(words)?;
@@ -130,8 +128,8 @@ unsafe fn through_hatch(
         .then_some(())?;
     let mut hatch = HATCHES.iter().find_map(|it| it.try_lock().ok())?;
     let (channel, message) = hatch.channel().map(|it| (it, it.data()))?;
-    // SAFETY: this function's contract says that each pointer has the bytes that its call needs, and `lay_out` has kept each
-    // parcel within the channel. A result that counts bytes is limited to its parcel's.
+    // SAFETY: this function's contract says that each pointer has the bytes that its call needs, and `lay_out` has kept
+    // each parcel within the channel. A result that counts bytes is limited to its parcel's.
     unsafe {
         message.cast::<Words>().write(words);
         for (parcel, own) in parcels() {
@@ -166,7 +164,8 @@ unsafe fn through_hatch(
                 _ => {}
             }
         }
-        Some(result)
+        // Only the monitor can make a call again until it succeeds.
+        Some(result).filter(|it| !would_wait || *it != -i64::from(libc::EAGAIN))
     }
 }
 
