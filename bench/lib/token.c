@@ -45,10 +45,11 @@ CASE(sign)
 	CK_BYTE p256[] = { 0x06, 0x08, 0x2a, 0x86, 0x48, 0xce, 0x3d, 0x03, 0x01, 0x07 };
 	CK_ATTRIBUTE public[] = { { CKA_EC_PARAMS, p256, sizeof(p256) } };
 	CK_ATTRIBUTE private[] = { { CKA_TOKEN, &yes, sizeof(yes) }, { CKA_SIGN, &yes, sizeof(yes) } };
-	CK_OBJECT_HANDLE public_key;
+	CK_MECHANISM mechanism = { CKM_EC_KEY_PAIR_GEN, NULL, 0 };
+	CK_OBJECT_HANDLE public_key = CK_INVALID_HANDLE;
 
 	log_in(arguments[0]);
-	must(module->C_GenerateKeyPair(session, &(CK_MECHANISM){ CKM_EC_KEY_PAIR_GEN, NULL, 0 }, public, COUNT(public), private,
-				       COUNT(private), &public_key, &key));
+	must(module->C_GenerateKeyPair(session, &mechanism, public, COUNT(public), private, COUNT(private),
+				       &public_key, &key));
 	return measure(sign, 50, 1);
 }

@@ -13,6 +13,10 @@
 //! Read `survey`, which decides what can be compiled, and `emitter`. `caller` then uses `send` and `take_reply`, and
 //! `callee` uses `receive`, `claims` and `give_reply`. `registers` has both halves of a call of plain numbers.
 #![allow(unsafe_code)]
+#![expect(
+    clippy::useless_conversion,
+    reason = "dynasm converts the number of each register"
+)]
 
 /// Appends instructions, in Intel's syntax.
 macro_rules! emit {

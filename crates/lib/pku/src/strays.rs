@@ -225,7 +225,12 @@ impl Rewrite {
                         .filter(|_| is_whole)
                         .find_map(|padding| rewrite.attempt(|it| it.divert(&instruction, padding)))
                 })
-                .or_else(|| rewrite.attempt(|it| Some(it.window[at..=site].fill(TRAP))))?;
+                .or_else(|| {
+                    rewrite.attempt(|it| {
+                        it.window[at..=site].fill(TRAP);
+                        Some(())
+                    })
+                })?;
         }
         Some(rewrite)
     }

@@ -158,7 +158,9 @@ pub fn put(index: usize, channel: Box<Channel>) {
     }
     line.compiled.slot.set(slot);
     set_free(index, slot);
-    other.map(|other| line.spare.set(Some(other)));
+    if other.is_some() {
+        line.spare.set(other);
+    }
 }
 
 /// In the child of a fork, which lacks the mappings of channels to another process.

@@ -101,11 +101,8 @@ impl Span {
         };
         // SAFETY: the address must be valid for each access through it. This file keeps within each span's size, and
         // drops one only when it is an old index, or when the loans in it have ended.
-        Ok(Self {
-            start: unsafe { At::new(start.expose_provenance() as u64) },
-            size,
-            block,
-        })
+        let start = unsafe { At::new(start.expose_provenance() as u64) };
+        Ok(Self { start, size, block })
     }
 
     /// In an index, whose size is a power of two: the first entry for that hash that is free, or whose record `fits`.

@@ -266,7 +266,7 @@ impl Libraries {
     }
 
     fn targets(&self) -> Table {
-        let Runs { counted, timed } = &self.0;
+        let Runs { counted, timed, .. } = &self.0;
         let added = |run: &Run, workload, back_end, name| {
             Some(
                 run.figure(workload, back_end, name)?
