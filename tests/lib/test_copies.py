@@ -114,6 +114,17 @@ for end in mdb.mdb_txn_abort, mdb.mdb_txn_commit:
     print(mdb.mdb_get(txn, table, value, (c_ulong * 2)()))
     mdb.mdb_txn_abort(txn)
 """
+LENT_AGAIN = """
+from ctypes import *
+sqlite, db, rows = CDLL("libsqlite3.so.0"), c_void_p(), c_void_p()
+sqlite.sqlite3_column_text.restype = c_char_p
+sqlite.sqlite3_open(b":memory:", byref(db))
+query = b"select column1, printf('%.3000000c', 'x') from (values ('a'), ('b'))"
+sqlite.sqlite3_prepare_v2(db, query, -1, byref(rows), None)
+for columns in (1, 1), (0, 1):
+    sqlite.sqlite3_step(rows)
+    print(*(len(sqlite.sqlite3_column_text(rows, column)) for column in columns))
+"""
 
 
 class Outputs(Case):
@@ -170,6 +181,12 @@ class Streams(Case):
         self.assert_prints(result, "-2 0 0", -2)
         for kind in "inflater", "deflater":
             self.assertIn(f"is not an open {kind}", result.stderr)
+
+
+class Loans(Case):
+    def test_value_that_was_lent_twice_before_its_handle_changed(self):
+        self.assertEqual(self.assert_same(PYTHON, "-c", LENT_AGAIN, protect=["sqlite"]),
+                         ["3000000 3000000", "1 3000000"])
 
 
 class Lmdb(Case):

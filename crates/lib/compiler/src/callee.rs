@@ -64,7 +64,7 @@ pub trait Instance: 'static {
     extern "C" fn remove(&'static self, token: u64);
     /// Wakes the threads that wait for a turn.
     extern "C" fn wake(&'static self);
-    /// Sends the general path's reply to a call that the library has returned from.
+    /// Makes the general path's reply to a call that the library has returned from.
     extern "C" fn reply(
         &'static self,
         entry: &'static Entry<'static>,
@@ -73,6 +73,8 @@ pub trait Instance: 'static {
         result: At,
         held: &Held,
     );
+    /// Sends that, once the call has let go of its handles. Whoever hears of it may free them at once.
+    extern "C" fn send_reply(&'static self);
     /// Goes on by the general path with arguments that have been copied, in which a handle is still its token.
     extern "C" fn serve(
         &'static self,
@@ -92,6 +94,8 @@ pub(super) struct Helpers {
     pub remove: *const (),
     pub wake: *const (),
     reply: *const (),
+    send_reply: *const (),
+
     serve: *const (),
 }
 
@@ -155,6 +159,10 @@ impl Compiler<'_> {
                 .iter()
                 .zip((0..).map(|index| call.arguments.base.plus(8 * index)))
         };
+        // What the library leaves unwritten of a result in memory must not be old stack.
+        if let (None, Some(result)) = (&signature.result_places, &signature.result) {
+            self.out.clear(call.result, result.size());
+        }
         let on_stack =
             Vec::from_iter(words().filter(|(place, _)| matches!(place, Passed::Stack(_))));
         if on_stack.len() % 2 == 1 {
@@ -279,6 +287,7 @@ impl Compiler<'_> {
             emit!(self.out; xor ebx, ebx);
             self.let_go(&claims, true);
             emit!(self.out; test rbx, rbx; jnz =>decline);
+            self.help(self.helpers.send_reply);
         } else {
             self.hand_over(&call, self.helpers.serve);
         }
@@ -305,6 +314,8 @@ impl Servers {
             remove: I::remove as _,
             wake: I::wake as _,
             reply: I::reply as _,
+            send_reply: I::send_reply as _,
+
             serve: I::serve as _,
         };
         let mut compiler = Compiler {

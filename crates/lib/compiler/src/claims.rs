@@ -135,21 +135,21 @@ impl Compiler<'_> {
                 ; jnz =>undo
             );
         }
-        // From here on nothing can free the handle. A latch without a pass fails this check, whatever the token.
+        // The mark is read from the token, which has just matched the pass: a latch that had no pass then may have one
+        // by now. Once this holds, only the return of a callback can end the handle.
+
         let is_of_kind = self.out.label();
         for (index, kind) in ty.kinds.iter().enumerate() {
-            emit!(self.out; cmp WORD [r8 + PASS + 6], mark_of(*kind) as i16);
+            emit!(self.out; cmp WORD [rbp + token.1 + 6], mark_of(*kind) as i16);
             if index + 1 < ty.kinds.len() {
                 emit!(self.out; je =>is_of_kind);
             }
         }
         emit!(self.out; jne =>undo; =>is_of_kind);
 
-        if ty
-            .kinds
-            .iter()
-            .any(|kind| is_lent_to_callbacks(self.setting.manifest, *kind))
-        {
+        let may_be_borrowed =
+            (ty.kinds.iter()).any(|kind| is_lent_to_callbacks(self.setting.manifest, *kind));
+        if may_be_borrowed {
             let (may_use, is_exclusive) = (self.out.label(), is_exclusive(ty));
             let borrowed = self.out.cold(move |this| {
                 if !is_exclusive {
@@ -168,6 +168,11 @@ impl Compiler<'_> {
         }
         self.out
             .copy(argument, Place(R8, offset_of!(Latch, address) as i32), 8);
+        // A callback's argument ends without a turn, so what was read above may have been its successor's.
+        if may_be_borrowed {
+            emit!(self.out; mov rax, [r8 + PASS]; xor rax, [rbp + token.1]; test rax, !MASK; jnz =>undo);
+        }
+
         emit!(self.out; =>done);
     }
 

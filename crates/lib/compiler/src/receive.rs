@@ -268,11 +268,9 @@ impl Compiler<'_> {
     fn receive_into_frame(&mut self, call: &mut Call, copied: &mut Copied, scope: Scope) {
         let (buffer, size) = (copied.buffer, copied.buffer.element_size());
         let element = buffer.sent.as_ref().or(buffer.returned.as_ref());
-        let is_number = matches!(element, Some(Type::Number(_)));
-        let at = self.out.allocate((size + usize::from(is_number)).max(16));
-        if is_number {
-            self.out.clear(at.plus(size), 1);
-        } else if element.is_some_and(has_padding) {
+        let at = self.out.allocate((size + 1).max(16));
+        self.out.clear(at.plus(size), 1);
+        if element.is_some_and(has_padding) {
             self.out.clear(at, size);
         }
         self.out.load(RAX, Operand::Address(at));

@@ -93,6 +93,8 @@ pub mod state {
     pub const HELD: u8 = 2;
     /// No call may go on.
     pub const FROZEN: u8 = 3;
+    /// One thread of a fork's child drops what is its parent's, and nothing else may run.
+    pub const PARTING: u8 = 4;
 }
 
 #[repr(C)]

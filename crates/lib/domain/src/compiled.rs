@@ -24,16 +24,13 @@ fn fail(problem: String) {
     worker::note_news();
 }
 
-impl Instance {
-    /// Sends the reply that `write` makes, or its problem as a refusal. The worker finds out by itself if its caller
-    /// has gone.
-    fn answer(&self, write: impl FnOnce(&Worker, &mut Vec<u8>) -> Result<()>) {
-        WORKER.with(|worker| {
-            let mut reply = Vec::with_capacity(256);
-            call::refuse_if_failed(write(worker, &mut reply), &mut reply);
-            let _ = worker.send(self, &reply);
-        });
-    }
+/// Keeps the reply that `write` makes, or its problem as a refusal, for `send_reply`.
+fn answer(write: impl FnOnce(&Worker, &mut Vec<u8>) -> Result<()>) {
+    WORKER.with(|worker| {
+        let mut reply = Vec::with_capacity(256);
+        call::refuse_if_failed(write(worker, &mut reply), &mut reply);
+        worker.reply.set(reply);
+    });
 }
 
 impl callee::Instance for Instance {
@@ -86,7 +83,7 @@ impl callee::Instance for Instance {
         result: At,
         held: &Held,
     ) {
-        self.answer(|worker, reply| {
+        answer(|worker, reply| {
             let mut call = Copier::for_call(
                 LibrarySide::new(self, worker, false),
                 entry.signature,
@@ -121,6 +118,11 @@ impl callee::Instance for Instance {
         });
     }
 
+    /// The worker finds out by itself if its caller has gone.
+    extern "C" fn send_reply(&'static self) {
+        let _ = WORKER.with(|worker| worker.send(self, &worker.reply.take()));
+    }
+
     extern "C" fn serve(
         &'static self,
         entry: &'static Entry<'static>,
@@ -129,7 +131,7 @@ impl callee::Instance for Instance {
     ) {
         // The general path may wait for a fork, which must not wait for it in turn.
         DESK.with(|desk| desk.is_entering.store(false, SeqCst));
-        self.answer(|worker, reply| {
+        answer(|worker, reply| {
             let (signature, values) = (entry.signature, Values::new(entry.signature));
             values
                 .arguments()
@@ -144,5 +146,6 @@ impl callee::Instance for Instance {
             call.side.take_over(values.arguments())?;
             call::run(self, worker, entry.function, &values, call, reply)
         });
+        self.send_reply();
     }
 }

@@ -137,11 +137,12 @@ fn may_run(slot: usize) -> bool {
     let claim = || {
         door()
             .state
-            .compare_exchange(state::FORKED, state::FROZEN, SeqCst, SeqCst)
+            .compare_exchange(state::FORKED, state::PARTING, SeqCst, SeqCst)
     };
     match door().state.load(SeqCst) {
         state::OPEN => true,
         state::FORKED => claim().map(|_| after_fork(IN_CHILD)).is_ok(),
+        state::PARTING => false,
         _ if slot == 0 => IS_READY_TO_FORK.load(SeqCst) || IS_IN_DESTRUCTORS.load(SeqCst),
         now => now == state::HELD && worker::depth() > 0,
     }

@@ -31,6 +31,8 @@ pub struct Worker {
     pub releases: RefCell<Vec<EndOfLoans>>,
     /// Why the reply to the compiled call at hand is lost.
     pub failure: Cell<Option<String>>,
+    /// The general path's reply to that call, until it is sent.
+    pub reply: Cell<Vec<u8>>,
     /// The locale that this thread was last given.
     pub locale: Cell<Option<usize>>,
     pub printed: RefCell<Printed>,

@@ -268,6 +268,10 @@ impl Turn<'_> {
             .iter()
             .filter(|part| access & WRITE != 0 || part.access & EXECUTE == 0)
         {
+            // A patch is known by its bytes, which cannot be read without this.
+            if part.access & READ == 0 {
+                self.set_access(&part.range, READ, key_at(range.start))?;
+            }
             self.unpatch(&part.range)?;
             self.set_access(&part.range, access & WRITE | READ, key_at(range.start))?;
             self.grant_execution(&part.range, access, Source::Memory)?;

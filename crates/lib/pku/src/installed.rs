@@ -16,7 +16,7 @@ use louver_sys::PAGE;
 use louver_sys::mapping::Mapping;
 use louver_sys::maps;
 use louver_sys::trace::tracee::Tracee;
-use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, fstatfs, openat2};
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, fstatfs, major, minor, openat2};
 use rustix::mm::ProtFlags;
 
 const DIRECTORIES: [&str; 6] = ["/usr", "/lib", "/lib64", "/bin", "/sbin", "/opt"];
@@ -36,6 +36,35 @@ fn is_where_software_is(path: &Path, briefing: &Briefing) -> bool {
     let mut own = briefing.libraries.iter().flat_map(|it| &it.command_line[0]);
     DIRECTORIES.iter().any(|it| path.starts_with(it))
         || own.any(|it| it == AsRef::<OsStr>::as_ref(path))
+}
+
+/// Whether a device and an inode, as a list of mappings has them, can only be this file's. They are not on FUSE, whose
+/// server chooses them, nor on btrfs or an overlay, where they repeat. A tmpfs may run out and start again.
+fn has_unique_inodes(file: &File) -> Option<bool> {
+    const EROFS: i64 = 0xe0f5_e1e2;
+    const SQUASHFS: i64 = 0x7371_7368;
+    Some(match fstatfs(file).ok()?.f_type {
+        libc::EXT4_SUPER_MAGIC
+        | libc::XFS_SUPER_MAGIC
+        | libc::F2FS_SUPER_MAGIC
+        | EROFS
+        | SQUASHFS => true,
+        libc::TMPFS_MAGIC => {
+            let device = file.metadata().ok()?.dev();
+            let device = format!("{}:{}", major(device), minor(device));
+            let mounts = fs::read("/proc/self/mountinfo").ok()?;
+            let mounts = String::from_utf8_lossy(&mounts);
+            let mount = mounts
+                .lines()
+                .find(|it| it.split(' ').nth(2) == Some(&device))?;
+            mount
+                .rsplit(' ')
+                .next()?
+                .split(',')
+                .any(|it| it == "inode64")
+        }
+        _ => false,
+    })
 }
 
 /// The bytes of a new private mapping, if it is of such a file. They are read from the file, so that the process gains
@@ -58,7 +87,8 @@ pub fn code_of(tracee: Tracee, range: &Range<u64>, briefing: &Briefing) -> Optio
         )
         .ok()?,
     );
-    (fstatfs(&file).ok()?.f_type != libc::FUSE_SUPER_MAGIC).then_some(())?;
+    has_unique_inodes(&file)?.then_some(())?;
+
     let mut magic = [0; 4];
     (file.metadata().is_ok_and(is_roots)
         && file.read_exact_at(&mut magic, 0).is_ok()

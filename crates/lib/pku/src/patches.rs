@@ -183,22 +183,23 @@ impl Turn<'_> {
 
     /// For a fault under the monitor's key. Another thread's may have been mended already.
     pub fn reveal(&mut self, page: u64) -> Result<Fault> {
-        if !self.owns(page)? {
+        if !self.owns(page)? || !self.space.code.patches.contains_key(&page) {
             return Ok(Fault::Foreign);
         }
-        let was_there = self.patch_in_force(page).is_some();
-        self.unpatch(&(page..page + PAGE))?;
-        let is_known = self
-            .space
-            .code
-            .patches
-            .get(&page)
-            .is_some_and(|it| it.original == self.stop.tracee.read_some(page, PAGE as usize));
-        Ok(if was_there || is_known {
-            Fault::Mended
-        } else {
-            Fault::Foreign
-        })
+        let range = page..page + PAGE;
+        if self.patch_in_force(page).is_some() {
+            return self.unpatch(&range).map(|()| Fault::Mended);
+        }
+        // The page has nothing to hide: it has been discarded, or needed no change. It may still have the key.
+        match areas(self.stop.tracee)?
+            .iter()
+            .find(|it| it.range.contains(&page) && it.access & READ != 0)
+        {
+            Some(area) => self
+                .set_access(&range, area.access, key_at(page))
+                .map(|()| Fault::Mended),
+            None => Ok(Fault::Foreign),
+        }
     }
 
     /// Runs the instruction for which a patch has a trap, if that is where the thread has stopped.

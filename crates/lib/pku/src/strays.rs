@@ -157,7 +157,8 @@ impl Rewrite {
     fn divert(&mut self, instruction: &Instruction, padding: usize) -> Option<()> {
         const CALL_BY_WORD: [u8; 2] = [0xff, 0x15];
         const JMP_BY_WORD: [u8; 2] = [0xff, 0x25];
-        const NOP_AND_CALL: [u8; 2] = [0x90, 0xe8];
+        // One instruction, as the original is: a thread must never stop in the middle of what may be put back.
+        const PADDED_CALL: [u8; 2] = [0x67, 0xe8];
         let (at, size) = ((instruction.ip() - self.start) as usize, instruction.len());
         (size >= JUMP_SIZE && at + size <= BEFORE + PAGE).then_some(())?;
         self.detours.extend(std::iter::repeat_n(TRAP, padding));
@@ -170,7 +171,7 @@ impl Rewrite {
         } else if old.starts_with(&CALL_BY_WORD) {
             self.detours.extend(JMP_BY_WORD);
             self.end_with_distance(instruction.ip_rel_memory_address())?;
-            [&NOP_AND_CALL[..], &distance(instruction.next_ip(), detour)?].concat()
+            [&PADDED_CALL[..], &distance(instruction.next_ip(), detour)?].concat()
         } else {
             matches!(
                 instruction.flow_control(),

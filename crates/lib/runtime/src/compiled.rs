@@ -22,6 +22,12 @@ use crate::references::{Kept, ProgramSide};
 use crate::surroundings::{self, Variables};
 use crate::{Stub, crash, fork, lines, lock};
 
+/// What a compiled call compares, to see that the library still knows its caller's locale and variables.
+pub struct Surroundings {
+    locale_changes: Option<u32>,
+    variables: Option<Box<Variables>>,
+}
+
 /// Runs `work`, and leaves errno as it was.
 fn keeping_errno<T>(work: impl FnOnce() -> T) -> T {
     let before = errno();
@@ -71,8 +77,17 @@ impl Stub {
         Some(callers)
     }
 
+    /// It is taken before they are told, since another thread may change them while the call lasts.
+    pub(super) fn surroundings(&self) -> Surroundings {
+        Surroundings {
+            locale_changes: surroundings::locale_changes(),
+            variables: (!self.permits.is_self_contained)
+                .then(|| Variables::now(&self.manifest).into()),
+        }
+    }
+
     /// Lets compiled calls follow a general one, which has just told the library of the caller's surroundings.
-    pub(super) fn allow_compiled_calls(&'static self) {
+    pub(super) fn allow_compiled_calls(&'static self, told: Surroundings) {
         if self.link.relay.is_some() {
             return;
         }
@@ -81,13 +96,9 @@ impl Stub {
             let (_blocked, _known) = (SignalsBlocked::new(), lock(&fork::KNOWN));
             self.callers.get_or_init(|| self.compile());
         }
-        let variables = |last: Option<Box<Variables>>| {
-            let is_needed = !self.permits.is_self_contained;
-            (last.filter(|it| it.are_current()))
-                .or_else(|| is_needed.then(|| Variables::now(&self.manifest).into()))
-        };
-        surroundings::locale_changes()
-            .inspect(|changes| lines::note_surroundings(self.link.index, *changes, variables));
+        if let Some(changes) = told.locale_changes {
+            lines::note_surroundings(self.link.index, changes, told.variables);
+        }
     }
 
     #[inline(always)]

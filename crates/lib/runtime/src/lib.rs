@@ -181,6 +181,7 @@ impl Stub {
         message.push(tag::CALL);
         message.extend_from_slice(&(function as u16).to_le_bytes());
         message.push(variant as u8);
+        let told = self.surroundings();
         surroundings::tell(&self.manifest, &mut message);
         message.word(FloatMode::current().0.into());
         if signature.has_path {
@@ -199,7 +200,7 @@ impl Stub {
         }
         self.link.exchange(&mut message)?;
         if message.first() != Some(&tag::REFUSAL) {
-            self.allow_compiled_calls();
+            self.allow_compiled_calls(told);
         }
         self.converse(signature, &mut copier, values.result(), message)
     }

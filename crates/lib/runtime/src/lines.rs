@@ -185,14 +185,10 @@ impl Line {
 
 /// Lets compiled calls follow one that has just told the library of these surroundings, if that has used the line
 /// itself.
-pub fn note_surroundings(
-    index: usize,
-    locale_changes: u32,
-    variables: impl FnOnce(Option<Box<Variables>>) -> Option<Box<Variables>>,
-) {
+pub fn note_surroundings(index: usize, locale_changes: u32, variables: Option<Box<Variables>>) {
     if block().free[index].get() != 0 {
         let line = line(index);
-        line.variables.set(variables(line.variables.take()));
+        line.variables.set(variables);
         line.compiled.locale_changes.set(locale_changes.into());
     }
 }

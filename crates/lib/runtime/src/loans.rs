@@ -218,9 +218,7 @@ impl Pool {
     /// It keeps a first chunk that is small, for the handle's next copies.
     #[inline]
     pub fn clear(&mut self) {
-        if self.count > 1 {
-            self.index = None;
-        }
+        self.index = None;
         if self.chunks.len() > 1 || self.chunks.iter().any(|it| it.size > 8 * FIRST_CHUNK) {
             self.chunks.clear();
         }
