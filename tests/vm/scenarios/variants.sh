@@ -10,14 +10,16 @@ expect_isolated g "probe exposure"
 must in_guest g "probe crossings && probe vsyscall"
 expect_gates g
 
-must in_guest g "insmod /spare/*dummy.ko && ip link set dummy0 up"
-loaded=$(status_field g executable_pages)
-must in_guest g "rmmod dummy"
-has_given_up_pages() {
-	[ "$(status_field g executable_pages)" -lt "$loaded" ]
-}
-eventually "the kernel has freed the module" has_given_up_pages
-expect_range "executable pages given up with a module" 1 100 $((loaded - $(status_field g executable_pages)))
+# The module has one page of code. Now and then a page of the kernel's own gains or loses its right in the same moment, so
+# one unloading alone shows nothing. Without revocation each would give 0.
+for _ in $(seq 9); do
+	must in_guest g "insmod /spare/*dummy.ko && ip link set dummy0 up"
+	loaded=$(status_field g executable_pages)
+	must in_guest g "rmmod dummy"
+	echo $((loaded - $(status_field g executable_pages))) >>/tmp/given-up
+done
+expect "executable pages given up with a module, as the median of $(xargs </tmp/given-up)" 1 "$(sort -n /tmp/given-up | sed -n 5p)"
+expect_isolated g "probe exposure"
 
 must in_guest g "echo 0 >/sys/devices/system/cpu/cpu1/online && echo 1 >/sys/devices/system/cpu/cpu1/online"
 expect_isolated g "taskset 2 probe exposure"
