@@ -318,11 +318,10 @@ pub fn serve(
                     .or_else(|_| control::send(&line, b"-", None))?;
             }
             END_START => opener = None,
-                        // A hatch knows nothing of the opener, so the library must ask again when that has gone.
+            // A hatch knows nothing of the opener, so the library must ask again when that has gone.
             number if number == request::HATCH as i64 => {
                 let hatch = opener.is_none().then(|| hatches.open().ok()).flatten();
                 line.write_all(&hatch.unwrap_or(-libc::EAGAIN as u64).to_le_bytes())?
-
             }
             _ => match request.tell(&mut locks) {
                 Some(done) => {
