@@ -30,7 +30,7 @@ quick() {
 	start tracer with_controls tracer "" "old hostile"
 	start policy in_lab policy "" old
 	start trackers with_controls trackers vcpus=1 old
-	start vmfunc library_tests vmfunc "cell_guards.Guards.test_gates test_isolation.Isolation.test_another_library"
+	start vmfunc library_tests vmfunc "cell_guards.Guards.test_gates test_isolation.Isolation.test_another_library test_neighbours.Results.test_call"
 	start ioctls with_fuzzer with_controls ioctls "seed=0 steps=200" old
 	start demo make -C "$root" demo
 	start no-vmx in_lab unsupported "cause='no Intel VT-x with EPT'" old --cpu tcg
@@ -42,7 +42,7 @@ quick() {
 
 # Of a few minutes each.
 medium() {
-	local cpu selftests='^(mov_ss|sigreturn|single_step|syscall_nt|syscall_arg|sysret|ioperm|test_syscall)'
+	local backend cpu selftests='^(mov_ss|sigreturn|single_step|syscall_nt|syscall_arg|sysret|ioperm|test_syscall)'
 	start linux-6.12-cut in_lab linux "kernel=6.12 vcpus=2 cycles=10 brief=yes" 6.12 --cpus 2
 	same_results selftests-cut "vcpus=1 suite=selftests passes='gates+nmi trap' only='$selftests'"
 	session icelake "guest_options=pti=off cpu=host,-fsrm state=not_affected"
@@ -64,6 +64,9 @@ medium() {
 	start mitigations in_lab mitigations "" old --cpu icelake
 	start hostile-controls with_fuzzer with_controls hostile-controls "" "old hostile"
 	start mbec with_controls mbec "" "old hostile" --cpu skylake
+	for backend in process pku pagetable; do
+		start "$backend-card" library_tests $backend card "" --cards
+	done
 	start demo-ghost make -C "$root" demo-ghost
 	start pae in_lab trap-only "kernel=pae vcpus=1 feature=pae" pae
 	debian 6.1 skylake Y plain
@@ -146,13 +149,13 @@ long() {
 		start "kvm-selftests-$letters" kvm_selftests "$letters"
 	done
 
-	start pku-all library_tests pku "pku_guards test_isolation test_calls test_bad_input"
+	start pku-all library_tests pku "pku_guards test_isolation test_neighbours test_calls test_bad_input"
 	start pku-results library_tests pku "$modules_of_results"
 	start pku-programs library_tests pku "test_programs shell test_sharing"
 	has_pku || start pku-kills library_tests pku test_sharing.Database kills=1000
 	has_pku || start pku-outside library_tests pku "outside outside_shell"
 	for backend in pagetable vmfunc; do
-		start "$backend-all" library_tests $backend "cell_process cell_guards test_isolation test_calls test_bad_input"
+		start "$backend-all" library_tests $backend "cell_process cell_guards test_isolation test_neighbours test_calls test_bad_input"
 		start "$backend-results" library_tests $backend "$modules_of_results"
 		start "$backend-programs" library_tests $backend "test_programs shell test_sharing.Locks test_sharing.Port"
 		start "$backend-many" library_tests $backend many_libraries

@@ -73,13 +73,23 @@ start_bochs() {
 	emulator=$!
 }
 
+# Two Intel cards on one cable, behind an IOMMU. Only q35 can have that, and the host has no driver for q35's own disks.
+# shellcheck disable=SC2034,SC2054
+TWO_CARDS=(
+	-machine q35 -device intel-iommu,intremap=on,aw-bits=48 -device piix3-ide,id=disks
+	-netdev hubport,id=near,hubid=0 -device e1000,netdev=near,addr=8,romfile=
+	-netdev hubport,id=far,hubid=0 -device e1000,netdev=far,addr=9,romfile=
+)
+
 # start_tcg COUNT MIB SECONDS QEMU-ARG...: those say how it boots.
 start_tcg() {
+	local bus=ide.0
+	[[ $* != *id=disks* ]] || bus=disks.0
 	# QEMU 7.2 now and then leaves garbage in RFLAGS after CMPXCHG16B, and the host then double-faults.
 	timeout -s KILL "$3" qemu-system-x86_64 -accel tcg -cpu max,la57=off,cx16=off -smp "$1" -m "$2" \
 		-nodefaults -vga std -display none -no-reboot "${@:4}" \
-		-drive "file=${base_disk//,/,,},format=raw,index=0,snapshot=on" \
-		-drive file=run.img,format=raw,index=1 \
+		-drive "file=${base_disk//,/,,},format=raw,if=none,id=base,snapshot=on" -device ide-hd,drive=base,bus=$bus,unit=0 \
+		-drive file=run.img,format=raw,if=none,id=run -device ide-hd,drive=run,bus=$bus,unit=1 \
 		-serial file:console -serial file:output </dev/null >emulator 2>&1 &
 	emulator=$!
 }

@@ -90,6 +90,9 @@ class StrayBytes(Case):
     def test_page_that_is_hidden_or_discarded_afterwards(self):
         self.run_both_ways(WORK / "strays", "reused")
 
+    def test_page_that_a_system_call_reads(self):
+        self.run_both_ways(WORK / "strays", "read_by_the_kernel")
+
     def test_libcrypto(self):
         script = "import hashlib; print(hashlib.new('sm3', bytes(1 << 20)).hexdigest())"
         self.assertFalse(self.run_both_ways(PYTHON, "-c", script))

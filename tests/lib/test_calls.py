@@ -3,7 +3,7 @@
 import signal
 import subprocess
 
-from harness import (AS_USER, BACKEND, CALLS, DEADLINE, DIRECT, NEIGHBOUR, VAULT, WORK, Case, directory, eventually,
+from harness import (AS_USER, BACKEND, CALLS, DEADLINE, DIRECT, VAULT, WORK, Case, directory, eventually,
                      launcher, plain, protected, settings)
 
 # In milliseconds.
@@ -83,14 +83,6 @@ class Calls(Case):
 
     def test_signal_during_a_call(self):
         self.assertEqual(self.assert_same(CALLS, "signal"), ["1", str(signal.SIGALRM.value)])
-
-    def test_one_library_calls_another(self):
-        for protect in [(VAULT, NEIGHBOUR), (NEIGHBOUR, VAULT)]:
-            self.assertEqual(self.assert_same(CALLS, "neighbour", NEIGHBOUR, protect=protect), ["42"])
-
-    def test_children_call_one_library_through_another(self):
-        lines = self.assert_same(CALLS, "neighbour_in_children", NEIGHBOUR, protect=(VAULT, NEIGHBOUR))
-        self.assertEqual(lines, ["42"] * 3 + ["0"])
 
     def test_call_outlasts_its_callers_end(self):
         for words, delay, left in [([], ENDLESS, ""), (launcher(), 1000, "whole")]:

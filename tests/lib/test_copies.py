@@ -134,6 +134,23 @@ class Outputs(Case):
             "7 b'old' 3 b'abc'", "0 None 0 None", "7",
         ])
 
+    def test_narrow_length_that_it_does_not_write_stays(self):
+        script = START + """
+class Brief(Structure):
+    _fields_ = [("bytes", c_char_p), ("length", c_ubyte)]
+for old in 0, 1, 5:
+    for size in -1, 0, 2, 1:
+        brief = Brief(b"older", old)
+        scribe.scribe_brief(byref(brief), size)
+        print(brief.length, brief.bytes[:brief.length])
+"""
+        self.assertEqual(self.assert_same(PYTHON, "-c", script, protect=[SCRIBE])[-4:],
+                         ["5 b'older'", "0 b''", "2 b'ab'", "1 b'a'"])
+
+    def test_buffer_that_the_kernel_cannot_use(self):
+        script = START + f"print(*[scribe.scribe_misuse(b'{directory()}/file', way) for way in range(7)])"
+        self.assertEqual(self.assert_same(PYTHON, "-c", script, protect=[SCRIBE]), ["14 14 14 14 14 14 5"])
+
     def guarded(self):
         (WORK / "guarded.toml").write_text(SCRIBE.read_text().replace("stray-accesses", "hostile-caller"))
         return WORK / "guarded.toml"

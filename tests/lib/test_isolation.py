@@ -114,28 +114,5 @@ class Isolation(Case):
             self.assert_says(launch(), 0, f'can replace "{path}"')
             os.chown(path, 0, -1)
 
-    def test_level_of_a_library_that_calls_another(self):
-        options = ["--data", f"vault={directory(LIBRARY_USER)}", "--data", f"neighbour={directory(LIBRARY_USER)}"]
-        words = launcher((VAULT, NEIGHBOUR), options, as_root=True)
-        level = "resists" if BACKEND == "process" else "contains stray accesses; the program can read and change its"
-        result = run(*words, CALLS, "neighbour", NEIGHBOUR)
-        self.assert_says(result, 0, f"neighbour: {BACKEND} back end: {level}")
-        self.assert_prints(result, 42)
-        unbound = [word for word in words if word not in ("--backend", BACKEND)]
-        self.assert_says(run(*unbound, "true"), 0, "neighbour: process back end: resists a hostile caller")
-
-    def test_library_that_resists_a_hostile_caller_relays_no_call(self):
-        options = ["--data", f"neighbour={directory(LIBRARY_USER)}"]
-        manifest = WORK / "loader.toml"
-        manifest.write_text(f"version = 1\nname = 'neighbour'\nlibrary = './libloader.so'\nlevel = 'hostile-caller'\n"
-                            f"reads = ['{WORK}/lib']\n[functions]\nneighbour_add = '(a: i64) -> i64'\n")
-        result = protected(CALLS, "neighbour", WORK / "libloader.so", protect=(VAULT, manifest), options=options,
-                           as_root=True)
-        self.assertIn(f"neighbour: {BACKEND} back end: resists", result.stderr)
-        if BACKEND == "process":
-            self.assert_prints(result, 42)
-        else:
-            self.assertIn("the program could read and change this call", result.stderr)
-
     def test_library_that_is_never_called_is_reported(self):
         self.assert_says(protected("true"), 0, "the program has made no call")

@@ -1,10 +1,11 @@
 //! Exports the functions that `louver-host` defines for the rest of its domain: its replacements for some of libc's,
-//! and `louver_relay`. The loader binds a library to an executable's function only if that is a dynamic symbol.
+//! and two of its own. The loader binds a library to an executable's function only if that is a dynamic symbol.
 
 fn main() {
     for symbol in [
         "__register_atfork",
-        "louver_relay",
+        "louver_ask",
+        "louver_seat",
         "malloc",
         "realloc",
         "free",

@@ -17,6 +17,8 @@ case $modules in *test_copies*)
 	chmod 1777 /var/tmp
 	;;
 esac
+# A device's memory is pinned.
+ulimit -l unlimited
 cd /in/library-tests || exit
 export LOUVER_BACKEND=$backend LOUVER_STAGE=/in/libraries LOUVER_DEADLINE=3000 LOUVER_KILLS="${kills:-20}"
 python3 -B -m unittest -v $modules || fail "the tests of $backend"

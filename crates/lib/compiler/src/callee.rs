@@ -27,6 +27,8 @@ use crate::survey::{self, Entry, MAX_HANDLES};
 pub struct Desk {
     /// Where the thread's channel has a message.
     pub message: Cell<*mut u8>,
+    /// For a guest: where the usual reply ends.
+    pub end: Cell<usize>,
     /// The thread's `Turn::of_compiled`.
     pub id: Cell<u64>,
     /// How many calls are under way on the thread. Only that thread writes it.
@@ -95,7 +97,6 @@ pub(super) struct Helpers {
     pub wake: *const (),
     reply: *const (),
     send_reply: *const (),
-
     serve: *const (),
 }
 
@@ -108,6 +109,8 @@ pub struct Setting<'a> {
     pub calls: &'static AtomicU64,
     /// The `thread_offset` of each thread's `Desk`.
     pub desk: i32,
+    /// The servers are for calls from other libraries.
+    pub is_for_guests: bool,
 }
 
 pub(super) struct Compiler<'a> {
@@ -242,6 +245,10 @@ impl Compiler<'_> {
         emit!(self.out; fs cmp BYTE [DWORD has_news], 0; jne =>otherwise);
         self.rewind();
         self.give_reply(call, claims, has_ended_loans);
+        if self.setting.is_for_guests {
+            let (end, cursor) = (self.desk(offset_of!(Desk, end)), self.out.next(0));
+            emit!(self.out; lea rax, [rbx + cursor.1]; fs mov [DWORD end], rax);
+        }
     }
 
     fn server(&mut self, entry: &'static Entry<'static>) {
@@ -315,7 +322,6 @@ impl Servers {
             wake: I::wake as _,
             reply: I::reply as _,
             send_reply: I::send_reply as _,
-
             serve: I::serve as _,
         };
         let mut compiler = Compiler {

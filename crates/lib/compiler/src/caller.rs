@@ -58,8 +58,8 @@ pub trait Stub: 'static {
     /// Writes the caller's directory and umask, in at most `MAX_PATH_PART` bytes. Returns their end.
     extern "C" fn tell_directory(&'static self, message: At) -> u64;
     extern "C" fn number_of(&'static self, kind: usize, callback: u64) -> u64;
-    /// Has another process serve the message on this thread's line.
-    extern "C" fn cross(&'static self, entry: u32) -> Crossed;
+    /// Has the message on this thread's line served, in another process or from another domain.
+    extern "C" fn cross(&'static self, entry: u32, end: usize) -> Crossed;
     extern "C" fn release(&'static self, token: u64, is_final: bool);
     extern "C" fn hold_lent(&'static self, lender: u64, bytes: At, size: usize) -> u64;
     extern "C" fn hold_kept(&'static self, lender: u64, bytes: At, size: usize) -> u64;
@@ -104,7 +104,8 @@ pub(super) struct Helpers {
 #[derive(Clone, Copy)]
 pub struct Setting {
     pub permits: Permits,
-    /// The library's domain, unless it is in another process, and whether that has a protection key.
+    /// The library's domain, unless it is in another process or the caller is in a domain too, and whether that has a
+    /// protection key.
     pub domain: Option<usize>,
     pub has_keys: bool,
     /// Two `thread_offset`s. `free` is a 32-bit word that is 0 unless the thread has a line that no call is using.
@@ -218,7 +219,8 @@ impl Compiler {
     /// Lets the library serve the message, and jumps to `unusual` unless it is done and has set no errno.
     fn cross(&mut self, call: &Call, unusual: DynamicLabel) {
         if self.setting.domain.is_none() {
-            emit!(self.out; mov esi, call.entry.number as i32);
+            let end = self.out.next(0);
+            emit!(self.out; mov esi, call.entry.number as i32; lea rdx, [rbx + end.1]);
             self.help(self.helpers.cross);
             return emit!(self.out; mov r11, rax; mov r10, rdx; or eax, edx; jnz =>unusual);
         }
@@ -243,6 +245,11 @@ impl Compiler {
                 emit!(self.out; mov rbp, [rsp]);
             }
         }
+        self.branch_on_outcome(done, declined);
+    }
+
+    /// Goes on only if R11 is an outcome that the general path must see to. A call that is done gets its errno.
+    pub(super) fn branch_on_outcome(&mut self, done: DynamicLabel, declined: DynamicLabel) {
         let (errno, other) = (crate::errno_offset(), self.out.label());
         emit!(self.out
             ; cmp r11, outcome::DECLINED as i32

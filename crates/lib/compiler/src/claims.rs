@@ -146,6 +146,12 @@ impl Compiler<'_> {
             }
         }
         emit!(self.out; jne =>undo; =>is_of_kind);
+        if self.setting.permits.has_neighbours && self.setting.permits.resistant != 0 {
+            // In a domain, that byte of a thread's number is 0 unless it is `OWNING`.
+            let (is_open, owner) = (self.out.label(), offset_of!(Latch, owner) as i32);
+            emit!(self.out; mov al, [r8 + owner]; test al, al; jz =>is_open);
+            emit!(self.out; fs cmp al, [DWORD id + 6]; jne =>undo; =>is_open);
+        }
 
         let may_be_borrowed =
             (ty.kinds.iter()).any(|kind| is_lent_to_callbacks(self.setting.manifest, *kind));

@@ -13,7 +13,7 @@ use std::io;
 use dynasmrt::x64::Rq::{self, *};
 use dynasmrt::x64::X64Relocation;
 use dynasmrt::{AssemblyOffset, DynamicLabel, DynasmApi, VecAssembler};
-use louver_manifest::{Amount, Buffer, Count, Member, Number, Record, Type};
+use louver_manifest::{Amount, Buffer, Count, Member, Number, Record, Struct, Type};
 use louver_marshal::copy::notes::Site;
 use louver_sys::PAGE;
 use louver_sys::mapping::Mapping;
@@ -50,6 +50,14 @@ pub struct Scope {
 }
 
 impl Scope {
+    /// Of a struct that comes back, which has only one variant.
+    pub fn of(definition: &'static Struct, base: Place) -> Self {
+        Self {
+            record: &definition.variants[0],
+            base,
+        }
+    }
+
     pub fn member(self, index: usize) -> (&'static Member, Place) {
         let member = &self.record.members[index];
         (member, self.base.plus(member.offset))

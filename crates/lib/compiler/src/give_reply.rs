@@ -16,7 +16,7 @@ use louver_manifest::{
     Action, Amount, Body, Count, Handle, Loan, Manifest, Reference, Signature, Type,
 };
 use louver_marshal::board::Latch;
-use louver_marshal::copy::{BLANK, NARROWEST_BLANK, changed_range};
+use louver_marshal::copy::{BLANK, changed_range};
 
 use crate::callee::Compiler;
 use crate::claims::{Claims, HAS_LOANS};
@@ -107,10 +107,7 @@ impl Compiler<'_> {
     ) {
         match ty {
             Type::Struct(definition) => {
-                let scope = Scope {
-                    record: &definition.variants[0],
-                    base: now,
-                };
+                let scope = Scope::of(definition, now);
                 for (member, at) in scope.members() {
                     self.give_change(
                         call,
@@ -126,9 +123,6 @@ impl Compiler<'_> {
                 let (flag, value) = (self.out.next(1), self.out.next(number.size));
                 self.out.load_number(RAX, now, number);
                 self.out.store(value, RAX, number.size);
-                if number.measures_loan && number.size < NARROWEST_BLANK {
-                    return self.out.store_number(flag, 1, 1);
-                }
                 if number.size == 8 {
                     emit!(self.out; cmp rax, [rbp + before.1]);
                 } else {
@@ -170,10 +164,7 @@ impl Compiler<'_> {
     fn give(&mut self, call: &Call, claims: &Claims, ty: &'static Type, at: Place, scope: Scope) {
         match ty {
             Type::Struct(definition) => {
-                let scope = Scope {
-                    record: &definition.variants[0],
-                    base: at,
-                };
+                let scope = Scope::of(definition, at);
                 scope
                     .members()
                     .for_each(|(member, at)| self.give(call, claims, &member.ty, at, scope));

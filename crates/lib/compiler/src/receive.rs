@@ -56,9 +56,10 @@ impl Emitter {
             }
             _ => {
                 let (flag, blank) = (self.next(1), self.constant(u64::from_le_bytes(BLANK)));
-                emit!(self; xor eax, eax);
-                if ty.size() >= NARROWEST_BLANK {
-                    emit!(self; cmp [rbx + flag.1], al; cmovne rax, [=>blank]);
+                emit!(self; xor eax, eax; cmp [rbx + flag.1], al);
+                match ty.size() {
+                    NARROWEST_BLANK.. => emit!(self; cmovne rax, [=>blank]),
+                    _ => emit!(self; setne al),
                 }
             }
         }

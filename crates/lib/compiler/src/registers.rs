@@ -2,7 +2,7 @@
 //! needs copying or checking, so the numbers stay in their registers through the gate.
 
 use dynasmrt::x64::Rq::{self, *};
-use louver_crossing::keys::{self, gate, outcome};
+use louver_crossing::keys::{self, gate};
 use louver_manifest::{Number, Place as Passed, Type};
 
 use crate::emitter::Emitter;
@@ -69,15 +69,11 @@ impl callee::Compiler<'_> {
 
 impl caller::Compiler {
     pub(super) fn function_in_registers(&mut self, entry: &'static Entry<'static>, general: u64) {
-        let (free, errno, general) = (
-            self.setting.free,
-            crate::errno_offset(),
-            self.out.constant(general),
-        );
+        let (free, general) = (self.setting.free, self.out.constant(general));
         let saved = [&[RBP][..], &caller::SAVED].concat();
         // Such a call may come to use the channel, which a signal handler must then leave alone.
         let takes_line = !self.manifest.callbacks.is_empty() || self.setting.permits.has_neighbours;
-        let [unusual, other, declined, done] = [(); 4].map(|()| self.out.label());
+        let [unusual, declined, done] = [(); 3].map(|()| self.out.label());
         entry
             .stand_ins()
             .for_each(|(register, other)| emit!(self.out; movq Rx(other), Rq(register)));
@@ -99,21 +95,8 @@ impl caller::Compiler {
 
         emit!(self.out; =>unusual);
         self.call_gate(gate::NOTIFY);
-        emit!(self.out
-            ; test r11, r11
-            ; jnz =>other
-            ; test r10d, r10d
-            ; jz =>done
-            ; fs mov [DWORD errno], r10d
-            ; jmp =>done
-            ; =>other
-            ; cmp r11, outcome::DECLINED as i32
-            ; je =>declined
-            ; cmp r11, outcome::BUSY as i32
-            ; je =>declined
-            ; push rax
-            ; mov rdx, r11
-        );
+        self.branch_on_outcome(done, declined);
+        emit!(self.out; push rax; mov rdx, r11);
         self.out.load_pointer(RSI, entry);
         self.help(self.helpers.finish_in_registers);
         emit!(self.out; mov rsi, rax; pop rax);

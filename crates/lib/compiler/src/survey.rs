@@ -10,7 +10,7 @@ use louver_manifest::{
     Action, Amount, Body, Buffer, Count, Handle, Life, Manifest, Member, Place, Reference,
     Signature, Type,
 };
-use louver_marshal::copy::is_plain;
+use louver_marshal::copy::{NARROWEST_BLANK, is_plain};
 
 /// The most bytes of a message outside its runs, and the most that one type adds beside its own size.
 const MAX_FIXED: usize = 4096;
@@ -90,17 +90,19 @@ fn signatures(manifest: &Manifest) -> impl Iterator<Item = (usize, &[Signature])
 }
 
 impl Survey {
-    fn count(&mut self, size: usize) -> Option<()> {
-        self.fixed += size + OVERHEAD;
+    /// A struct's members are counted by themselves.
+    fn count(&mut self, ty: &Type) -> Option<()> {
+        self.fixed += OVERHEAD
+            + if matches!(ty, Type::Struct(_)) {
+                0
+            } else {
+                ty.size()
+            };
         (self.fixed <= MAX_FIXED).then_some(())
     }
 
     fn sent(&mut self, ty: &Type, is_argument: bool, depth: usize) -> Option<()> {
-        self.count(if matches!(ty, Type::Struct(_)) {
-            0
-        } else {
-            ty.size()
-        })?;
+        self.count(ty)?;
         match ty {
             Type::Struct(definition) => {
                 let (before, mut most) = (self.runs, self.runs);
@@ -139,17 +141,16 @@ impl Survey {
     }
 
     fn returned(&mut self, ty: &Type) -> Option<()> {
-        self.count(if matches!(ty, Type::Struct(_)) {
-            0
-        } else {
-            ty.size()
-        })?;
+        self.count(ty)?;
         match ty {
             Type::Struct(definition) => {
                 (definition.variants[0].members.iter())
                     .try_for_each(|member| self.returned(&member.ty))?;
             }
-            Type::Number(number) => self.is_rare |= number.is_exposed,
+            Type::Number(number) => {
+                self.is_rare |=
+                    number.is_exposed || (number.measures_loan && number.size < NARROWEST_BLANK)
+            }
             Type::Reference(Reference::Handle(handle)) => {
                 self.makes |= handle.action != Action::Uses
             }

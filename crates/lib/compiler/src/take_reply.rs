@@ -64,10 +64,7 @@ impl Compiler {
     fn take_change(&mut self, call: &Call, ty: &'static Type, at: Place, scope: Scope) {
         match ty {
             Type::Struct(definition) => {
-                let scope = Scope {
-                    record: &definition.variants[0],
-                    base: at,
-                };
+                let scope = Scope::of(definition, at);
                 scope
                     .members()
                     .for_each(|(member, at)| self.take_change(call, &member.ty, at, scope));
@@ -85,10 +82,7 @@ impl Compiler {
     fn take(&mut self, call: &Call, ty: &'static Type, at: Place, scope: Scope) {
         match ty {
             Type::Struct(definition) => {
-                let scope = Scope {
-                    record: &definition.variants[0],
-                    base: at,
-                };
+                let scope = Scope::of(definition, at);
                 scope
                     .members()
                     .for_each(|(member, at)| self.take(call, &member.ty, at, scope));

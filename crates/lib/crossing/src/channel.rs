@@ -3,7 +3,8 @@
 //!
 //! Between processes the memory is a sealed memfd, and a party waits for its turn by spinning and then on a futex. If
 //! the library is in the caller's address space, one thread plays both parties: where it would wait, it goes through
-//! the *gate*, the code that switches between the program's rights and the library's.
+//! the *gate*, the code that switches between the program's rights and the library's. Between two such libraries, it
+//! goes by a `Passage`.
 //!
 //! Neither party trusts the other, which may write anything there at any time. So a length is checked after it is read,
 //! and a message is copied out before it is parsed.
@@ -24,10 +25,11 @@ use rustix::thread::futex;
 
 use crate::keys::{self, gate, outcome};
 use crate::pace::Pace;
+use crate::passage::{Passage, Seat};
 use crate::switch::{self, Exit};
 
 pub const SIZE: usize = 1 << 16;
-const HEADER: usize = size_of::<[Presence; 2]>();
+pub(crate) const HEADER: usize = size_of::<[Presence; 2]>();
 pub const DATA: usize = HEADER + size_of::<Header>();
 pub const ROOM: usize = SIZE - DATA;
 const SEALS: SealFlags = SealFlags::SHRINK.union(SealFlags::SEAL);
@@ -81,6 +83,7 @@ pub type Liveness<'a> = Option<&'a dyn Fn() -> bool>;
 pub struct Channel {
     start: NonNull<u8>,
     keyed: Option<Keyed>,
+    passage: Option<Passage>,
     pace: Pace,
     /// Whether the other party was asleep when this one last passed the turn.
     has_woken: AtomicBool,
@@ -134,6 +137,7 @@ impl Channel {
         Self {
             start,
             keyed,
+            passage: None,
             pace: Pace::default(),
             has_woken: AtomicBool::new(false),
         }
@@ -196,6 +200,25 @@ impl Channel {
         )
     }
 
+    /// A guest first starts its host's slot, which takes no message yet.
+    pub fn by_passage(passage: Passage) -> Result<Self, Closed> {
+        if passage.is_guests() {
+            passage.let_other_run()?;
+        }
+        let mut channel = Self::at(NonNull::new(passage.start()).ok_or(Closed)?, None);
+        channel.passage = Some(passage);
+        Ok(channel)
+    }
+
+    pub fn has_passage(&self) -> bool {
+        self.passage.is_some()
+    }
+
+    /// For the library's side: where it runs, unless that is in a process of its own.
+    pub fn seat(&self) -> Option<Seat> {
+        (self.keyed.map(|it| (it.domain, it.slot))).or(self.passage.as_ref().map(|it| it.own))
+    }
+
     pub fn keyed(&self) -> Option<Keyed> {
         self.keyed
     }
@@ -210,7 +233,7 @@ impl Channel {
     }
 
     pub fn reset(&self) {
-        self.set_turn(Party::Program as u32);
+        self.set_turn(Party::Program as u32, 0);
     }
 
     fn wait_at_gate(&self, keyed: Keyed) -> Result<(), Closed> {
@@ -239,6 +262,21 @@ impl Channel {
         }
     }
 
+    #[inline]
+    fn wait_by_passage(&self, me: Party, passage: &Passage) -> Result<(), Closed> {
+        let mut has_tried = false;
+        while self.header().turn.load(Ordering::Relaxed) == me as u32 ^ 1 {
+            // Another thread is forking, or ending the process.
+            if std::mem::replace(&mut has_tried, true) && passage.is_guests() {
+                thread::sleep(BETWEEN_ATTEMPTS);
+            }
+            passage.let_other_run()?;
+        }
+        (self.header().turn.load(Ordering::Relaxed) == me as u32)
+            .then_some(())
+            .ok_or(Closed)
+    }
+
     fn header(&self) -> &Header {
         // SAFETY: the channel starts on a page, and is mapped for as long as `self` lives. A `Header` holds only
         // atomics, so the other party's writes cannot make it invalid.
@@ -255,8 +293,14 @@ impl Channel {
         self.start.as_ptr().wrapping_add(DATA)
     }
 
-    fn set_turn(&self, turn: u32) -> u32 {
+    /// `size` bytes of a message go with it.
+    #[inline]
+    fn set_turn(&self, turn: u32, size: usize) -> u32 {
         let before = self.header().turn.swap(turn, Ordering::AcqRel);
+        if let Some(passage) = &self.passage {
+            passage.note_written(size_of::<Header>() + size);
+            return before;
+        }
         self.has_woken
             .store(before & HAS_SLEEPER != 0, Ordering::Relaxed);
         if before & HAS_SLEEPER != 0 {
@@ -266,22 +310,30 @@ impl Channel {
     }
 
     pub fn close(&self) {
-        self.set_turn(CLOSED);
+        self.set_turn(CLOSED, 0);
     }
 
-    pub fn pass(&self, me: Party, length: u32) -> Result<(), Closed> {
+    #[inline]
+    fn pass_bytes(&self, me: Party, length: u32, size: usize) -> Result<(), Closed> {
         self.header().length.store(length, Ordering::Relaxed);
-        if self.set_turn(me as u32 ^ 1) == CLOSED {
+        if self.set_turn(me as u32 ^ 1, size) == CLOSED {
             self.close();
             return Err(Closed);
         }
         Ok(())
     }
 
+    pub fn pass(&self, me: Party, length: u32) -> Result<(), Closed> {
+        self.pass_bytes(me, length, (length & !MORE) as usize)
+    }
+
     /// Waits for this party's turn.
     pub fn wait(&self, me: Party, is_alive: Liveness) -> Result<(), Closed> {
         if let Some(keyed) = self.keyed {
             return self.wait_at_gate(keyed);
+        }
+        if let Some(passage) = &self.passage {
+            return self.wait_by_passage(me, passage);
         }
         let (turn, theirs) = (&self.header().turn, me as u32 ^ 1);
         let [has_taken_up, has_other] =
@@ -314,14 +366,24 @@ impl Channel {
         Ok(())
     }
 
-    /// Passes the turn to another process with a message that compiled code has written in place: a call with the
-    /// number of its entry, or the answer with its outcome.
-    pub fn pass_compiled(&self, me: Party, number: u32, errno: i32) -> Result<(), Closed> {
+    /// Passes the turn to another process or by a passage, with a message that compiled code has written in place up to
+    /// `end`: a call with the number of its entry, or the answer with its outcome.
+    pub fn pass_compiled(
+        &self,
+        me: Party,
+        number: u32,
+        errno: i32,
+        end: usize,
+    ) -> Result<(), Closed> {
         self.header()
             .float_mode
             .store(FloatMode::current().0, Ordering::Relaxed);
         self.header().errno.store(errno, Ordering::Relaxed);
-        self.pass(me, COMPILED | number)
+        self.pass_bytes(
+            me,
+            COMPILED | number,
+            end.saturating_sub(self.data().addr()),
+        )
     }
 
     /// After a `wait`: the number and the errno, if the message is such a one. Its floating-point mode is then adopted.
@@ -410,7 +472,13 @@ impl Drop for Channel {
             }
             return;
         }
-        // SAFETY: this is the mapping that `open` has made, since a slot's channel has returned above. Every reference
+        if let Some(passage) = &self.passage {
+            while passage.is_guests() && passage.let_other_run().is_ok() {
+                thread::sleep(BETWEEN_ATTEMPTS);
+            }
+            return;
+        }
+        // SAFETY: this is the mapping that `open` has made, since any other channel has returned above. Every reference
         // into it borrows `self`, so none is left.
         let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), SIZE) };
     }

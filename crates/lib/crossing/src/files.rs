@@ -25,6 +25,9 @@ const LOCKS: [i32; 6] = [
     F_OFD_SETLKW,
 ];
 const PLAIN_FCNTLS: [i32; 6] = [F_DUPFD, F_DUPFD_CLOEXEC, F_GETFD, F_SETFD, F_GETFL, F_SETFL];
+/// VFIO's ioctls are numbered from here, and their numbers hold no size.
+const VFIO: u32 = (b';' as u32) << 8 | 100;
+pub const VFIO_IOMMU_MAP_DMA: u32 = VFIO + 13;
 
 /// What an argument points to.
 #[derive(Clone, Copy)]
@@ -34,6 +37,8 @@ pub enum Shape {
     In(usize),
     Out(usize),
     InOut(usize),
+    /// A struct that starts with its own size, in 32 bits. It comes back.
+    Sized,
     /// The next argument is its length.
     Written,
     Read,
@@ -80,6 +85,16 @@ pub fn shapes(number: i64, command: u64) -> Option<[Shape; 5]> {
         SYS_readlinkat => of(&[N, Path, Read]),
         SYS_fcntl if LOCKS.contains(&(command as i32)) => of(&[N, N, InOut(size_of::<flock>())]),
         SYS_fcntl if PLAIN_FCNTLS.contains(&(command as i32)) => of(&[]),
+        SYS_ioctl if (VFIO..VFIO + 15).contains(&(command as u32)) => match command as u32 - VFIO {
+            // The version, an extension, the kind of IOMMU, leaving a container, and a reset.
+            0..=2 | 5 | 11 => of(&[]),
+            // A container's descriptor, and a device's name.
+            4 => of(&[N, N, In(size_of::<c_int>())]),
+            6 => of(&[N, N, Path]),
+            // The broker changes the address in it.
+            13 => of(&[N, N, In(4 * size_of::<u64>())]),
+            _ => of(&[N, N, Sized]),
+        },
         // An ioctl's number holds its buffer's size. A pointer within that buffer is not translated for the broker.
         SYS_ioctl if command as u32 >> 30 != 0 => {
             let (size, is_written_only) =
@@ -136,6 +151,7 @@ pub fn lay_out([number, arguments @ ..]: Words) -> Option<[Option<Parcel>; 5]> {
         let size = match shape {
             _ if arguments[index] == 0 => continue,
             Shape::Number => continue,
+            Shape::Sized => return None,
             Shape::Path => PATH_MAX as usize,
             Shape::In(size) | Shape::Out(size) | Shape::InOut(size) => size,
             Shape::Written | Shape::Read => arguments[index + 1] as usize,

@@ -6,6 +6,7 @@
 //! - Its *gate* is the page of code that switches a thread between the program's rights and the domain's.
 //! - A *slot* is a stack and TLS in the domain, on which a thread of the program runs while it is inside.
 //! - The *door* says whether a thread may enter, and the *books* hold what else the gate and the monitor need.
+//! - A *guest* is a thread that comes from another domain, in place of the program. Its slot takes no other.
 //! - The *monitor* supervises the program, and sets each domain up.
 //! - A *broker* is the process that makes a domain's system calls on files.
 
@@ -53,6 +54,17 @@ pub mod gate {
     pub const RESET: u64 = 0x380;
     /// Tells the monitor that this thread has left, if R10 has a notice. It changes only the flags.
     pub const NOTIFY: u64 = 0x3a0;
+    /// For the domain: takes the thread from its slot R10 to the slot R14 of the domain RDI, as a guest. It comes back
+    /// with `SUSPENDED`, or `CRASHED` if that slot has gone. Of the registers, only RSI and YMM0 to YMM15 cross.
+    pub const CALL_ON: u64 = 0x600;
+    /// For the domain: suspends the slot R10, and sends its guest home in the same way.
+    pub const SEE_OFF: u64 = 0x680;
+}
+
+/// Offsets in the code with which a domain tries its own memory. A fault there is no crash, and goes on at `FAILURE`.
+pub mod probe {
+    pub const FAILURE: u64 = 2;
+    pub const SIZE: u64 = 17;
 }
 
 /// What a gate leaves in R11.
@@ -114,12 +126,24 @@ pub struct Books {
     /// For the next slot's thread id. The monitor seeds it.
     pub last_id: AtomicU64,
     pub calls: AtomicU64,
+    /// The address of the code that `probe` describes.
+    pub probe: AtomicU64,
+    /// By its number, each other domain that is open. The monitor writes them.
+    pub neighbours: [Neighbour; MAX_DOMAINS],
+}
+
+#[repr(C)]
+pub struct Neighbour {
+    /// Only those two domains know it. The program can jump to any gate, so this shows who has come.
+    pub secret: AtomicU64,
+    /// The address of its gate, which is written last.
+    pub gate: AtomicU64,
 }
 
 /// A stack and TLS in a domain, which one thread at a time can run on. Slot 0 makes the others.
 #[repr(C, align(128))]
 pub struct Slot {
-    /// Its lowest bit is set while it is suspended.
+    /// While it is suspended, it is 1 for the program to take, or 2 for its guest.
     pub is_free: AtomicU32,
     /// Its thread is not in this child of a fork, or was taken out by a crash.
     pub is_lost: AtomicU32,
@@ -133,6 +157,11 @@ pub struct Slot {
     pub direct_mask: AtomicU64,
     /// libc reuses its stack once this word is 0.
     pub tid_address: AtomicU64,
+    /// 0 for a slot of the program's, or else `guest_word`.
+    pub guest: AtomicU64,
+    /// While its thread is a guest elsewhere: one more than that domain's number, and the stack to come back to.
+    pub host: AtomicU64,
+    pub away_stack: AtomicU64,
 }
 
 pub const fn slice(domain: usize) -> u64 {
@@ -144,6 +173,11 @@ pub const fn slice(domain: usize) -> u64 {
 
 pub const fn slot_offset(slot: usize) -> u64 {
     (slot * size_of::<Slot>()) as u64
+}
+
+/// Names the slot of another domain's from which a guest comes.
+pub const fn guest_word(domain: usize, slot: usize) -> u64 {
+    slot_offset(slot % MAX_SLOTS) + (domain % MAX_DOMAINS) as u64 + 1
 }
 
 pub const MONITOR_KEY: u32 = 1;

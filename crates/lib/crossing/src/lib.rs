@@ -4,18 +4,18 @@
 //!
 //! Read `stub` first: it describes the shared object that the program loads in place of the library. `channel` carries
 //! the messages. For a library in another process, `control` hands the channels out. For one whose *domain*, the memory
-//! that the program cannot reach, is in the caller's own address space, `keys` has the layout, and `switch` enters
-//! and leaves it. `files` has its way to the files. `pace` says how long to spin for another process. `environ` stands
-//! by itself.
+//! that the program cannot reach, is in the caller's own address space, `keys` has the layout, and `switch` enters and
+//! leaves it. `passage` leads from one such domain to another. `files` has its way to the files. `pace` says how long
+//! to spin for another process. `environ` stands by itself.
 #![allow(unsafe_code)]
 
 pub mod channel;
 pub mod control;
-
 pub mod environ;
 pub mod files;
 pub mod keys;
 mod pace;
+pub mod passage;
 pub mod stub;
 pub mod switch;
 
@@ -29,15 +29,16 @@ pub use control::Address;
 /// How long the calls that are under way get to return, when their program ends.
 pub const PATIENCE_TO_END: Duration = Duration::from_secs(10);
 
-/// The function by which `louver-host` gives another library's answer to the runtime in its domain. It takes the place
-/// to store the answer, whether the call was made, and the address and size of the reply or of the problem's text.
+/// The function by which `louver-host` gives the program's answer to the runtime in its domain. It takes the place
+/// to store the answer, whether there is one, and the address and size of the reply or of the problem's text.
 pub type Answer = unsafe extern "C" fn(&mut Result<Vec<u8>, String>, bool, *const u8, usize);
 
 /// What the launcher has decided for a domain, from its library's file and the level that it has stated.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Permits {
-    /// Its calls to other libraries may pass through the program, which can read and change them.
-    pub relays: bool,
+    /// A bit for each domain whose library resists a hostile caller. One that does may call only such libraries, and
+    /// the handles that it gets from them are its own.
+    pub resistant: u64,
     /// A function of plain numbers may be called in registers, and so without a look at the caller's zone and locale.
     pub calls_in_registers: bool,
     /// It reads no variable and no zone, and uses no stream, so a compiled call need not look at any of them.

@@ -6,6 +6,7 @@
 
 use std::arch::naked_asm;
 
+use louver_marshal::board::owner_of;
 use louver_marshal::copy::Copier;
 use louver_marshal::frame::{Frame, Values};
 use louver_marshal::wire::{MALFORMED, Put, Reader, Result, tag};
@@ -53,6 +54,12 @@ unsafe extern "C" fn enter() {
 /// Returns the thunk for the caller's callback of that kind and number. The same callback always gets the same thunk,
 /// which is never given to another.
 pub fn address(instance: &Instance, kind: usize, number: u64) -> Result<u64> {
+    // Its upper half names the domain that it is in.
+    let (origin, resistant) = (number >> 32, instance.permits.resistant);
+    let is_owned = (1..=u64::BITS.into()).contains(&origin) && resistant >> (origin - 1) & 1 != 0;
+    if is_owned && origin != u64::from(owner_of(worker::id())) {
+        return Err("this callback is another library's".into());
+    }
     let callbacks = &mut instance.lock().callbacks;
     let known = callbacks.iter().position(|each| *each == (kind, number));
     let index = known.unwrap_or(callbacks.len());

@@ -51,7 +51,7 @@ impl Detached {
         channel.reset();
         DESK.with(|desk| desk.is_stale.store(false, Relaxed));
         // SAFETY: `new` has filled this thread's desk in, and its permits allow no call in registers.
-        let (outcome, _) = unsafe { self.instance.compile().serve(entry as u32) };
+        let (outcome, _) = unsafe { self.instance.compile(false).serve(entry as u32) };
         (u64::from(outcome) != outcome::DECLINED).then(|| message.bytes(ROOM).into())
     }
 

@@ -36,7 +36,8 @@ pub struct Instance {
     pub board: &'static Board,
     pub permits: Permits,
     pub calls: &'static AtomicU64,
-    servers: OnceLock<Servers>,
+    /// For the program, and for guests.
+    servers: [OnceLock<Servers>; 2],
     /// Runs before each message to the caller. The launcher uses it to bring the program's view of the data up to date.
     pub before_reply: OnceLock<BeforeReply>,
     last_thread: AtomicUsize,
@@ -187,18 +188,22 @@ impl Instance {
         self.notify(shared);
     }
 
-    pub fn servers(&self) -> Servers {
-        self.servers.get().copied().unwrap_or_default()
+    pub fn servers(&self, is_for_guests: bool) -> Servers {
+        self.servers[usize::from(is_for_guests)]
+            .get()
+            .copied()
+            .unwrap_or_default()
     }
 
     /// Where memory may not become executable, every call takes the general path.
-    pub fn compile(&'static self) -> Servers {
+    pub fn compile(&'static self, is_for_guests: bool) -> Servers {
         let Library {
             manifest,
             functions,
             ..
         } = self.library;
-        let (board, permits, calls) = (self.board, self.permits, self.calls);
+        let (board, mut permits, calls) = (self.board, self.permits, self.calls);
+        permits.calls_in_registers &= !is_for_guests;
         let setting = Setting {
             manifest,
             functions,
@@ -206,11 +211,11 @@ impl Instance {
             board,
             calls,
             desk: DESK.with(|desk| thread_offset(desk)),
+            is_for_guests,
         };
         // SAFETY: whoever has made the `Library` vouches for its manifest. This crate is always part of an executable,
         // whose TLS is static.
-        *self
-            .servers
+        *self.servers[usize::from(is_for_guests)]
             .get_or_init(|| unsafe { Servers::compile(self, setting) }.unwrap_or_default())
     }
 
@@ -254,7 +259,7 @@ impl Instance {
         calls: &'static AtomicU64,
     ) -> &'static Self {
         let instance = INSTANCE.get_or_init(|| Self::new(library, control, permits, calls));
-        instance.compile();
+        instance.compile(false);
         instance
     }
 
@@ -285,7 +290,7 @@ impl Instance {
             board,
             permits,
             calls,
-            servers: OnceLock::new(),
+            servers: Default::default(),
             before_reply: OnceLock::new(),
             last_thread: AtomicUsize::new(0),
             shared: Mutex::new(shared),

@@ -18,16 +18,18 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 use std::{ptr, thread};
 
-use louver_crossing::channel::{Channel, Closed, Party};
-use louver_crossing::keys::{self, Books, Door, MAX_SLOTS, Slot, gate, state};
+use louver_crossing::channel::{Channel, Party};
+use louver_crossing::keys::{self, Books, Door, MAX_DOMAINS, MAX_SLOTS, Slot, gate, state};
+use louver_crossing::passage::{Passage, Role, Seat};
 use louver_crossing::{Permits, switch};
 use louver_manifest::Manifest;
-use louver_marshal::wire::{Put, Result, tag};
+use louver_marshal::board::OWNING;
+use louver_marshal::wire::{MALFORMED, Put, Result, tag};
 use louver_sys::lock;
 
 use crate::instance::{Instance, PATIENCE_TO_FORK, die, instance};
-use crate::worker::{self, TAKES_DIRECT_CALLS, WORKER, Worker};
-use crate::{Library, threads};
+use crate::worker::{self, TAKES_DIRECT_CALLS, WORKER};
+use crate::{Library, introductions, probe, threads};
 
 pub type ForkHandlers = [Option<unsafe extern "C" fn()>; 3];
 const BEFORE: usize = 0;
@@ -40,7 +42,7 @@ static SLOTS_USED: AtomicUsize = AtomicUsize::new(1);
 /// Whether the library is at rest for a fork. A child that finds this false has it in the middle of something.
 static IS_READY_TO_FORK: AtomicBool = AtomicBool::new(false);
 static IS_IN_DESTRUCTORS: AtomicBool = AtomicBool::new(false);
-static MAY_RELAY: AtomicBool = AtomicBool::new(false);
+
 static FORK_HANDLERS: Mutex<Vec<ForkHandlers>> = Mutex::new(Vec::new());
 
 /// The `T` at that offset in this domain.
@@ -58,7 +60,7 @@ pub(super) fn domain() -> usize {
     DOMAIN.load(Relaxed)
 }
 
-pub fn is_in_domain(address: u64) -> bool {
+pub(super) fn is_in_domain(address: u64) -> bool {
     (keys::slice(domain()) + keys::HEAP..keys::slice(domain() + 1)).contains(&address)
 }
 
@@ -114,7 +116,7 @@ fn suspend(index: usize) {
     let (slot, takes_calls) = (&slots()[index], TAKES_DIRECT_CALLS.replace(false));
     let servers = instance()
         .filter(|_| takes_calls)
-        .map_or(0, |it| it.servers().0.len());
+        .map_or(0, |it| it.servers(false).0.len());
     let outer_mask = slot.direct_mask.swap(
         (servers.saturating_sub(1) * size_of::<u64>()) as u64,
         Relaxed,
@@ -163,9 +165,7 @@ fn freeze(instance: &Instance, own_calls: usize) -> bool {
     let has_rested = |slot: &Slot| {
         let seen = std::cell::Cell::new(slot.is_lost.load(SeqCst) != 0);
         eventually(&|| {
-            seen.set(
-                seen.get() || slot.is_free.load(SeqCst) & 1 != 0 || slot.tls.load(SeqCst) == 0,
-            );
+            seen.set(seen.get() || slot.is_free.load(SeqCst) != 0 || slot.tls.load(SeqCst) == 0);
             seen.get()
         })
     };
@@ -211,7 +211,8 @@ fn calls_another(runtime: &CStr) -> bool {
     !unsafe { libc::dlopen(runtime.as_ptr(), libc::RTLD_NOLOAD | libc::RTLD_NOW) }.is_null()
 }
 
-fn start_slot(instance: &'static Instance) -> Result<usize> {
+/// `guest` is where its thread comes from, if that is another domain.
+fn start_slot(instance: &'static Instance, guest: Option<Seat>) -> Result<usize> {
     let unused = slots().iter().position(|slot| slot.tls.load(SeqCst) == 0);
     let index = unused.unwrap_or(slots().len());
     if index == MAX_SLOTS || door().state.load(SeqCst) != state::OPEN {
@@ -221,43 +222,33 @@ fn start_slot(instance: &'static Instance) -> Result<usize> {
         ));
     }
     SLOTS_USED.fetch_max(index + 1, SeqCst);
-    // SAFETY: `in_slot` needs a domain that is set up, and the side that runs this as the owner. This is the library's
-    // side, running in that domain.
-    let channel =
-        Arc::new(unsafe { Channel::in_slot(DOMAIN.load(Relaxed), index, Party::Library, suspend) });
-    channel.reset();
+    let word = guest.map_or(0, |(domain, slot)| keys::guest_word(domain, slot));
+    slots()[index].guest.store(word, SeqCst);
+    let channel = Arc::new(if guest.is_some() {
+        instance.compile(true);
+        // SAFETY: only the thread of that slot, which is one for a guest, gets the channel.
+        let passage = unsafe { Passage::new((domain(), index), Role::Host { may_run }) };
+        Channel::by_passage(passage.map_err(|error| error.to_string())?).map_err(|_| MALFORMED)?
+    } else {
+        // SAFETY: `in_slot` needs a domain that is set up, and the side that runs this as the owner. This is the
+        // library's side, running in that domain.
+        let channel = unsafe { Channel::in_slot(domain(), index, Party::Library, suspend) };
+        channel.reset();
+        channel
+    });
+    let owner = guest.filter(|(domain, _)| instance.permits.resistant >> domain & 1 != 0);
+    let id = index | owner.map_or(0, |(domain, _)| OWNING | (domain + 1) << 16);
     books().birth.store(index as u64, SeqCst);
-    let id = instance.next_thread();
     let started = threads::spawn(move || {
-        if !may_run(index) {
+        if guest.is_some() {
+            let _ = channel.wait(Party::Library, None);
+        } else if !may_run(index) {
             suspend(index);
         }
         instance.work(id, channel);
     });
     books().birth.store(0, SeqCst);
     started.map(|()| index).map_err(|error| error.to_string())
-}
-
-/// Has the program carry a message to another library, and replaces it with the answer.
-pub fn relay(domain: u8, message: &mut Vec<u8>) -> Result<()> {
-    if !MAY_RELAY.load(Relaxed) {
-        return Err("the program could read and change this call from another library, which must resist a hostile caller; use --backend process".into());
-    }
-    message.splice(..0, [tag::RELAY, domain]);
-    let carry = |worker: &Worker| {
-        worker
-            .channel()
-            .ok_or(Closed)?
-            .exchange(Party::Library, message, None)
-    };
-    match (
-        worker::within_call(|| WORKER.try_with(carry)),
-        message.first(),
-    ) {
-        (Ok(Ok(())), Some(&tag::RETURN)) => Ok(_ = message.remove(0)),
-        (Ok(Ok(())), Some(_)) => Err(String::from_utf8_lossy(&message[1..]).into()),
-        _ => Err("only a thread that the program has lent can call another library".into()),
-    }
 }
 
 /// The whole life of slot 0: loads the library, and then serves the program's requests. `runtime` is the path of
@@ -275,8 +266,11 @@ pub unsafe fn attend(
 ) -> ! {
     let permits: Permits =
         serde_json::from_slice(permits).unwrap_or_else(|error| die(&error.to_string()));
-    MAY_RELAY.store(permits.relays, Relaxed);
+    introductions::RESISTANT.store(permits.resistant, Relaxed);
     DOMAIN.store(domain, Relaxed);
+    books()
+        .probe
+        .store((probe::touch as *const ()).addr() as u64, SeqCst);
     door().state.store(state::OPEN, SeqCst);
     // SAFETY: this function's contract says that the monitor has set the domain up, and that this is the library's side
     // of it.
@@ -292,7 +286,7 @@ pub unsafe fn attend(
     unsafe { libc::syscall(keys::request::HAS_STARTED as i64) };
     let instance = Instance::install(library, None, permits, &books().calls);
     (books().direct).store(
-        instance.servers().0.as_ptr().expose_provenance() as u64,
+        instance.servers(false).0.as_ptr().expose_provenance() as u64,
         SeqCst,
     );
 
@@ -301,7 +295,11 @@ pub unsafe fn attend(
         let answer = match message[..] {
             // No request may open the door to a library whose destructors have run.
             _ if has_ended => Err("the library has ended".into()),
-            [tag::THREAD] => start_slot(instance),
+            [tag::THREAD] => start_slot(instance, None),
+            [tag::THREAD, domain, low, high] if usize::from(domain) < MAX_DOMAINS => start_slot(
+                instance,
+                Some((domain.into(), u16::from_le_bytes([low, high]).into())),
+            ),
             [tag::FORK, is_in_call] if !IS_READY_TO_FORK.load(SeqCst) => {
                 if freeze(instance, usize::from(is_in_call != 0)) {
                     run_fork_handlers(BEFORE);

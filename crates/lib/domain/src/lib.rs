@@ -8,8 +8,8 @@
 //!
 //! Read `instance` and `worker` first, then `call`, which serves one call with the help of `references`, `streams`,
 //! `stdio` and `surroundings`. Most calls go to code from `louver_compiler` instead, for which `compiled` does what is
-//! rare. `callback` is the way back into the program. Then read `process` or `keyed`, or `detached`, which serves calls
-//! with no process around it. `exposed` and `threads` are small helpers.
+//! rare. `callback` is the way back into the program. Then read `process`, or `keyed` with `introductions`, or
+//! `detached`, which serves calls with no process around it. `exposed`, `probe` and `threads` are small helpers.
 #![allow(unsafe_code)]
 
 mod call;
@@ -18,7 +18,9 @@ mod compiled;
 mod detached;
 pub mod exposed;
 mod instance;
+pub mod introductions;
 pub mod keyed;
+pub mod probe;
 mod process;
 mod references;
 mod stdio;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
-use louver_compiler::callee::Desk;
+use louver_compiler::callee::{Desk, Servers};
 use louver_crossing::channel::{Channel, Closed, Party};
 use louver_crossing::keys::outcome;
 use louver_manifest::Callback;
@@ -45,6 +45,7 @@ thread_local! {
     pub static DESK: Desk = const {
         Desk {
             message: Cell::new(ptr::null_mut()),
+end: Cell::new(0),
             id: Cell::new(0),
             depth: AtomicU32::new(0),
             has_news: Cell::new(false),
@@ -144,18 +145,19 @@ impl Worker {
                 .all(|it| it.may_call.is_none())
     }
 
-    /// Serves a call that compiled code in another process has written.
+    /// Serves a call that compiled code in another process or domain has written.
     fn serve_compiled(
         &self,
         instance: &'static Instance,
         entry: u32,
         is_allowed: bool,
+        servers: Servers,
     ) -> Result<(), Closed> {
         DESK.with(|desk| desk.is_entering.store(true, SeqCst));
         let (outcome, errno) = match is_allowed && instance.board.hindrances.load(SeqCst) == 0 {
-            // SAFETY: `begin` and `adopt` have filled the desk in, and an instance for another process compiles no call
+            // SAFETY: `begin` and `adopt` have filled the desk in, and neither a guest nor another process has a call
             // in registers.
-            true => unsafe { instance.servers().serve(entry) },
+            true => unsafe { servers.serve(entry) },
             false => (outcome::DECLINED as u32, 0),
         };
         DESK.with(|desk| desk.is_entering.store(false, Release));
@@ -163,7 +165,8 @@ impl Worker {
             return Ok(());
         }
         instance.before_reply.get().inspect(|work| work());
-        self.with_channel(|channel| channel.pass_compiled(Party::Library, outcome, errno))
+        let end = DESK.with(|desk| desk.end.take());
+        self.with_channel(|channel| channel.pass_compiled(Party::Library, outcome, errno, end))
     }
 
     /// Sends a message unless it is empty, and serves the caller until it sends one that is not a request.
@@ -173,6 +176,7 @@ impl Worker {
         message: &mut Vec<u8>,
     ) -> Result<(), Closed> {
         let (mut request, allows_compiled_calls) = (Vec::new(), self.allows_compiled_calls());
+        let servers = instance.servers(self.with_channel(|channel| Ok(channel.has_passage()))?);
         loop {
             if !message.is_empty() {
                 self.send(instance, message)?;
@@ -188,7 +192,7 @@ impl Worker {
             });
             TAKES_DIRECT_CALLS.set(false);
             if let Some((entry, _)) = compiled? {
-                self.serve_compiled(instance, entry, allows_compiled_calls)?;
+                self.serve_compiled(instance, entry, allows_compiled_calls, servers)?;
                 continue;
             }
             self.with_channel(|channel| channel.receive(Party::Library, &mut request, None))?;

@@ -6,6 +6,7 @@
 //! *broker*, which makes its system calls on files so that the program holds none of those descriptors.
 
 use std::os::fd::{AsFd, FromRawFd, OwnedFd, RawFd};
+use std::path::Path;
 use std::sync::Arc;
 
 use louver_crossing::say;
@@ -50,6 +51,13 @@ fn load(plan: &Plan, index: usize) -> Result<Role> {
     }
     let manifest = own.parsed()?;
     let mut reads = [own.reads.clone(), plan.zones_and_locales()].concat();
+    // A driver finds its device there.
+    reads.extend(
+        own.data
+            .iter()
+            .any(|it| it == Path::new("/dev/vfio"))
+            .then(|| "/sys".into()),
+    );
     let role = if plan.backend == Backend::Process {
         Role::Host((Library::load(manifest, &own.file, c"process").map_err(Error::Refused)?).into())
     } else {

@@ -263,18 +263,23 @@ impl Plan {
             environment: std::env::vars_os().collect(),
         };
         plan.check_overlaps()?;
-        // Only under `process` does a call from one library to another not pass through the program.
-        if options.backend.is_none() && promise::is_lowered_by_relays(&plan, &manifests)? {
+
+        if options.backend.is_none() && promise::needs_own_instances(&plan, &manifests)? {
             plan.backend = backend::choose(Some(Backend::Process), &manifests).unwrap_or(backend);
         }
-        for (index, manifest) in manifests.iter().enumerate() {
-            let promise = promise::make(&plan, &plan.libraries[index], manifest)?;
-            let permits = &mut plan.libraries[index].permits;
-            permits.relays = !promise.resists_hostile_caller;
+        let mut resistant = 0;
+        for index in 0..manifests.len() {
+            let promise = promise::make(&plan, index, &manifests)?;
+            resistant |=
+                u64::from(promise.resists_hostile_caller && plan.backend != Backend::Process)
+                    << index;
+            plan.libraries[index].promise = promise;
+        }
+        for Protected { permits, .. } in &mut plan.libraries {
             permits.calls_in_registers &= plan.backend != Backend::Process;
             (permits.has_neighbours, permits.counts_calls) =
                 (manifests.len() > 1, options.counts_calls);
-            plan.libraries[index].promise = promise;
+            permits.resistant = resistant;
         }
         Ok(plan)
     }

@@ -153,10 +153,10 @@ fn flaw(plan: &Plan, library: &Protected, level: Level) -> Option<Flaw> {
     })
 }
 
-/// Another protected library that this one is linked against, if its calls to that pass through the program.
-fn relayed_callee<'a>(plan: &'a Plan, library: &Protected) -> Result<Option<&'a Protected>> {
+/// The other protected libraries that this one is linked against, if it shares their instances with the program.
+fn shared_callees(plan: &Plan, library: &Protected) -> Result<Vec<usize>> {
     if plan.backend == Backend::Process || plan.libraries.len() == 1 {
-        return Ok(None);
+        return Ok(Vec::new());
     }
     let needed = locate::read_library(&library.file)?.needed;
     let files = Vec::from_iter(
@@ -164,20 +164,22 @@ fn relayed_callee<'a>(plan: &'a Plan, library: &Protected) -> Result<Option<&'a 
             .iter()
             .flat_map(|it| it.canonicalize()),
     );
-    let is_needed = |other: &&Protected| {
+    let is_needed = |other: &Protected| {
         files.contains(&other.file) || other.soname.as_ref().is_some_and(|it| needed.contains(it))
     };
-    Ok(plan
+    let others = plan
         .libraries
         .iter()
-        .filter(|other| other.file != library.file)
-        .find(is_needed))
+        .enumerate()
+        .filter(|(_, it)| it.file != library.file && is_needed(it));
+    Ok(others.map(|(index, _)| index).collect())
 }
 
-/// Whether this back end alone keeps some library from the second level.
-pub fn is_lowered_by_relays(plan: &Plan, manifests: &[Manifest]) -> Result<bool> {
+/// Whether a library of the second level calls another, and so had better have an instance of that one to itself.
+pub fn needs_own_instances(plan: &Plan, manifests: &[Manifest]) -> Result<bool> {
     for (library, manifest) in plan.libraries.iter().zip(manifests) {
-        if flaw(plan, library, manifest.level).is_none() && relayed_callee(plan, library)?.is_some()
+        if flaw(plan, library, manifest.level).is_none()
+            && !shared_callees(plan, library)?.is_empty()
         {
             return Ok(true);
         }
@@ -198,19 +200,25 @@ fn describe_undeclared(names: &[String]) -> String {
     }
 }
 
-pub fn make(plan: &Plan, library: &Protected, manifest: &Manifest) -> Result<Promise> {
+pub fn make(plan: &Plan, index: usize, manifests: &[Manifest]) -> Result<Promise> {
+    let (library, manifest) = (&plan.libraries[index], &manifests[index]);
     refuse_open_data(plan, library)?;
-    let flaw = match flaw(plan, library, manifest.level) {
-        None => relayed_callee(plan, library)?.map(|callee| {
-            Flaw::Found(format!(
-                "the program can read and change its calls to {}",
-                callee.name
-            ))
-        }),
-        found => found,
-    };
+    let (callees, name) = (shared_callees(plan, library)?, |it: &usize| {
+        &plan.libraries[*it].name[..]
+    });
+    let is_weak = |it: &&usize| flaw(plan, &plan.libraries[**it], manifests[**it].level).is_some();
+    let flaw = flaw(plan, library, manifest.level).or_else(|| {
+        let weak = name(callees.iter().find(is_weak)?);
+        Some(Flaw::Found(format!(
+            "it calls {weak}, which does not resist a hostile caller"
+        )))
+    });
     let level = match &flaw {
-        None => "resists a hostile caller".into(),
+        None if callees.is_empty() => "resists a hostile caller".into(),
+        None => format!(
+            "resists a hostile caller; it shares with the program all of {} but its own handles",
+            Vec::from_iter(callees.iter().map(name)).join(" and ")
+        ),
         Some(Flaw::Chosen(why) | Flaw::Found(why)) => format!("contains stray accesses; {why}"),
     };
     let is_leaky = plan.backend == Backend::Pku && louver_pku::is_leaky();

@@ -66,7 +66,7 @@ fn string(is_path: bool) -> Type {
 }
 
 /// Marks each member that gives the length of a loan among the members, or of the result.
-fn mark_loan_lengths(members: &mut [(String, Type)], result: Option<&Type>) {
+fn mark_loan_lengths(members: &mut [(String, Type)], result: Option<&Type>, is_struct: bool) {
     let types = members.iter().map(|(_, ty)| ty).chain(result);
     let lengths = Vec::from_iter(types.filter_map(|ty| match ty.loan_length()? {
         Amount::Member(index) => Some(*index),
@@ -75,7 +75,7 @@ fn mark_loan_lengths(members: &mut [(String, Type)], result: Option<&Type>) {
     for index in lengths {
         let length = match &mut members[index].1 {
             Type::Buffer(buffer) => buffer.returned.as_mut(),
-            ty => Some(ty),
+            ty => is_struct.then_some(ty),
         };
         if let Some(Type::Number(number)) = length {
             number.measures_loan = true;
@@ -99,13 +99,13 @@ impl<'a> Parser<'a> {
         let has_result = self.tokens.accept("->");
         let result = has_result.then(|| self.ty()).transpose()?;
         self.tokens.expect("")?;
-        mark_loan_lengths(&mut arguments, result.as_ref());
+        mark_loan_lengths(&mut arguments, result.as_ref(), false);
         Signature::new(Record::new(arguments, 8), result)
     }
 
     pub fn record(mut self) -> Result<Record> {
         let mut members = self.members("{", "}")?;
-        mark_loan_lengths(&mut members, None);
+        mark_loan_lengths(&mut members, None, true);
         let record = Record::new(members, 1);
         self.tokens.expect("")?;
         match record.size {

@@ -36,7 +36,7 @@ pub struct Number {
     pub mask: Option<i64>,
     /// What the library gets, whatever the caller passed.
     pub forced: Option<Amount>,
-    /// A loan beside it takes its length from this number.
+    /// A loan beside it takes its length from this number, which the callee may write.
     pub measures_loan: bool,
     /// Set for a member of a stream that the library's side keeps to itself.
     pub secrecy: Option<Secrecy>,

@@ -9,7 +9,7 @@
 //! claims. Each side writes before it reads, with a locked instruction, so at least one of them sees the other.
 
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
 use std::{io, ptr};
 
 pub type Thread = usize;
@@ -19,6 +19,18 @@ pub const MAX_HANDLES: usize = 1 << 20;
 /// Where a token has its handle's index, and a pass the index of the latch whose turn guards the handle.
 pub const INDEX_MASK: u64 = (MAX_HANDLES as u64 - 1) << INDEX_SHIFT;
 pub const INDEX_SHIFT: u32 = 4;
+/// Set in a thread's number if it serves another library whose handles are its own. The third byte then names that one.
+pub const OWNING: Thread = 1 << 31;
+
+/// Whose handles a thread makes. With 0 they are everyone's.
+#[inline]
+pub fn owner_of(thread: Thread) -> u8 {
+    if thread & OWNING == 0 {
+        0
+    } else {
+        (thread >> 16) as u8
+    }
+}
 
 /// A token's upper 16 bits. No address has these, so a program that follows a token faults at once.
 pub const fn mark_of(kind: usize) -> u16 {
@@ -118,6 +130,8 @@ pub struct Latch {
     pub has_children: AtomicBool,
     pub has_loans: AtomicBool,
     pub is_marked: AtomicBool,
+    /// `owner_of` the thread that has made it.
+    pub owner: AtomicU8,
 }
 
 #[repr(C)]

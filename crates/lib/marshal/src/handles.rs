@@ -17,7 +17,7 @@ use louver_manifest::{Action, Handle, Kind, Orphan};
 
 use crate::board::{
     Board, Claim, INDEX_MASK, INDEX_SHIFT, Index, Latch, MAX_HANDLES, Thread, Turn, index_of,
-    mark_of,
+    mark_of, owner_of,
 };
 use crate::wire::Result;
 
@@ -182,7 +182,8 @@ impl<'m> Handles<'m> {
         let index = index_of(token);
         let is_usable =
             self.nodes.get(index)?.state == State::Borrowed(thread) || self.is_live(index);
-        (is_usable && self.token(index) == token).then_some(index)
+        let is_open = [0, owner_of(thread)].contains(&self.latch(index).owner.load(Relaxed));
+        (is_usable && is_open && self.token(index) == token).then_some(index)
     }
 
     pub fn address(&self, used: Use, thread: Thread) -> Result<u64> {
@@ -535,6 +536,7 @@ impl<'m> Handles<'m> {
 
         latch.has_loans.store(false, Relaxed);
         latch.is_marked.store(false, Relaxed);
+        latch.owner.store(owner_of(maker), Relaxed);
         Ok(index)
     }
 

@@ -122,22 +122,37 @@ impl<'m> Scope<'m> {
         })
     }
 
-    pub fn amount(self, amount: &Amount) -> Result<i64> {
-        let (member, at) = match amount {
-            Amount::Fixed(value) => return Ok(*value),
-            Amount::Member(index) => self.member(*index),
-            Amount::Call(..) => return Err("only the library knows its length".into()),
-        };
+    /// The number that a member is, or points to.
+    fn length_in(self, index: usize) -> Result<(&'m Number, At)> {
+        let (member, at) = self.member(index);
         let (ty, at) = match &member.ty {
             Type::Buffer(buffer) => (
-                buffer.sent.as_ref().or(buffer.returned.as_ref()),
+                buffer.returned.as_ref().or(buffer.sent.as_ref()),
                 at.follow(),
             ),
             ty => (Some(ty), at),
         };
         match ty {
-            Some(Type::Number(number)) if !at.is_null() => Ok(at.number(number)),
+            Some(Type::Number(number)) if !at.is_null() => Ok((number, at)),
             _ => Err(format!("its length, `{}`, is missing", member.name)),
+        }
+    }
+
+    pub fn amount(self, amount: &Amount) -> Result<i64> {
+        match amount {
+            Amount::Fixed(value) => Ok(*value),
+            Amount::Member(index) => self.length_in(*index).map(|(number, at)| at.number(number)),
+            Amount::Call(..) => Err("only the library knows its length".into()),
+        }
+    }
+
+    /// For a loan of one byte. A narrow length starts as 1 on the callee's side, so that change has not come back.
+    pub fn note_lone_byte(self, amount: &Amount) {
+        if let Amount::Member(index) = amount
+            && let Ok((number, at)) = self.length_in(*index)
+            && number.measures_loan
+        {
+            at.write(&1u64.to_le_bytes()[..number.size]);
         }
     }
 

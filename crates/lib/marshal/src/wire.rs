@@ -21,9 +21,10 @@ pub mod tag {
     pub const RETURN: u8 = 3;
     pub const REFUSAL: u8 = 4;
     pub const FORK: u8 = 5;
-    /// This tag and those below are only for a library in its caller's address space. `RELAY` asks the program to carry
-    /// the message to another library, whose number follows.
-    pub const RELAY: u8 = 6;
+    /// This tag and those below are only for a library in its caller's address space. `INTRODUCE` asks the program for
+    /// a slot in another library's domain. That one's number follows, and then the `THREAD` request to make of it.
+    pub const INTRODUCE: u8 = 6;
+    /// For a guest's slot, the number of the guest's domain follows, and that of its slot there, in two bytes.
     pub const THREAD: u8 = 7;
     pub const FORKED: u8 = 8;
     pub const END: u8 = 9;

@@ -11,6 +11,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
+use louver_crossing::files::VFIO_IOMMU_MAP_DMA;
 use louver_crossing::keys::request;
 use louver_crossing::{Address, control};
 use louver_sys::process::fork;
@@ -174,6 +175,24 @@ impl Request {
         })
     }
 
+    /// VFIO gives a device the pages of the process that asks. So the library's address for them becomes the broker's.
+    fn translate_dma(&mut self, locks: &Locks) {
+        if self.number == libc::SYS_ioctl
+            && self.arguments[1] as u32 == VFIO_IOMMU_MAP_DMA
+            && let Some(Buffer { bytes, .. }) = &mut self.buffers[2]
+            && let [_, address, _, size, ..] = bytes.as_chunks_mut().0
+        {
+            let own = locks.own_address(u64::from_le_bytes(*address), u64::from_le_bytes(*size));
+            if own.is_none() {
+                louver_crossing::say(format_args!(
+                    "a library can give a device only a shared mapping of one file"
+                ));
+            }
+            // No page is at the other address.
+            *address = own.unwrap_or(1 << 63).to_le_bytes();
+        }
+    }
+
     /// As `perform`, but the library's own file is the original, and the opener gets what this process may not open.
     fn perform_with(self, opener: Option<&Opener>, original: &Original) -> Vec<u8> {
         let give = |file: OwnedFd| i64::from(file.into_raw_fd()).to_le_bytes().into();
@@ -292,7 +311,7 @@ pub fn serve(
     // It comes second, so that it is dropped first.
     let mut hatches = Hatches::new(before_answer.clone());
     loop {
-        let request = Request::read(&mut line)?;
+        let mut request = Request::read(&mut line)?;
         match request.number {
             FORK => match fork_between_calls(&hatches) {
                 Ok((true, (ours, _))) => {
@@ -328,6 +347,7 @@ pub fn serve(
                     line.write_all(&done.map_or(-i64::from(libc::EINVAL), |()| 0).to_le_bytes())?
                 }
                 None => {
+                    request.translate_dma(&locks);
                     let answer = request.perform_with(opener.as_ref(), original);
                     before_answer();
                     line.write_all(&answer)?;

@@ -16,6 +16,8 @@ use crate::memory::Reach;
 
 /// A request for more bytes becomes a short read or write.
 const MAX_TRANSFER: u64 = 1 << 26;
+const MAX_SIZED: usize = 1 << 16;
+const LARGEST_STRUCT: usize = 256;
 
 fn buffer(reach: Reach, shape: Shape, address: u64, length: u64) -> Result<Option<Buffer>> {
     let (bytes, room) = match shape {
@@ -24,11 +26,26 @@ fn buffer(reach: Reach, shape: Shape, address: u64, length: u64) -> Result<Optio
         Shape::Path => {
             reach.check(address, PATH_MAX as u64)?;
             let mut text = reach.read_some(address, PATH_MAX as usize);
-            text.truncate(1 + memchr::memchr(0, &text).ok_or(errno(ENAMETOOLONG))?);
+            let why = if text.len() < PATH_MAX as usize {
+                EFAULT
+            } else {
+                ENAMETOOLONG
+            };
+            text.truncate(1 + memchr::memchr(0, &text).ok_or(errno(why))?);
             (text, 0)
         }
         Shape::In(size) => (reach.checked_read(address, size)?, 0),
         Shape::InOut(size) => (reach.checked_read(address, size)?, size),
+        Shape::Sized => {
+            let size =
+                u32::from_le_bytes(reach.checked_read(address, 4)?.as_chunks().0[0]) as usize;
+            let mut bytes = reach.checked_read(address, size.clamp(4, MAX_SIZED))?;
+            // The kernel must find the size that the broker has room for, and may read its own struct whole.
+            let room = bytes.len();
+            bytes[..4].copy_from_slice(&(size.min(room) as u32).to_le_bytes());
+            bytes.resize(room.max(LARGEST_STRUCT), 0);
+            (bytes, room)
+        }
         Shape::Out(size) => (Vec::new(), size),
         Shape::Written => (reach.checked_read(address, length as usize)?, 0),
         Shape::Read => (Vec::new(), length as usize),

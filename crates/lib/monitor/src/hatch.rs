@@ -4,8 +4,10 @@
 
 use std::io::{self, Result};
 use std::os::fd::IntoRawFd;
-use std::sync::{Arc, PoisonError, RwLock, RwLockWriteGuard};
-use std::thread;
+use std::os::unix::thread::JoinHandleExt;
+use std::sync::{Arc, PoisonError, RwLock, RwLockWriteGuard, TryLockError};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use louver_crossing::channel::{Channel, Party};
 use louver_crossing::files::{Words, lay_out};
@@ -19,7 +21,7 @@ pub type BeforeAnswer = Arc<dyn Fn() + Send + Sync>;
 pub struct Hatches {
     /// Each thread holds it for the length of a call, and makes none once it is false.
     are_open: Arc<RwLock<bool>>,
-    count: usize,
+    threads: Vec<JoinHandle<()>>,
     before_answer: BeforeAnswer,
 }
 
@@ -67,22 +69,22 @@ impl Hatches {
     pub fn new(before_answer: BeforeAnswer) -> Self {
         Self {
             are_open: Arc::new(true.into()),
-            count: 0,
+            threads: Vec::new(),
             before_answer,
         }
     }
 
     /// Returns a descriptor of its memory, which the library maps and then closes.
     pub fn open(&mut self) -> Result<u64> {
-        if self.count == MAX_HATCHES {
+        if self.threads.len() == MAX_HATCHES {
             return Err(errno(libc::EMFILE));
         }
         let (channel, file) = Channel::create()?;
         let (are_open, before_answer) = (self.are_open.clone(), self.before_answer.clone());
-        thread::Builder::new()
+        let thread = thread::Builder::new()
             .stack_size(STACK_SIZE)
             .spawn(move || serve(&channel, &are_open, &before_answer))?;
-        self.count += 1;
+        self.threads.push(thread);
         Ok(file.into_raw_fd() as u64)
     }
 
@@ -94,9 +96,28 @@ impl Hatches {
     }
 }
 
-/// A program that is killed may have left a write under way, which must not land after its locks have passed on.
+/// A program that is killed may have left a write under way, which must not land after its locks have passed on. One
+/// that waits, as for room in a pipe, is interrupted.
 impl Drop for Hatches {
+    #[allow(unsafe_code)]
     fn drop(&mut self) {
-        *self.pause() = false;
+        extern "C" fn interrupt(_: i32) {}
+        // SAFETY: zeros are a valid `sigaction`, one without SA_RESTART, and the handler does nothing.
+        unsafe {
+            let action = libc::sigaction {
+                sa_sigaction: interrupt as *const () as usize,
+                ..std::mem::zeroed()
+            };
+            libc::sigaction(libc::SIGUSR1, &action, std::ptr::null_mut());
+        }
+        while let Err(TryLockError::WouldBlock) =
+            self.are_open.try_write().map(|mut it| *it = false)
+        {
+            for thread in &self.threads {
+                // SAFETY: the thread's id is valid, since it has been neither joined nor detached.
+                unsafe { libc::pthread_kill(thread.as_pthread_t(), libc::SIGUSR1) };
+            }
+            thread::sleep(Duration::from_millis(1));
+        }
     }
 }

@@ -6,6 +6,7 @@
 //! exits, when a signal cannot wait for a call, when the library crashes, and when the process forks or ends.
 
 use std::io::Result;
+use std::mem::offset_of;
 use std::net::Shutdown;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -13,8 +14,9 @@ use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 use libc::*;
-use louver_crossing::keys::{self, outcome, request};
+use louver_crossing::keys::{self, Books, outcome, probe, request};
 use louver_sys::errno;
+use louver_sys::memory::Memory;
 
 use crate::broker::Broker;
 use crate::files;
@@ -107,7 +109,7 @@ impl Life {
     }
 }
 
-/// A thread of the program that its monitor has stopped. A back end writes the first seven methods.
+/// A thread of the program that its monitor has stopped. A back end writes the first eight methods.
 pub trait Stopped {
     fn briefing(&self) -> &Briefing;
     fn lives(&self) -> &[Life];
@@ -117,6 +119,8 @@ pub trait Stopped {
     /// Whether a library has started it, so that it has no caller to go back to.
     fn is_librarys(&self) -> bool;
     fn go_on(&mut self, outside: Outside) -> Result<()>;
+    /// Has the thread go on at another address with the rights that it has, and with that word in R9.
+    fn jump(&mut self, rip: u64, r9: u64);
     /// Ends a thread that a library has started.
     fn end_thread(&mut self);
 
@@ -134,17 +138,31 @@ pub trait Stopped {
         Broker::connect(&library.address)
     }
 
+    /// The last step in opening a domain, but for placing its gate.
+    fn acquaint(&self, domain: usize) -> Result<()> {
+        let mut others = self.open_domains().into_iter().filter(|it| *it != domain);
+        others.try_for_each(|other| self.reach(domain).acquaint(self.reach(other)))
+    }
+
     /// In the gate a slot may be half taken, so a thread there is always left to go on, in or out.
     fn is_in_gate(&self, domain: usize) -> bool {
         self.reach(domain).is_in_gate(self.place().0)
     }
 
-    /// Has the thread go on at that `entry` of the gate, as its caller. Returns the slot that it was lent to.
+    /// Has the thread go on at that `entry` of the gate, as its caller. Returns the slot that it was lent to. A guest
+    /// whose call is over goes home instead.
     fn take_out(&mut self, domain: usize, entry: u64, outcome: u64) -> Result<Seen> {
         let (rip, tls) = self.place();
         let slot = self
             .reach(domain)
             .slot_of(self.lives()[domain].slots_used(), rip, tls)?;
+        if entry == gate::RETURN && slot.guest() != 0 {
+            self.jump(
+                keys::slice(domain) + keys::GATE + gate::SEND_HOME,
+                slot.guest(),
+            );
+            return Ok(slot);
+        }
         let [rsp, fs_base] = slot.caller();
 
         let gap = if entry == gate::GO_BACK {
@@ -165,6 +183,17 @@ pub trait Stopped {
     /// Takes the thread out to handle a signal, after which the gate asks to go back. Save its registers first.
     fn leave_for_signal(&mut self, domain: usize) -> Result<()> {
         self.take_out(domain, gate::GO_BACK, 0).map(drop)
+    }
+
+    /// Whether a fault has come from the domain's probe of its own memory, which then fails.
+    fn survives_fault(&mut self, domain: usize) -> Result<bool> {
+        let reach = self.reach(domain);
+        let [start] = reach.words(reach.at(keys::BOOKS + offset_of!(Books, probe) as u64))?;
+        let is_probe = start != 0 && self.place().0.wrapping_sub(start) < probe::SIZE;
+        if is_probe {
+            self.jump(start + probe::FAILURE, 0);
+        }
+        Ok(is_probe)
     }
 
     /// Lets no call enter the domain again. Returns whether the crash is news, in which case the back end must stop

@@ -13,6 +13,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use louver_sys::errno;
 use louver_sys::mapping::Mapping;
+use louver_sys::memory::exposed;
 use rustix::fs::{FileType, fstat};
 use rustix::mm::ProtFlags;
 use rustix::thread::futex;
@@ -54,6 +55,13 @@ impl Locks {
         let gone = pages(start, length)?;
         (self.mappings).retain(|each| each.range.start < gone.start || gone.end < each.range.end);
         Ok(())
+    }
+
+    /// Where the broker has those bytes of the library's, if they lie in one shared file.
+    pub fn own_address(&self, start: u64, size: u64) -> Option<u64> {
+        let holder = self.mappings.iter().rfind(|it| it.range.contains(&start))?;
+        (size <= holder.range.end - start)
+            .then(|| exposed(holder.own.start()) + start - holder.range.start)
     }
 
     pub fn watch(&mut self, address: u64, owner: u32) -> Result<()> {

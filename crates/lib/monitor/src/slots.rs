@@ -5,7 +5,7 @@
 use std::io::{self, Result};
 use std::mem::offset_of;
 
-use louver_crossing::keys::{self, Books, Door, Slot, outcome};
+use louver_crossing::keys::{self, Books, Door, Neighbour, Slot, outcome};
 use louver_sys::PAGE;
 use louver_sys::memory::Memory;
 
@@ -35,6 +35,11 @@ impl Seen {
     /// The stack and the FS base of the thread that is lent to it.
     pub fn caller(&self) -> [u64; 2] {
         [offset_of!(Slot, caller_stack), offset_of!(Slot, caller_tls)].map(|it| self.word(it))
+    }
+
+    /// 0, unless the thread comes from another domain.
+    pub fn guest(&self) -> u64 {
+        self.word(offset_of!(Slot, guest))
     }
 
     /// Marks the slot as one that no thread will ever leave, so that nobody waits for it.
@@ -69,8 +74,22 @@ impl Reach {
         })))
     }
 
+    /// A thread on its way to another domain is in that one's gate, with the rights of this one.
     pub fn is_in_gate(self, rip: u64) -> bool {
-        rip.wrapping_sub(self.at(keys::GATE)) < PAGE
+        (0..keys::MAX_DOMAINS)
+            .any(|domain| rip.wrapping_sub(keys::slice(domain) + keys::GATE) < PAGE)
+    }
+
+    /// Lets threads go between this domain and another.
+    pub fn acquaint(self, other: Self) -> Result<()> {
+        let secret = louver_sys::random()?;
+        for (one, other) in [(self, other), (other, self)] {
+            let entry = offset_of!(Books, neighbours) + other.domain * size_of::<Neighbour>();
+            let field = |offset: usize| one.at(keys::BOOKS + (entry + offset) as u64);
+            one.write(field(offset_of!(Neighbour, secret)), &secret[..8])?;
+            one.write_words(field(offset_of!(Neighbour, gate)), &[other.at(keys::GATE)])?;
+        }
+        Ok(())
     }
 
     /// Finds the slot of a thread in the domain, by the thread's TLS.
@@ -86,12 +105,13 @@ impl Reach {
     }
 
     pub fn fill_slot(self, slot: usize, [stack, tls, tid_address]: [u64; 3]) -> Result<()> {
+        let [guest] = self.words(self.slot_field(slot, offset_of!(Slot, guest)))?;
         // It becomes free last.
         let fields = [
             (offset_of!(Slot, stack), stack),
             (offset_of!(Slot, tls), tls),
             (offset_of!(Slot, tid_address), tid_address),
-            (offset_of!(Slot, is_free), 1),
+            (offset_of!(Slot, is_free), if guest == 0 { 1 } else { 2 }),
         ];
         (fields.into_iter())
             .try_for_each(|(at, value)| self.write_words(self.slot_field(slot, at), &[value]))

@@ -155,6 +155,7 @@ impl Turn<'_> {
         let _ = self.space.free[domain].take(PAGE);
         let top = self.allocate(domain, STACK_SIZE)?.end;
         (self.reach(domain)).prepare_first_slot(&self.setup.briefing, top, entry, headers)?;
+        self.acquaint(domain)?;
         let switch = gate::Switch::Keys(self.setup.rights[domain]);
         self.place(
             keys::slice(domain) + keys::GATE,

@@ -98,6 +98,16 @@ impl Stopped for Turn<'_> {
         self.end_deferral()
     }
 
+    fn jump(&mut self, rip: u64, r9: u64) {
+        let registers = &mut self.stop.registers;
+        (
+            registers.rip,
+            registers.r9,
+            registers.orig_rax,
+            registers.eflags,
+        ) = (rip, r9, NO_SYSCALL, 0);
+    }
+
     fn end_thread(&mut self) {
         self.stop.answer(libc::SYS_exit as u64);
         self.stop.registers.rip = GADGET;

@@ -5,8 +5,8 @@
 //!
 //! Read `space` and `monitor` first, for the state and the loop. `filter` picks the calls that stop, `program` and
 //! `library` decide them, and `boot` and `heap` lay memory out. `code` and `faults` keep code from changing its own
-//! rights, with `installed` to save copying it, and `patches` and `strays` to let it run at full speed. `signals` and
-//! `crossings` deal with calls that are interrupted.
+//! rights, with `installed` to save copying it, and `patches`, `strays` and `readers` to let it run at full speed.
+//! `signals` and `crossings` deal with calls that are interrupted.
 
 mod boot;
 mod code;
@@ -19,6 +19,7 @@ mod library;
 mod monitor;
 mod patches;
 mod program;
+mod readers;
 mod signals;
 mod space;
 mod strays;

@@ -4,6 +4,7 @@
 use std::io::Result;
 
 use libc::*;
+use louver_monitor::kernel::HARMLESS;
 use louver_monitor::life::{Served, Stopped};
 use louver_sys::errno;
 
@@ -32,7 +33,9 @@ impl Turn<'_> {
             SYS_clone if first & CLONE_THREAD as u64 == 0 || !is_plain_clone(first) => {
                 Err(errno(ENOSYS))
             }
-            SYS_kill if second == 0 => return Ok(Verdict::Go),
+            _ if HARMLESS.contains(&number) || (number, second) == (SYS_kill, 0) => {
+                return Ok(Verdict::Go);
+            }
             _ => match self.serve_domain(domain, number, arguments)? {
                 Served::Answer(outcome) => outcome,
                 Served::Later => return Ok(Verdict::Retry),

@@ -37,6 +37,28 @@ struct Monitor {
 }
 
 impl Turn<'_> {
+    fn on_call(&mut self, whose: Whose) -> io::Result<Verdict> {
+        let verdict = match whose {
+            _ if self.before_reader()? => Verdict::Go,
+            Whose::Program => self.on_programs_call()?,
+            Whose::Domain(domain) => self.on_domains_call(domain)?,
+        };
+        let may_fail = !self.thread.suspects.is_empty() && self.stop.has_call_ahead();
+        Ok(if may_fail && matches!(verdict, Verdict::Go) {
+            Verdict::Follow
+        } else {
+            verdict
+        })
+    }
+
+    /// For a call that has been followed.
+    fn on_return(&mut self) -> io::Result<Verdict> {
+        if [libc::SYS_execve, libc::SYS_execveat].contains(&(self.stop.registers.orig_rax as i64)) {
+            self.live_on()?;
+        }
+        self.after_reader().map(|()| Verdict::Go)
+    }
+
     fn decide(&mut self, event: Event) -> io::Result<Verdict> {
         if event == Event::Exec {
             return self.on_exec().map(|()| Verdict::Go);
@@ -44,15 +66,17 @@ impl Turn<'_> {
         match (event, self.whose()?) {
             (Event::Clone { .. }, _) => Ok(Verdict::Go),
             (_, Whose::Domain(domain)) if self.must_be_evicted(domain) && !self.is_exiting() => {
-                if let Event::Signal(signal) = event {
+                // A fault is the library's, and ends with it.
+                if let Event::Signal(signal) = event
+                    && !self.is_fault(signal)?
+                {
                     self.stop.swallow(signal);
                 }
                 self.evict(domain).map(|()| Verdict::Go)
             }
-            (Event::Trap, Whose::Program) => self.on_programs_call(),
-            (Event::Trap, Whose::Domain(domain)) => self.on_domains_call(domain),
+            (Event::Trap, whose) => self.on_call(whose),
             (Event::Signal(signal), whose) => self.on_signal(whose, signal),
-            (Event::Syscall, _) => self.live_on(),
+            (Event::Syscall, _) => self.on_return(),
             (_, whose) => self.on_pause(whose),
         }
     }

@@ -1,8 +1,8 @@
 //! Lets a page with stray bytes run at full speed, from the first time that it is run, as `strays` has rewritten it.
 //!
 //! The page may hold data too, such as a cipher's table, which must not be seen changed. So it gets the monitor's key,
-//! under which it can be run but not read. The first read or write puts the original back for good, to be run a step at
-//! a time.
+//! under which it can be run but not read. The first read or write, also by a system call (see `readers`), puts the
+//! original back for good, to be run a step at a time.
 
 use std::io::Result;
 use std::ops::Range;
@@ -92,7 +92,7 @@ impl Turn<'_> {
 
     /// Whether this thread has a say over the page. The program can jump into the middle of a library's instruction,
     /// and must not choose how that is rewritten.
-    fn owns(&self, page: u64) -> Result<bool> {
+    pub fn owns(&self, page: u64) -> Result<bool> {
         Ok(match domain_at(page) {
             Some(domain) => self.whose()? == Whose::Domain(domain),
             None => !REGION.contains(&page),
@@ -122,7 +122,10 @@ impl Turn<'_> {
             return Ok(false);
         }
         let room = self.room_for_detours(page)?;
-        let rewrite = Rewrite::of(window, page, self.stop.registers.rip, room);
+        let mut rewrite = Rewrite::of(window, page, self.stop.registers.rip, room);
+        if rewrite.is_some() && !self.watch_readers(page)? {
+            rewrite = None;
+        }
         if let Some((rewrite, start)) = rewrite.as_ref().filter(|it| it.has_detours()).zip(room) {
             self.place_detours(start, rewrite)?;
         }
@@ -144,7 +147,7 @@ impl Turn<'_> {
     }
 
     /// The page's patch, if the page has its bytes now.
-    fn patch_in_force(&self, page: u64) -> Option<Rc<Patch>> {
+    pub fn patch_in_force(&self, page: u64) -> Option<Rc<Patch>> {
         let patch = self
             .space
             .code

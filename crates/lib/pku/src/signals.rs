@@ -91,9 +91,13 @@ impl Turn<'_> {
         Ok(Verdict::Deliver(signal))
     }
 
+    pub fn is_fault(&self, signal: i32) -> Result<bool> {
+        Ok(FAULTS.contains(&signal) && self.stop.tracee.signal_info()?.code > 0)
+    }
+
     pub fn on_signal(&mut self, whose: Whose, signal: i32) -> Result<Verdict> {
         let info = self.stop.tracee.signal_info()?;
-        let is_fault = info.code > 0 && FAULTS.contains(&signal);
+        let is_fault = self.is_fault(signal)?;
         let fault = match signal {
             libc::SIGSEGV if is_fault => self.mend(&info)?,
             libc::SIGTRAP if info.code == libc::SI_KERNEL => {
@@ -108,6 +112,9 @@ impl Turn<'_> {
                 Ok(Verdict::Go)
             }
             (_, Whose::Program) => self.deliver(signal),
+            (_, Whose::Domain(domain)) if is_fault && self.survives_fault(domain)? => {
+                Ok(Verdict::Go)
+            }
             (_, Whose::Domain(domain)) if is_fault => self.crash(domain),
             // It can have no handler.
             _ if signal == libc::SIGSTOP => Ok(Verdict::Deliver(signal)),

@@ -32,6 +32,8 @@ pub struct Code {
     /// Those of them that have been run, and how many pages of detours those have needed.
     pub patches: BTreeMap<u64, Rc<Patch>>,
     pub detours: usize,
+    /// The code of whose readers among system calls the monitor hears.
+    pub watched: Ranges,
     pub is_known_to_be_slow: bool,
 }
 
@@ -71,6 +73,8 @@ pub struct Thread {
     /// It has barred the domains, for a signal that seemed fatal.
     pub expects_to_die: bool,
     pub clone_flags: u64,
+    /// The rewritten pages that its system call may fail on.
+    pub suspects: Vec<u64>,
     pub deferral: Option<Deferral>,
     /// Where it was in a domain, when signals could wait no longer.
     pub suspended: Vec<(usize, Registers, Extended)>,

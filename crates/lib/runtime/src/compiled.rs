@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use louver_compiler::caller::{self, Callers, Crossed, Setting, UNREADABLE};
 use louver_compiler::survey::{Entry, MAX_PATH_PART};
+use louver_crossing::Permits;
 use louver_crossing::channel::Party;
 use louver_crossing::keys::outcome;
 use louver_crossing::stub::{GATE_SIZE, Place};
@@ -40,9 +41,13 @@ impl Stub {
     /// Where memory may not become executable, every call keeps to the general path.
     fn compile(&'static self) -> Option<Callers> {
         let [free, lines, line_offset] = lines::offsets(self.link.index);
+        let has_gate = matches!(self.link.place, Place::Keyed(_)) && self.link.home.is_none();
         let setting = Setting {
-            permits: self.permits,
-            domain: matches!(self.link.place, Place::Keyed(_)).then_some(self.link.index),
+            permits: Permits {
+                calls_in_registers: self.permits.calls_in_registers && has_gate,
+                ..self.permits
+            },
+            domain: has_gate.then_some(self.link.index),
             has_keys: HAS_KEYS.load(Ordering::Relaxed),
             free,
             lines,
@@ -88,9 +93,6 @@ impl Stub {
 
     /// Lets compiled calls follow a general one, which has just told the library of the caller's surroundings.
     pub(super) fn allow_compiled_calls(&'static self, told: Surroundings) {
-        if self.link.relay.is_some() {
-            return;
-        }
         if self.callers.get().is_none() {
             // A fork or a signal handler must not find it half done.
             let (_blocked, _known) = (SignalsBlocked::new(), lock(&fork::KNOWN));
@@ -154,14 +156,14 @@ impl caller::Stub for Stub {
         if callback == 0 {
             0
         } else {
-            self.kept().number_of((kind, callback))
+            self.kept().number_of((kind, callback)) + self.link.origin
         }
     }
 
-    extern "C" fn cross(&'static self, entry: u32) -> Crossed {
+    extern "C" fn cross(&'static self, entry: u32, end: usize) -> Crossed {
         let crossed = lines::line(self.link.index).with_channel(|channel| {
             (!self.link.is_severed()).then_some(())?;
-            channel.pass_compiled(Party::Program, entry, 0).ok()?;
+            channel.pass_compiled(Party::Program, entry, 0, end).ok()?;
             channel
                 .wait(Party::Program, Some(&|| self.link.is_alive()))
                 .ok()?;

@@ -102,7 +102,10 @@ fn prepare_link(link: &'static Link) -> Prepared {
 extern "C" fn prepare() {
     let (blocked, known) = (SignalsBlocked::new(), lock(&KNOWN));
     let held = Held {
-        prepared: known.links.iter().copied().map(prepare_link).collect(),
+        prepared: keyed::callers_first(known.links.clone())
+            .into_iter()
+            .map(prepare_link)
+            .collect(),
         // Last, since other threads need these to finish their calls.
         kept: known.stubs.iter().map(|stub| lock(&stub.kept)).collect(),
         _known: known,
@@ -112,8 +115,11 @@ extern "C" fn prepare() {
 }
 
 extern "C" fn in_parent() {
-    let held = HELD.with_borrow_mut(|slot| slot.take());
-    for each in held.iter().flat_map(|held| &held.prepared) {
+    let mut held = HELD.with_borrow_mut(|slot| slot.take());
+    for each in held
+        .iter_mut()
+        .flat_map(|held| held.prepared.drain(..).rev())
+    {
         if let Connection::Keyed(first) = &*each.connection
             && !each.link.has_ended_here()
         {
@@ -145,7 +151,7 @@ extern "C" fn in_child() {
 pub extern "C" fn follow_forks() {
     // This copy of the runtime is inside a library's domain, and needs no handlers. A domain agrees to a fork only at
     // rest, and its child goes on in another slot than the one that prepared.
-    if keyed::relay().is_some() {
+    if keyed::home().is_some() {
         return;
     }
     // Our handlers use the heap, so an allocator must have registered its own first. Allocating makes it do so.

@@ -19,6 +19,7 @@ use louver_crossing::stub::Place;
 use louver_marshal::wire::{Result, tag};
 
 pub const CRASHED: &str = "the library has crashed, or was killed";
+pub const ENDED: &str = "the program is ending, and the library's destructors have run";
 /// For the socket: above the descriptors that programs choose for themselves, and below the usual limit.
 const LOWEST_DESCRIPTOR: i32 = 900;
 
@@ -34,7 +35,12 @@ pub struct Link {
     pub place: Place,
     /// Which of each thread's lines it has. For a domain, that is the domain's number.
     pub index: usize,
-    pub relay: Option<keyed::Relay>,
+    /// Set if this copy of the runtime is in a domain itself.
+    pub home: Option<keyed::Home>,
+    /// A bit for each domain that has been introduced to this one.
+    pub guests: AtomicU64,
+    /// The number that tells this side's callbacks from those of other callers of the same instance.
+    pub origin: u64,
     /// Held for each request on the socket, and across a fork.
     pub connection: Mutex<Connection>,
     /// The socket's number, for a thread that waits. It is closed only in a child of a fork.
@@ -76,10 +82,13 @@ fn this_thread() -> libc::pthread_t {
 
 impl Link {
     pub fn new(place: Place, index: usize) -> Self {
+        let home = keyed::home();
         Self {
             place,
             index,
-            relay: keyed::relay(),
+            home,
+            origin: home.map_or(0, |it| (it.domain() as u64 + 1) << 32),
+            guests: AtomicU64::new(0),
             connection: Mutex::new(Connection::NotYet),
             descriptor: AtomicI32::new(-1),
             is_severed: AtomicBool::new(false),
@@ -117,16 +126,9 @@ impl Link {
         }
     }
 
-    /// The number that tells this side's callbacks from those of other callers of the same instance.
-    pub fn origin(&self) -> u64 {
-        self.relay.map_or(0, |relay| {
-            (relay as usize as u64 / louver_crossing::keys::SMALL_SLICE) << 32
-        })
-    }
-
     /// Replaces the message with the library's next, for which the channel is waiting.
     fn receive_on(&self, channel: &Channel, message: &mut Vec<u8>) -> Result<()> {
-        if channel.keyed().is_some() {
+        if matches!(self.place, Place::Keyed(_)) {
             return keyed::receive(channel, message);
         }
         (channel.receive(Party::Program, message, Some(&|| self.is_alive())))
@@ -165,10 +167,7 @@ impl Link {
             return Err(CRASHED.into());
         }
         if self.has_ended_here() {
-            return Err("the program is ending, and the library's destructors have run".into());
-        }
-        if let (Some(relay), Place::Keyed(domain)) = (self.relay, &self.place) {
-            return keyed::through_relay(relay, *domain, message);
+            return Err(ENDED.into());
         }
         if message.first() == Some(&tag::CALL) {
             lines::line(self.index).forget_surroundings();
@@ -177,8 +176,13 @@ impl Link {
             Some(channel) => channel,
             None => {
                 let _blocked = SignalsBlocked::new();
-                (self.open_channel(&mut lock(&self.connection)))
-                    .map_err(|error| format!("cannot reach the library: {error}"))?
+                let opened = match self.home {
+                    Some(home) => home.open_channel(self.index).map(Box::new),
+                    None => self
+                        .open_channel(&mut lock(&self.connection))
+                        .map_err(|it| it.to_string()),
+                };
+                opened.map_err(|error| format!("cannot reach the library: {error}"))?
             }
         };
         let mut done = self.exchange_on(&channel, message);

@@ -200,6 +200,9 @@ impl ProgramSide {
             return from.word();
         }
         let bytes = from.run()?;
+        if let (Some(size), [_]) = (&loan.length, bytes) {
+            scope.note_lone_byte(size);
+        }
         if let Some(size @ (Amount::Fixed(_) | Amount::Member(_))) = &loan.length
             && scope.amount(size)? != bytes.len() as i64
         {
@@ -260,7 +263,7 @@ impl Side<'static> for ProgramSide {
     ) -> Result<()> {
         match ty {
             Reference::Callback { index, .. } if value != 0 => {
-                to.word(lock(&self.stub.kept).number_of((*index, value)) + self.stub.link.origin());
+                to.word(lock(&self.stub.kept).number_of((*index, value)) + self.stub.link.origin);
             }
             Reference::Loan(loan) => {
                 // SAFETY: the bytes must be readable. The program has passed this pointer for bytes of the length that

@@ -94,6 +94,11 @@ impl<'a> Stop<'a> {
         [all.rdi, all.rsi, all.rdx, all.r10, all.r8, all.r9]
     }
 
+    /// Whether the thread's own system call is still to run when it is resumed.
+    pub fn has_call_ahead(&self) -> bool {
+        self.is_at_trap && self.registers.orig_rax != NO_SYSCALL
+    }
+
     pub fn block_signals(&mut self) -> Result<()> {
         if self.own_mask.is_none() {
             let mask = self.tracee.mask()?;

@@ -18,7 +18,8 @@ use crate::wire::{MALFORMED, Put, Reader, Result, about};
 /// Stands in an `out` buffer for a value of the caller's that the callee must not have: a pointer, or the length
 /// of a loan. It is no address and no length, so whatever the callee writes there, even zero, differs from it.
 pub const BLANK: [u8; 8] = [0xa5; 8];
-/// `BLANK`'s first bytes are a length that a narrower number could really have.
+/// `BLANK`'s first bytes are a length that a narrower number could really have, and would lend what follows a loan. So
+/// 1 stands in there.
 pub const NARROWEST_BLANK: usize = 4;
 /// In place of a buffer's number, for a pointer that the callee has cleared.
 const NULL_SPAN: u64 = u64::MAX;
@@ -59,15 +60,15 @@ pub(super) fn receive_old(ty: &Type, at: At, from: &mut Reader) -> Result<()> {
             .try_for_each(|member| receive_old(&member.ty, at.plus(member.offset), from))?,
         Type::Array(..) => at.write(from.bytes(ty.size())?),
         Type::Number(number) if !number.measures_loan => at.write(from.bytes(ty.size())?),
-        _ if from.flag()? && ty.size() >= NARROWEST_BLANK => at.write(&BLANK[..ty.size()]),
-        _ => {}
+        _ if !from.flag()? => {}
+        _ if ty.size() < NARROWEST_BLANK => at.write(&[1]),
+        _ => at.write(&BLANK[..ty.size()]),
     }
     Ok(())
 }
 
 fn has_changed(ty: &Type, before: &[u8], now: &[u8]) -> bool {
     match ty {
-        Type::Number(number) if number.measures_loan && number.size < NARROWEST_BLANK => true,
         Type::Number(_) | Type::Array(..) => before != now,
         // The callee may have copied a blank from one struct to another.
         _ => before != now && now != BLANK,

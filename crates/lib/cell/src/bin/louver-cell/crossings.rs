@@ -19,9 +19,9 @@ use crate::stub::Frame;
 use crate::thread::Thread;
 use crate::vcpu::Extended;
 
-/// While a signal waits, the domain's gate tells the monitor of each thread that leaves.
+/// While a signal waits, each gate tells the monitor of each thread that leaves. A guest leaves by another's.
 struct Deferral {
-    domain: usize,
+    domains: Vec<usize>,
     until: Instant,
     _alarm: Alarm,
 }
@@ -43,8 +43,8 @@ pub struct Visit {
 
 #[allow(unsafe_code)]
 fn notice(domain: usize) -> &'static AtomicU32 {
-    // SAFETY: the word must stay mapped, and the monitor must use it only atomically. Callers name a domain that a
-    // thread has entered, so this page is mapped. It lies outside all that the program or the library may unmap.
+    // SAFETY: the word must stay mapped, and the monitor must use it only atomically. Callers name a domain that is
+    // open, so this page is mapped. It lies outside all that the program or the library may unmap.
     unsafe {
         &*std::ptr::with_exposed_provenance((keys::slice(domain) + keys::NOTICE + 4) as usize)
     }
@@ -52,7 +52,9 @@ fn notice(domain: usize) -> &'static AtomicU32 {
 
 impl Drop for Deferral {
     fn drop(&mut self) {
-        notice(self.domain).fetch_sub(1, SeqCst);
+        self.domains
+            .iter()
+            .for_each(|it| _ = notice(*it).fetch_sub(1, SeqCst));
     }
 }
 
@@ -112,6 +114,11 @@ impl Stopped for Thread {
         )
     }
 
+    fn jump(&mut self, rip: u64, r9: u64) {
+        (self.task.frame.rip, self.task.frame.flags, self.visit.sleep) = (rip, 0, None);
+        *self.task.frame.register(libc::REG_R9) = r9;
+    }
+
     fn end_thread(&mut self) {
         self.leave_threads();
     }
@@ -153,7 +160,7 @@ impl Thread {
         self.vcpu.set_extended(&inside.extended)
     }
 
-    fn defer(&mut self, domain: usize, signal: i32) -> Result<Instant> {
+    fn defer(&mut self, signal: i32) -> Result<Instant> {
         if let Some(deferral) = &self.visit.deferral {
             return Ok(deferral.until);
         }
@@ -162,9 +169,12 @@ impl Thread {
             Instant::now() + patience,
             Alarm::new(&self.control, patience)?,
         );
-        notice(domain).fetch_add(1, SeqCst);
+        let domains = self.open_domains();
+        domains
+            .iter()
+            .for_each(|it| _ = notice(*it).fetch_add(1, SeqCst));
         self.visit.deferral = Some(Deferral {
-            domain,
+            domains,
             until,
             _alarm: alarm,
         });
@@ -178,7 +188,7 @@ impl Thread {
                 self.evict(domain)?;
                 self.hang_up_if_empty(domain)?;
             } else if let Some(signal) = self.control.caught_signal()
-                && self.defer(domain, signal)? <= Instant::now()
+                && self.defer(signal)? <= Instant::now()
                 && !self.is_in_gate(domain)
             {
                 self.suspend(domain)?;

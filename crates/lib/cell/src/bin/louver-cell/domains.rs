@@ -87,6 +87,7 @@ impl Thread {
         let loader = image::map_loader(space, domain + 1, LOADER.as_ref())?;
         let top = image::map_stack(space, domain + 1, STACK_SIZE)?;
         reach.prepare_first_slot(&self.cell.briefing, top, loader.entry, loader.headers)?;
+        self.acquaint(domain)?;
         self.place_gate(space, reach)?;
         self.cell.domains[domain].mark_open();
         Ok(())

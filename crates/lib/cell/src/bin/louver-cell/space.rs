@@ -119,8 +119,8 @@ impl Space {
         let is_shared = offset / PAGE * PAGE == keys::NOTICE
             || (keys::CHANNELS..keys::EXPOSED.end).contains(&offset);
         match view {
-            _ if view != 0 && view != domain + 1 => 0,
             _ if offset < keys::GATE + PAGE => READ | EXECUTE,
+            _ if view != 0 && view != domain + 1 => 0,
             _ if is_shared => READ | WRITE,
             0 => 0,
             _ => ALL,

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use libc::*;
 use louver_cell::handover::Departure;
+use louver_monitor::life::Stopped;
 use louver_monitor::{EXECUTE, READ, WRITE};
 use louver_sys::errno;
 use louver_sys::memory::Memory;
@@ -217,6 +218,7 @@ impl Thread {
 
     fn on_fault(&mut self, signal: i32, code: i32, address: u64) -> Result<()> {
         match self.domain() {
+            Some(domain) if self.survives_fault(domain)? => Ok(()),
             Some(domain) => self.crash(domain),
             None => self.force(signal, code, address),
         }

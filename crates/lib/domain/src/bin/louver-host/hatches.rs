@@ -6,11 +6,11 @@ use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
 use std::sync::Mutex;
 
-use libc::{EIO, MAP_SHARED, PROT_READ, PROT_WRITE, UIO_MAXIOV, c_int, iovec, strnlen, syscall};
+use libc::{EIO, MAP_SHARED, PROT_READ, PROT_WRITE, UIO_MAXIOV, c_int, iovec, syscall};
 use louver_crossing::channel::{Channel, Party, SIZE};
-use louver_crossing::files::{Shape, Words, forbid_waiting, lay_out};
+use louver_crossing::files::{Parcel, Shape, Words, forbid_waiting, lay_out};
 use louver_crossing::keys::request;
-use louver_domain::keyed;
+use louver_domain::probe;
 use louver_marshal::frame::{errno, set_errno};
 
 /// A library that makes fewer calls than this is not worth a thread of the broker's.
@@ -113,7 +113,22 @@ unsafe fn through_hatch(
     let would_wait = forbid_waiting(number as i64, &mut arguments);
     let mut words = [number; 7];
     words[1..].copy_from_slice(&arguments);
-    let parcels = lay_out(words)?;
+    let mut parcels = lay_out(words)?;
+    // The monitor turns a pointer that the library cannot follow into EFAULT.
+    for (parcel, address) in parcels.iter_mut().zip(arguments) {
+        match parcel {
+            Some(Parcel {
+                shape: Shape::Path,
+                size,
+                ..
+            }) => *size = probe::size_of_string(address, *size)?,
+            Some(Parcel { shape, size, .. }) if fill.is_none() => {
+                let is_written = !matches!(shape, Shape::In(_) | Shape::Written);
+                probe::is_usable(address, *size, is_written).then_some(())?
+            }
+            _ => {}
+        }
+    }
     let parcels = || {
         (parcels.into_iter().zip(arguments)).filter_map(|(parcel, address)| {
             Some((
@@ -122,24 +137,17 @@ unsafe fn through_hatch(
             ))
         })
     };
-    // The monitor turns a pointer that the library may not follow into EFAULT.
-    parcels()
-        .all(|(_, own)| keyed::is_in_domain(own.addr() as u64))
-        .then_some(())?;
     let mut hatch = HATCHES.iter().find_map(|it| it.try_lock().ok())?;
     let (channel, message) = hatch.channel().map(|it| (it, it.data()))?;
-    // SAFETY: this function's contract says that each pointer has the bytes that its call needs, and `lay_out` has kept
+    // SAFETY: each pointer has been found to have the bytes that its call needs, and `lay_out` has kept
     // each parcel within the channel. A result that counts bytes is limited to its parcel's.
     unsafe {
         message.cast::<Words>().write(words);
         for (parcel, own) in parcels() {
             let there = message.add(parcel.offset);
             match (parcel.shape, fill) {
-                (Shape::Path, _) => {
-                    there.copy_from(own, (strnlen(own.cast(), parcel.size - 1)) + 1)
-                }
                 (Shape::Written, Some(fill)) => fill(there),
-                (Shape::In(_) | Shape::InOut(_) | Shape::Written, _) => {
+                (Shape::Path | Shape::In(_) | Shape::InOut(_) | Shape::Written, _) => {
                     there.copy_from(own, parcel.size)
                 }
                 _ => {}
@@ -192,9 +200,11 @@ pub unsafe fn call(number: i64, arguments: &[u64]) -> i64 {
 /// As for libc's `writev`: `parts` must describe so many readable ranges.
 pub unsafe extern "C" fn writev(file: u64, parts: *const iovec, count: c_int) -> i64 {
     let address = parts.expose_provenance() as u64;
-    // SAFETY: this function's contract says that the parts are readable, and `fill` gets room for their sum.
+    // SAFETY: the parts are read only once they are found to be readable, and `fill` gets room for their sum.
     unsafe {
-        let all = if (1..=UIO_MAXIOV).contains(&count) {
+        let all = if (1..=UIO_MAXIOV).contains(&count)
+            && probe::is_usable(address, count as usize * size_of::<iovec>(), false)
+        {
             std::slice::from_raw_parts(parts, count as usize)
         } else {
             &[]
@@ -208,10 +218,10 @@ pub unsafe extern "C" fn writev(file: u64, parts: *const iovec, count: c_int) ->
                 to.add(part.iov_len)
             });
         };
-        let are_own = !all.is_empty()
+        let are_own = (1..SIZE as u64).contains(&size)
             && all
                 .iter()
-                .all(|it| keyed::is_in_domain(it.iov_base.addr() as u64));
+                .all(|it| probe::is_usable(it.iov_base.addr() as u64, it.iov_len, false));
         (are_own
             .then(|| {
                 through_hatch(

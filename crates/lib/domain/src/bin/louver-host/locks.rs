@@ -4,6 +4,7 @@
 //! The kernel would do that from each thread's robust list, but gets no such list from a domain. The *broker*, the
 //! process that makes the library's system calls on files, outlives the program and does it instead. So this module has
 //! the broker map each shared, writable file too, and tells it of each robust mutex before a thread first locks that.
+//! Those mappings are also what the broker can give a device.
 
 use std::cell::RefCell;
 use std::ffi::{c_int, c_void};
@@ -115,6 +116,16 @@ watch_before!(pthread_mutex_trylock());
 watch_before!(pthread_mutex_timedlock(time: *const timespec));
 watch_before!(pthread_mutex_clocklock(clock: c_int, time: *const timespec));
 
+fn forget_shared(start: usize, length: usize) {
+    if let Ok(mut all) = SHARED.lock() {
+        let before = all.len();
+        all.retain(|each| each.wrapping_sub(start) >= length);
+        if all.len() < before {
+            tell(request::UNSHARE, [start, length, 0, 0]);
+        }
+    }
+}
+
 /// # Safety
 /// As for libc's `mmap`: with MAP_FIXED, the range must hold nothing that is still in use.
 #[unsafe(no_mangle)]
@@ -130,6 +141,9 @@ unsafe extern "C" fn mmap(
     // replaces nothing in use.
     let start =
         unsafe { syscall(libc::SYS_mmap, start, length, access, flags, file, offset) } as usize;
+    if start != usize::MAX && flags & libc::MAP_FIXED != 0 {
+        forget_shared(start, length);
+    }
     let is_shared = flags & (libc::MAP_SHARED | libc::MAP_ANONYMOUS) == libc::MAP_SHARED
         && access & libc::PROT_WRITE != 0;
     if start != usize::MAX
@@ -164,13 +178,7 @@ unsafe extern "C" fn mmap64(
 /// As for libc's `munmap`: nothing in the range may be used afterwards.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn munmap(start: usize, length: usize) -> c_int {
-    if let Ok(mut all) = SHARED.lock() {
-        let before = all.len();
-        all.retain(|each| each.wrapping_sub(start) >= length);
-        if all.len() < before {
-            tell(request::UNSHARE, [start, length, 0, 0]);
-        }
-    }
+    forget_shared(start, length);
     // SAFETY: this function's contract says that nothing in the range is used afterwards.
     unsafe { syscall(libc::SYS_munmap, start, length) as c_int }
 }

@@ -18,7 +18,7 @@ use std::ffi::{CStr, OsStr, c_char, c_int};
 use std::os::unix::ffi::OsStrExt;
 
 use louver_crossing::Answer;
-use louver_domain::keyed;
+use louver_domain::{introductions, keyed};
 
 /// libc's own function of that name, which this program's hides. It needs an `unsafe` block, whose author vouches that
 /// libc has such a function, of this type.
@@ -77,15 +77,20 @@ extern "C" fn __register_atfork(before: Handler, in_parent: Handler, in_child: H
     0
 }
 
-/// Sends a call to the protected library in `domain`, and passes its reply, or the problem, to `answer`. The copy of
-/// `louver_runtime` in this domain calls it when this library calls that one.
+/// This domain's number and, in the lower half, this thread's slot, or else -1. The copy of `louver_runtime` in this
+/// domain calls it and `louver_ask` before this library calls another.
+#[unsafe(no_mangle)]
+extern "C" fn louver_seat() -> i64 {
+    introductions::own_seat().map_or(-1, |(domain, slot)| (domain << 32 | slot) as i64)
+}
+
+/// Sends a request to this thread's caller, and passes its reply, or the problem, to `answer`.
 ///
 /// # Safety
 /// `message` must point to `size` readable bytes. `answer` must be safe to call with `context`, and with bytes that
 /// last only for that call.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn louver_relay(
-    domain: u8,
+unsafe extern "C" fn louver_ask(
     message: *const u8,
     size: usize,
     answer: Answer,
@@ -93,7 +98,7 @@ unsafe extern "C" fn louver_relay(
 ) {
     // SAFETY: this function's contract says that `message` has `size` readable bytes. They are copied at once.
     let mut message = unsafe { std::slice::from_raw_parts(message, size) }.to_vec();
-    let problem = keyed::relay(domain, &mut message).err();
+    let problem = introductions::ask_caller(&mut message).err();
     let bytes = problem.as_ref().map_or(&message[..], String::as_bytes);
     // SAFETY: this function's contract says that `answer` takes `context`, and `bytes` outlives the call.
     unsafe { answer(context, problem.is_none(), bytes.as_ptr(), bytes.len()) };
