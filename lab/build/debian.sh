@@ -87,7 +87,7 @@ install_tools() {
 	((EUID == 0)) || sudo -v || die "install these packages as root, then try again: ${missing[*]}"
 	step "updating apt's lists" as_root apt-get update
 	step "installing ${missing[*]}" as_root DEBIAN_FRONTEND=noninteractive \
-		apt-get install -y --no-install-recommends "${missing[@]}"
+		apt-get -o DPkg::Lock::Timeout=600 install -y --no-install-recommends "${missing[@]}"
 }
 
 # need_compiler [PACKAGE]...
