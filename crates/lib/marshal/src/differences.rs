@@ -8,7 +8,7 @@ const BLOCK: usize = 1024;
 const WORD: usize = size_of::<u64>();
 
 #[inline(always)]
-fn differs(one: &[u8; BLOCK], other: &[u8; BLOCK]) -> bool {
+fn differs<const SIZE: usize>(one: &[u8; SIZE], other: &[u8; SIZE]) -> bool {
     let words = one
         .as_chunks::<WORD>()
         .0
@@ -65,7 +65,7 @@ fn trim<const SIZE: usize>(
 
 #[target_feature(enable = "avx2")]
 fn trim_by_avx2(one: &[u8], other: &[u8]) -> usize {
-    trim(one, other, one.len(), differs)
+    trim::<BLOCK>(one, other, one.len(), differs)
 }
 
 pub fn first(one: &[u8], other: &[u8]) -> Option<usize> {
@@ -88,9 +88,10 @@ pub fn last(one: &[u8], other: &[u8]) -> Option<usize> {
         }
         // SAFETY: it has AVX2, as tested here.
         _ if is_x86_feature_detected!("avx2") => unsafe { trim_by_avx2(one, other) },
-        size => trim(one, other, size, differs),
+        size => trim::<BLOCK>(one, other, size, differs),
     };
-    let size = trim::<64>(one, other, size, |one, other| one != other);
+    let size = trim::<128>(one, other, size, differs);
+    let size = trim::<32>(one, other, size, differs);
     let size = trim::<WORD>(one, other, size, |one, other| one != other);
     (0..size).rfind(|at| one[*at] != other[*at])
 }

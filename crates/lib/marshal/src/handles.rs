@@ -28,8 +28,8 @@ const GENERATIONS: u64 = (1 << 48) - GENERATION;
 enum State {
     /// It may be used, unless its latch has no pass because a call is freeing it.
     Live,
-    /// The object is an argument of a callback on this thread, and its token lasts only for that callback.
-    Borrowed(Thread),
+    /// The object is an argument of a callback on its maker's thread, and its token lasts only for that callback.
+    Borrowed,
     /// The handle has ended, but its node is still needed, by children that stay or by a call.
     Dead,
     #[default]
@@ -69,6 +69,15 @@ struct Node {
     is_inherited: bool,
 }
 
+/// What a new handle has from its parent. Where that is None, it has itself.
+#[derive(Default)]
+struct Descent {
+    place: usize,
+    root: Option<Index>,
+    has_far_turn: bool,
+    lender: Option<u64>,
+}
+
 /// A handle among a call's arguments.
 #[derive(Clone, Copy)]
 pub struct Use<'m> {
@@ -100,6 +109,15 @@ pub struct Handles<'m> {
     births: u64,
     /// Random, so that another instance's token is refused, and not taken for one of this one's.
     first_generation: u64,
+}
+
+impl Node {
+    /// What its latch holds while calls may use it.
+    fn pass(&self) -> u64 {
+        self.token & !INDEX_MASK
+            | (self.root as u64) << INDEX_SHIFT
+            | u64::from(self.has_far_turn) << 63
+    }
 }
 
 impl Use<'_> {
@@ -138,17 +156,6 @@ impl<'m> Handles<'m> {
         &self.board.latches[index % MAX_HANDLES]
     }
 
-    /// Lets calls use the handle.
-    fn publish(&self, index: Index) {
-        let Node {
-            root, has_far_turn, ..
-        } = self.nodes[index];
-        let pass = self.token(index) & !INDEX_MASK
-            | (root as u64) << INDEX_SHIFT
-            | u64::from(has_far_turn) << 63;
-        self.latch(index).pass.store(pass, Publish);
-    }
-
     fn is_live(&self, index: Index) -> bool {
         self.nodes[index].state == State::Live && self.latch(index).pass.load(SeqCst) != 0
     }
@@ -180,8 +187,9 @@ impl<'m> Handles<'m> {
 
     fn find(&self, token: u64, thread: Thread) -> Option<Index> {
         let index = index_of(token);
+        let node = self.nodes.get(index)?;
         let is_usable =
-            self.nodes.get(index)?.state == State::Borrowed(thread) || self.is_live(index);
+            (node.state == State::Borrowed && node.maker == thread) || self.is_live(index);
         let is_open = [0, owner_of(thread)].contains(&self.latch(index).owner.load(Relaxed));
         (is_usable && is_open && self.token(index) == token).then_some(index)
     }
@@ -405,7 +413,10 @@ impl<'m> Handles<'m> {
     pub fn settle(&mut self, used: Use, is_ok: bool, releases: &mut Vec<Release>) {
         let (index, token) = (index_of(used.token), used.token);
         match used.ty.action {
-            Action::Frees { only_if_ok: true } if !is_ok => self.publish(index),
+            Action::Frees { only_if_ok: true } if !is_ok => self
+                .latch(index)
+                .pass
+                .store(self.nodes[index].pass(), Publish),
             Action::Frees { .. } => self.end(index, releases),
             Action::Changes | Action::ChangesUnmarked
                 if self.latch(index).has_loans.load(Relaxed) =>
@@ -441,16 +452,24 @@ impl<'m> Handles<'m> {
         self.latch(index).pass.store(0, Relaxed);
         let node = &mut self.nodes[index];
         node.state = State::Dead;
-        let (key, parent) = ((node.kind, node.address), node.parent);
-        // The library may have reused the address already.
-        if node.is_listed && self.by_address.get(&key) == Some(&index) {
-            self.by_address.remove(&key);
+        let (kind, parent) = (node.kind, node.parent);
+        if node.is_listed {
+            self.unlist(index);
         }
-        if let Some(parent) = parent.filter(|_| self.kinds[key.0].takes_parent) {
+        if let Some(parent) = parent.filter(|_| self.kinds[kind].takes_parent) {
             self.nodes[parent].takers -= 1;
             self.board.hinder(-1);
         }
         self.collect(index);
+    }
+
+    #[inline(never)]
+    fn unlist(&mut self, index: Index) {
+        let key = (self.nodes[index].kind, self.nodes[index].address);
+        // The library may have reused the address already.
+        if self.by_address.get(&key) == Some(&index) {
+            self.by_address.remove(&key);
+        }
     }
 
     #[inline]
@@ -487,73 +506,74 @@ impl<'m> Handles<'m> {
         Ok(self.nodes.len() - 1)
     }
 
-    /// Makes the new node at `index` a child of `parent`.
+    /// Makes `parent` take a new child of that kind, and returns what the child has from it.
     #[inline]
-    fn adopt(&mut self, index: Index, parent: Index) {
-        let (kind, latch, above) = (self.kind(index), self.latch(index), self.latch(parent));
-        let shares_turn = !self.kind(parent).concurrent;
-        let node = &mut self.nodes[parent];
-        let (place, root, has_far_turn) = (node.children.len(), node.root, node.has_far_turn);
+    fn adopt(&mut self, index: Index, kind: &Kind, parent: Index) -> Descent {
+        let (above, node) = (self.latch(parent), &mut self.nodes[parent]);
+        let shares_turn = !self.kinds[node.kind].concurrent;
         node.children.push(index);
         above.has_children.store(true, Relaxed);
         if kind.takes_parent {
             node.takers += 1;
             self.board.hinder(1);
         }
-        if kind.lends_from_parent {
-            latch.lender.store(above.lender.load(Relaxed), Relaxed);
-        }
-        let node = &mut self.nodes[index];
-        (node.parent, node.place) = (Some(parent), place);
-        node.has_far_turn = has_far_turn || (shares_turn && kind.concurrent);
-        if shares_turn && !kind.concurrent {
-            node.root = root;
+        Descent {
+            place: node.children.len() - 1,
+            root: (shares_turn && !kind.concurrent).then_some(node.root),
+            has_far_turn: node.has_far_turn || (shares_turn && kind.concurrent),
+            lender: kind.lends_from_parent.then(|| above.lender.load(Relaxed)),
         }
     }
 
-    /// Fills a free node, whose counts are all 0, and which is not published yet.
-    #[inline]
-    fn insert(&mut self, kind: usize, address: u64, state: State, maker: Thread) -> Result<Index> {
+    /// Fills a free node, whose counts are all 0, and publishes it. Returns its token.
+    #[inline(always)]
+    fn insert(
+        &mut self,
+        (kind, address): (usize, u64),
+        parent: Option<Index>,
+        state: State,
+        maker: Thread,
+    ) -> Result<u64> {
         let index = self.free.pop().map_or_else(|| self.grow(), Ok)?;
-        let node = &mut self.nodes[index];
+        let descent = parent.map_or_else(Descent::default, |it| {
+            self.adopt(index, &self.kinds[kind], it)
+        });
+        let (latch, node) = (self.latch(index), &mut self.nodes[index]);
         let generation = (node.token + GENERATION) & GENERATIONS;
         let token = u64::from(mark_of(kind)) << 48 | generation | (index as u64) << INDEX_SHIFT;
-        node.token = token;
-        (node.state, node.kind, node.address, node.maker) = (state, kind, address, maker);
-        (node.parent, node.root) = (None, index);
-        (node.is_listed, node.is_inherited, node.has_far_turn) = (false, false, false);
-        let latch = self.latch(index);
-        latch.address.store(address, Relaxed);
-        latch.lender.store(token, Relaxed);
-        latch.borrower.store(
-            if state == State::Live {
-                0
-            } else {
-                Turn::of_compiled(maker)
-            },
-            Relaxed,
-        );
+        (node.token, node.state, node.kind, node.address) = (token, state, kind, address);
+        (node.parent, node.place, node.maker) = (parent, descent.place, maker);
+        (node.root, node.has_far_turn) = (descent.root.unwrap_or(index), descent.has_far_turn);
+        (node.is_listed, node.is_inherited) = (false, false);
 
+        let is_borrowed = state == State::Borrowed;
+        let borrower = if is_borrowed {
+            Turn::of_compiled(maker)
+        } else {
+            0
+        };
+        latch.address.store(address, Relaxed);
+        latch.lender.store(descent.lender.unwrap_or(token), Relaxed);
+        latch.borrower.store(borrower, Relaxed);
         latch.has_loans.store(false, Relaxed);
         latch.is_marked.store(false, Relaxed);
         latch.owner.store(owner_of(maker), Relaxed);
-        Ok(index)
+        latch.pass.store(node.pass(), Publish);
+        if !is_borrowed {
+            (node.birth, self.births) = (self.births, self.births + 1);
+            if !std::mem::replace(&mut node.awaits_listing, true) {
+                self.unlisted.push(index);
+            }
+        }
+        Ok(token)
     }
 
     /// `parent` is a token that the call holds, or 0.
     #[inline]
     pub fn add(&mut self, kind: usize, address: u64, parent: u64, thread: Thread) -> Result<u64> {
         let parent = Some(index_of(parent))
-            .filter(|at| parent != 0 && self.is_live(*at) && self.token(*at) == parent);
-        let index = self.insert(kind, address, State::Live, thread)?;
-        let node = &mut self.nodes[index];
-        (node.birth, self.births) = (self.births, self.births + 1);
-        if !std::mem::replace(&mut node.awaits_listing, true) {
-            self.unlisted.push(index);
-        }
-        parent.inspect(|parent| self.adopt(index, *parent));
-        self.publish(index);
-        Ok(self.token(index))
+            .filter(|at| parent != 0 && self.token(*at) == parent && self.is_live(*at));
+        self.insert((kind, address), parent, State::Live, thread)
     }
 
     /// The handle that was made last, if it is still open.
@@ -586,9 +606,7 @@ impl<'m> Handles<'m> {
     }
 
     pub fn borrow(&mut self, kind: usize, address: u64, thread: Thread) -> Result<u64> {
-        let index = self.insert(kind, address, State::Borrowed(thread), thread)?;
-        self.publish(index);
-        Ok(self.token(index))
+        self.insert((kind, address), None, State::Borrowed, thread)
     }
 
     pub fn give_back(&mut self, token: u64, releases: &mut Vec<Release>) {

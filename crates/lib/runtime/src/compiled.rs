@@ -1,7 +1,6 @@
 //! Has `louver_compiler` make code for a stub's functions, and does for that code what needs the heap or another
 //! process, and the rest of any call that is not the usual one.
 
-use std::sync::MutexGuard;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use louver_compiler::caller::{self, Callers, Crossed, Setting, UNREADABLE};
@@ -19,7 +18,7 @@ use louver_marshal::memory::{At, Scope};
 use louver_marshal::wire::Result;
 
 use crate::link::SignalsBlocked;
-use crate::references::{Kept, ProgramSide};
+use crate::references::ProgramSide;
 use crate::surroundings::{self, Variables};
 use crate::{Stub, crash, fork, lines, lock};
 
@@ -103,15 +102,6 @@ impl Stub {
         }
     }
 
-    #[inline(always)]
-    fn kept(&self) -> MutexGuard<'_, Kept> {
-        #[cold]
-        fn wait_for(stub: &Stub) -> MutexGuard<'_, Kept> {
-            keeping_errno(|| lock(&stub.kept))
-        }
-        self.kept.try_lock().ok().unwrap_or_else(|| wait_for(self))
-    }
-
     /// Ends a compiled call by the general path, once the crossing has had that outcome.
     fn take_over(
         &'static self,
@@ -156,7 +146,7 @@ impl caller::Stub for Stub {
         if callback == 0 {
             0
         } else {
-            self.kept().number_of((kind, callback)) + self.link.origin
+            self.kept.lock().number_of((kind, callback)) + self.link.origin
         }
     }
 
@@ -177,17 +167,19 @@ impl caller::Stub for Stub {
     }
 
     extern "C" fn release(&'static self, token: u64, is_final: bool) {
-        self.kept().release(token, is_final);
+        self.kept.lock().release(token, is_final);
     }
 
     extern "C" fn hold_lent(&'static self, lender: u64, bytes: At, size: usize) -> u64 {
-        self.kept()
+        self.kept
+            .lock()
             .hold(lender, Life::Lent, 0, bytes.bytes(size))
             .unwrap_or(0)
     }
 
     extern "C" fn hold_kept(&'static self, lender: u64, bytes: At, size: usize) -> u64 {
-        self.kept()
+        self.kept
+            .lock()
             .hold(lender, Life::Kept, 0, bytes.bytes(size))
             .unwrap_or(0)
     }
@@ -199,7 +191,8 @@ impl caller::Stub for Stub {
         size: usize,
         function: usize,
     ) -> u64 {
-        self.kept()
+        self.kept
+            .lock()
             .hold(lender, Life::Latest, function, bytes.bytes(size))
             .unwrap_or(0)
     }

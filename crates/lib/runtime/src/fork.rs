@@ -59,7 +59,7 @@ struct Prepared {
 /// Every lock of the runtime's, so that the child finds none taken.
 struct Held {
     prepared: Vec<Prepared>,
-    kept: Vec<MutexGuard<'static, Kept>>,
+    kept: Vec<rustix_futex_sync::MutexGuard<'static, Kept>>,
     _known: MutexGuard<'static, Known>,
     _blocked: SignalsBlocked,
 }
@@ -107,7 +107,7 @@ extern "C" fn prepare() {
             .map(prepare_link)
             .collect(),
         // Last, since other threads need these to finish their calls.
-        kept: known.stubs.iter().map(|stub| lock(&stub.kept)).collect(),
+        kept: known.stubs.iter().map(|stub| stub.kept.lock()).collect(),
         _known: known,
         _blocked: blocked,
     };

@@ -24,8 +24,8 @@ mod references;
 mod surroundings;
 
 use std::cell::Cell;
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering;
-use std::sync::{Mutex, OnceLock};
 
 use louver_compiler::caller::Callers;
 use louver_crossing::Permits;
@@ -62,7 +62,8 @@ struct Stub {
     permits: Permits,
     callers: OnceLock<Option<Callers>>,
     link: &'static Link,
-    kept: Mutex<Kept>,
+    /// Compiled calls take this lock, so it is one that has no poison to check and leaves errno alone.
+    kept: rustix_futex_sync::Mutex<Kept>,
 }
 
 /// Prints to the program's `stdout` what the library has printed to its own.
@@ -105,7 +106,7 @@ impl Stub {
             permits: settings.permits,
             callers: OnceLock::new(),
             link,
-            kept: Mutex::default(),
+            kept: Default::default(),
         })
     }
 
@@ -250,7 +251,7 @@ impl Stub {
 
     fn call_back(&'static self, from: &mut Reader) -> Result<Vec<u8>> {
         let number = from.word()?.wrapping_sub(self.link.origin);
-        let (kind, address) = (lock(&self.kept).callback(number))
+        let (kind, address) = (self.kept.lock().callback(number))
             .ok_or("it has called a callback that this caller has not passed")?;
         let Callback {
             name, signature, ..

@@ -22,10 +22,12 @@ use louver_sys::mapping::Mapping;
 /// The most bytes of copies on the heap. Their index has as many again at most.
 const MAX_ON_HEAP: usize = 2 << 20;
 const FIRST_CHUNK: usize = 512;
+const MAX_KEPT_CHUNK: usize = 8 * FIRST_CHUNK;
 const FILE_CHUNK: usize = 16 << 20;
 const WORD: usize = size_of::<u64>();
 /// An entry of the index is a hash and the address of a record, which is 0 while the entry is free.
 const ENTRY: usize = 2 * WORD;
+const END: usize = size_of::<u128>();
 const FIRST_INDEX: usize = 16 * ENTRY;
 
 /// Zeroed memory that stays in place.
@@ -43,6 +45,9 @@ struct Span {
 
 /// *Records* one after another, each a length, a copy and a NUL, and a hash table of them with linear probing. Most
 /// handles lend once before they change, so there is no table until the second copy.
+///
+/// The ends of a value usually tell it from all others. So a record is listed by the hash of its ends, unless an
+/// earlier one has the same, and only then by the hash of all its bytes.
 #[derive(Default)]
 pub struct Pool {
     chunks: Vec<Span>,
@@ -130,16 +135,26 @@ fn fill(entry: At, hash: u64, record: At) {
 }
 
 impl Pool {
-    #[inline(always)]
-    fn hash(&self, bytes: &[u8]) -> u64 {
+    fn hash_of_all(&self, bytes: &[u8]) -> u64 {
         let mut hasher = self.hasher.build_hasher();
         hasher.write(bytes);
         hasher.finish()
     }
 
+    #[inline(always)]
+    fn hash_of_ends(&self, bytes: &[u8]) -> u64 {
+        match bytes.first_chunk().zip(bytes.last_chunk()) {
+            Some((first, last)) => {
+                let [first, last] = [*first, *last].map(u128::from_ne_bytes);
+                self.hasher.hash_one((first, last ^ bytes.len() as u128))
+            }
+            None => self.hash_of_all(bytes),
+        }
+    }
+
     /// Makes the index larger, so that it is at most half full with one more entry and a probe always ends.
     #[cold]
-    fn grow_index(&mut self) -> io::Result<&Span> {
+    fn grow_index(&mut self) -> io::Result<()> {
         let size = self.index.as_ref().map_or(FIRST_INDEX, |old| 2 * old.size);
         let larger = Span::new(size, size <= MAX_ON_HEAP)?;
         let add = |hash, record| fill(larger.probe(hash, |_| false), hash, record);
@@ -156,9 +171,10 @@ impl Pool {
                 .chunks
                 .last()
                 .into_iter()
-                .for_each(|chunk| add(self.hash(bytes_of(chunk.start)), chunk.start)),
+                .for_each(|chunk| add(self.hash_of_ends(bytes_of(chunk.start)), chunk.start)),
         }
-        Ok(self.index.insert(larger))
+        self.index = Some(larger);
+        Ok(())
     }
 
     #[cold]
@@ -190,14 +206,30 @@ impl Pool {
         Ok(record)
     }
 
+    /// Finds a copy that is listed by its ends, as nearly all are.
+    #[inline(always)]
+    fn find(&self, bytes: &[u8]) -> Option<u64> {
+        let index = self.index.as_ref().filter(|_| bytes.len() >= END)?;
+        let record = (index.probe(self.hash_of_ends(bytes), |_| true))
+            .plus(WORD)
+            .follow();
+        (!record.is_null() && bytes_of(record) == bytes).then(|| record.plus(WORD).address())
+    }
+
     #[inline(never)]
     fn hold_another(&mut self, bytes: &[u8]) -> io::Result<At> {
-        let hash = self.hash(bytes);
-        let index = match &self.index {
-            Some(index) if 2 * self.count * ENTRY < index.size => index,
-            _ => self.grow_index()?,
-        };
-        let entry = index.probe(hash, |record| bytes_of(record) == bytes);
+        if (self.index.as_ref()).is_none_or(|index| 2 * self.count * ENTRY >= index.size) {
+            self.grow_index()?;
+        }
+        let index = self.index.as_ref().expect("it has just been made");
+        let is_same = |record| bytes_of(record) == bytes;
+        let mut hash = self.hash_of_ends(bytes);
+        let mut entry = index.probe(hash, |_| true);
+        let listed = entry.plus(WORD).follow();
+        if !listed.is_null() && !is_same(listed) {
+            hash = self.hash_of_all(bytes);
+            entry = index.probe(hash, is_same);
+        }
         if entry.plus(WORD).word() == 0 {
             fill(entry, hash, self.append(bytes)?);
         }
@@ -208,18 +240,31 @@ impl Pool {
     #[inline(always)]
     pub fn hold(&mut self, bytes: &[u8]) -> io::Result<u64> {
         let record = if self.count == 0 {
-            self.append(bytes)
+            self.append(bytes)?
+        } else if let Some(address) = self.find(bytes) {
+            return Ok(address);
         } else {
-            self.hold_another(bytes)
+            self.hold_another(bytes)?
         };
-        record.map(|record| record.plus(WORD).address())
+        Ok(record.plus(WORD).address())
     }
 
     /// It keeps a first chunk that is small, for the handle's next copies.
     #[inline]
     pub fn clear(&mut self) {
+        match &self.chunks[..] {
+            [] => {}
+            [only] if only.size <= MAX_KEPT_CHUNK && self.index.is_none() => {
+                (self.room, self.count) = (only.size, 0)
+            }
+            _ => self.clear_all(),
+        }
+    }
+
+    #[inline(never)]
+    fn clear_all(&mut self) {
         self.index = None;
-        if self.chunks.len() > 1 || self.chunks.iter().any(|it| it.size > 8 * FIRST_CHUNK) {
+        if self.chunks.len() > 1 || self.chunks.iter().any(|it| it.size > MAX_KEPT_CHUNK) {
             self.chunks.clear();
         }
         (self.room, self.count) = (self.chunks.first().map_or(0, |it| it.size), 0);
@@ -236,7 +281,11 @@ impl Pool {
 #[test]
 fn each_copy_stays_and_is_held_once() {
     let mut pool = Pool::default();
-    let value = |number: usize| format!("{number:0width$}", width = number % 200).into_bytes();
+    // Every other one differs from many only in its middle.
+    let value = |number: usize| {
+        let tail = ".".repeat(number % 2 * END);
+        format!("{number:0width$}{tail}", width = number % 200).into_bytes()
+    };
     let mut hold_all = || Vec::from_iter((0..200_000).map(|it| pool.hold(&value(it)).unwrap()));
     let addresses = hold_all();
     assert_eq!(hold_all(), addresses);

@@ -17,7 +17,7 @@ use louver_marshal::memory::{At, Scope, length};
 use louver_marshal::wire::{MALFORMED, Put, Reader, Result};
 
 use crate::loans::Pool;
-use crate::{Stub, crash, lock};
+use crate::{Stub, crash};
 
 /// So many handles that lend have a place that their token gives at once.
 const NEAR_LENDERS: usize = 64;
@@ -117,21 +117,25 @@ impl Kept {
     /// Frees the copies of what a handle has `lent`, or all of them if it has ended.
     #[inline]
     pub fn release(&mut self, token: u64, is_final: bool) {
-        let Lenders { near, far } = &mut self.lenders;
-        match &mut near[index_of(token) % NEAR_LENDERS] {
-            (owner, loans) if *owner == Some(token) => {
+        #[cold]
+        fn release_far(far: &mut foldhash::HashMap<u64, Loans>, token: u64, is_final: bool) {
+            if is_final {
+                far.remove(&token);
+            } else if let Some(loans) = far.get_mut(&token) {
                 loans.lent.clear();
-                if is_final {
-                    loans.kept.clear();
-                    loans.latest.clear();
-                    *owner = None;
-                }
             }
-            _ if is_final => drop(far.remove(&token)),
-            _ => far
-                .get_mut(&token)
-                .into_iter()
-                .for_each(|loans| loans.lent.clear()),
+        }
+        let (owner, loans) = &mut self.lenders.near[index_of(token) % NEAR_LENDERS];
+        if *owner != Some(token) {
+            return release_far(&mut self.lenders.far, token, is_final);
+        }
+        loans.lent.clear();
+        if is_final {
+            loans.kept.clear();
+            if !loans.latest.is_empty() {
+                loans.latest = Vec::new();
+            }
+            *owner = None;
         }
     }
 
@@ -152,7 +156,7 @@ pub(super) fn take_releases(stub: &Stub, from: &mut Reader) -> Result<()> {
     loop {
         match from.byte()? {
             0 => return Ok(()),
-            how => lock(&stub.kept).release(from.word()?, how == 2),
+            how => stub.kept.lock().release(from.word()?, how == 2),
         }
     }
 }
@@ -209,7 +213,7 @@ impl ProgramSide {
             return Err(MALFORMED.into());
         }
         if loan.life != Life::Given {
-            let held = lock(&self.stub.kept).hold(
+            let held = self.stub.kept.lock().hold(
                 from.word()?,
                 loan.life,
                 self.function.unwrap_or(0),
@@ -229,7 +233,7 @@ impl ProgramSide {
     fn receive_scratch(&self, size: i64, from: &mut Reader) -> Result<u64> {
         let (number, is_new) = (from.word()?, from.flag()?);
         let units = length(size.max(0), 1)?.div_ceil(16);
-        let scratch = &mut lock(&self.stub.kept).scratch;
+        let scratch = &mut self.stub.kept.lock().scratch;
         if is_new {
             scratch.insert(number, vec![0; units].into());
         }
@@ -249,7 +253,7 @@ impl ProgramSide {
                 .map_or(0, |gate| stub.jumps + (gate * JUMP_SIZE) as u64),
         };
         let build = || stub.manifest.tables[index].iter().map(word).collect();
-        address(lock(&stub.kept).tables.entry(index).or_insert_with(build))
+        address(stub.kept.lock().tables.entry(index).or_insert_with(build))
     }
 }
 
@@ -263,7 +267,7 @@ impl Side<'static> for ProgramSide {
     ) -> Result<()> {
         match ty {
             Reference::Callback { index, .. } if value != 0 => {
-                to.word(lock(&self.stub.kept).number_of((*index, value)) + self.stub.link.origin);
+                to.word(self.stub.kept.lock().number_of((*index, value)) + self.stub.link.origin);
             }
             Reference::Loan(loan) => {
                 // SAFETY: the bytes must be readable. The program has passed this pointer for bytes of the length that
