@@ -152,7 +152,7 @@ library_tests() {
 	packages+=(coreutils dash)
 	[[ $2 != *outside* ]] || packages+=(libpython3.11-testsuite libcppunit-1.15-0 libtcl8.6 opensc bash grep sed diffutils findutils procps)
 	[[ $2 != card ]] || packages+=("librte-net-e1000-$(dpdk_version)")
-	[[ $2 != *test_files* ]] || packages+=(util-linux mount libc-bin)
+	[[ ! $2 =~ test_files|pku_guards ]] || packages+=(util-linux mount libc-bin)
 	install -D -m 644 -t "$scratch/library-tests" "$here"/lib/*.{py,toml}
 	with_libraries libraries "backend=$1 modules='$2' ${3-}" --cpu $cpu --memory 4096 --add "$scratch/library-tests" \
 		"${packages[@]/#/--package=}" "${@:4}"

@@ -1,9 +1,10 @@
 """The guards that only pku needs. test_isolation.py has the rest. Each case succeeds unprotected."""
 
 import os
+import re
 import shutil
 
-from harness import CALLS, PROGRAM_USER, PYTHON, REACH, VAULT, WORK, Case, directory, plain, protected
+from harness import CALLS, PROGRAM_USER, PYTHON, REACH, VAULT, WORK, Case, directory, plain, protected, run
 
 GUARDS = WORK / "guards"
 CASES = {
@@ -64,6 +65,22 @@ class Guards(Case):
                 command = ["sh", "-c", 'exec "$0" through_elf_file 9<&0', GUARDS]
                 self.assert_prints(plain(*command, stdin=file), 1)
                 self.assert_prints(protected(*command, stdin=file), 0)
+
+    def test_installed_code_is_not_copied_even_on_an_overlay(self):
+        os.makedirs("/opt", exist_ok=True)
+        layer, empty, installed = directory(mode=0o755), directory(mode=0o755), directory(mode=0o755, parent="/opt")
+        self.addCleanup(installed.rmdir)
+        shutil.copy(shutil.which("cat"), layer)
+        for name, owner in ("roots.so", 0), ("own.so", PROGRAM_USER.pw_uid):
+            os.chown(shutil.copy(WORK / "libledger.so", layer / name), owner, 0)
+        run("mount", "-t", "overlay", "-o", f"lowerdir={layer}:{empty}", "layers", installed, check=True)
+        self.addCleanup(run, "umount", installed, check=True)
+        command = ["env", f"LD_PRELOAD={installed}/roots.so {installed}/own.so", installed / "cat", "/proc/self/maps"]
+
+        def in_place(result):
+            return set(re.findall(rf" r-xp .* {installed}/(.*)", result.stdout))
+        self.assertEqual(in_place(plain(*command)), {"cat", "roots.so", "own.so"})
+        self.assertEqual(in_place(protected(*command)), {"cat", "roots.so"})
 
     def test_library_may_be_given_its_callers_memory(self):
         manifest = WORK / "sees.toml"

@@ -17,6 +17,7 @@ case $modules in *test_copies*)
 	chmod 1777 /var/tmp
 	;;
 esac
+modprobe overlay
 # A device's memory is pinned.
 ulimit -l unlimited
 cd /in/library-tests || exit

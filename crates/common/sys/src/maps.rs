@@ -8,9 +8,8 @@ pub struct Mapping<'a> {
     pub range: Range<u64>,
     /// As `r-xp`.
     pub flags: &'a str,
-    /// Where it starts in its file, and that file's device and inode.
+    /// Where it starts in its file.
     pub offset: u64,
-    pub file: [&'a str; 2],
     /// As `[stack]`, or a path up to its first space.
     pub name: &'a str,
 }
@@ -22,8 +21,8 @@ fn parse_line(line: &str) -> Option<Mapping<'_>> {
         range: u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?,
         flags: fields.next()?,
         offset: u64::from_str_radix(fields.next()?, 16).ok()?,
-        file: [fields.next()?, fields.next()?],
-        name: fields.next().unwrap_or(""),
+        // The file's device and inode come before it.
+        name: fields.nth(2).unwrap_or(""),
     })
 }
 

@@ -111,7 +111,7 @@ impl Turn<'_> {
             let start = base + segment.range.start / PAGE * PAGE;
             self.make_executable(
                 &pages(start, base + segment.range.end - start)?,
-                Source::Loader,
+                Source::Loader(None),
             )?;
         }
         Ok((

@@ -19,7 +19,7 @@ use louver_sys::memory::Memory;
 use louver_sys::trace::tracee::Tracee;
 use louver_sys::{PAGE, errno};
 
-use crate::installed;
+use crate::installed::{self, RootsFile};
 use crate::space::{Turn, domain_at, is_near_region, key_at};
 
 const STAGING: u64 = REGION.start + (1 << 21);
@@ -35,14 +35,14 @@ const UD2: [u8; 2] = [0x0f, 0x0b];
 const JMP: u8 = 0xe9;
 
 /// Where bytes come from that are to become code.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 pub enum Source {
     /// Any thread may have written them.
     Memory,
     /// A mapping of a file, made while the other threads were halted, as they still are.
-    NewMapping,
+    NewMapping(Option<RootsFile>),
     /// The same in a new image, or a domain's loader. No thread has run them yet.
-    Loader,
+    Loader(Option<RootsFile>),
 }
 
 pub struct Area {
@@ -187,9 +187,12 @@ impl Turn<'_> {
             return Err(errno(ENOMEM));
         }
 
-        let installed = (source != Source::Memory)
-            .then(|| installed::code_of(tracee, range, &self.setup.briefing))
-            .flatten();
+        let installed = match source {
+            Source::NewMapping(Some(file)) | Source::Loader(Some(file)) => {
+                installed::code_of(tracee, range, file, &self.setup.briefing)
+            }
+            _ => None,
+        };
         let mut is_kept = vec![installed.is_some(); (size / PAGE) as usize];
         let mut code = installed.unwrap_or_else(|| tracee.read_padded(range.start, size as usize));
         for (at, _) in sequences(&code) {
@@ -197,7 +200,7 @@ impl Turn<'_> {
             is_kept[at / PAGE as usize] = false;
             is_kept[(at + XRSTOR_FROM_STACK.len()).min(code.len() - 1) / PAGE as usize] = false;
         }
-        self.rewrite(range.start, &mut code, source == Source::Loader);
+        self.rewrite(range.start, &mut code, matches!(source, Source::Loader(_)));
         self.space
             .code
             .patches
@@ -311,7 +314,10 @@ impl Turn<'_> {
             }
             self.set_access(&range, access & WRITE | READ, 0)?;
             match access & WRITE {
-                0 => self.make_executable(&range, Source::Loader)?,
+                0 => {
+                    let file = installed::program_at(self.stop.tracee, range.start);
+                    self.make_executable(&range, Source::Loader(file))?
+                }
                 _ => self.space.code.changing.insert(&range),
             }
         }

@@ -13,6 +13,7 @@ use louver_sys::{PAGE, errno};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
 use crate::code::Source;
+use crate::installed::RootsFile;
 use crate::space::Turn;
 use louver_monitor::life::Stopped;
 use louver_monitor::{EXECUTE, READ, WRITE, pages, vital};
@@ -22,6 +23,19 @@ const SCRATCH: u64 = keys::BOOKS + PAGE / 2;
 const KEPT_FLAGS: u64 = (MAP_TYPE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_SYNC) as u64;
 
 impl Turn<'_> {
+    /// A copy of one of the stopped thread's descriptors.
+    pub fn descriptor(&self, number: u64) -> Result<OwnedFd> {
+        let thread = pidfd_open(
+            Pid::from_raw(self.stop.tracee.0).ok_or(errno(ESRCH))?,
+            PidfdFlags::from_bits_retain(PIDFD_THREAD),
+        )?;
+        Ok(pidfd_getfd(
+            thread,
+            number as i32,
+            PidfdGetfdFlags::empty(),
+        )?)
+    }
+
     /// Adds each descriptor that the process gains to `opened`.
     fn pass_file(&mut self, domain: usize, file: &OwnedFd, opened: &mut Vec<u64>) -> Result<u64> {
         const CONTROL_SIZE: u64 = 24;
@@ -38,15 +52,7 @@ impl Turn<'_> {
         let [pair] = tracee.words(scratch)?;
         let (near, far) = (pair & 0xffff_ffff, pair >> 32);
         opened.extend([near, far]);
-        let thread = pidfd_open(
-            Pid::from_raw(tracee.0).ok_or(errno(ESRCH))?,
-            PidfdFlags::from_bits_retain(PIDFD_THREAD),
-        )?;
-        control::send(
-            pidfd_getfd(thread, far as i32, PidfdGetfdFlags::empty())?,
-            b"",
-            Some(file.as_fd()),
-        )?;
+        control::send(self.descriptor(far)?, b"", Some(file.as_fd()))?;
 
         // A msghdr with room for one descriptor.
         let control = scratch + 64;
@@ -66,7 +72,7 @@ impl Turn<'_> {
 
     /// The one moment when a library's descriptor is in the program's table. No other thread runs
     /// then, but for one in an exec, which closes it.
-    fn map_file(&mut self, domain: usize, mut arguments: [u64; 6]) -> Result<u64> {
+    fn map_file(&mut self, domain: usize, mut arguments: [u64; 6]) -> Result<Source> {
         let file = self.space.domains[domain].with_broker(|broker| broker.lend(arguments[4]))?;
         self.halt_others()?;
         let mut opened = Vec::new();
@@ -82,7 +88,7 @@ impl Turn<'_> {
                 "close a library's file",
             )?;
         }
-        mapped
+        mapped.map(|_| Source::NewMapping(RootsFile::of(file)))
     }
 
     pub fn map(
@@ -110,17 +116,17 @@ impl Turn<'_> {
             file,
             offset,
         ];
-        let (mapped, source) = match flags & MAP_ANONYMOUS as u64 {
-            0 => (self.map_file(domain, arguments), Source::NewMapping),
-            _ => (self.stop.call(SYS_mmap, &arguments), Source::Memory),
+        let mapped = match flags & MAP_ANONYMOUS as u64 {
+            0 => self.map_file(domain, arguments),
+            _ => self.stop.call(SYS_mmap, &arguments).map(|_| Source::Memory),
         };
         let plain = if access & EXECUTE == 0 {
             access
         } else {
             access & WRITE | READ
         };
-        let ready = mapped.and_then(|_| self.set_access(&range, plain, keys::own_key(domain)));
-        match ready.and_then(|()| {
+        match mapped.and_then(|source| {
+            self.set_access(&range, plain, keys::own_key(domain))?;
             if access & EXECUTE == 0 {
                 Ok(())
             } else {

@@ -3,32 +3,67 @@
 //!
 //! A mapping's path and its file's owner prove nothing by themselves: the program can be handed a file from a FUSE
 //! mount or from another namespace, or inherit root's log open for writing. So the monitor opens that path itself, only
-//! where software is installed, and compares what the kernel says of the two mappings.
+//! where software is installed, and compares that file with the one that was mapped. The device and inode in a list of
+//! mappings would not do for that, since they repeat on btrfs and on an overlay.
 
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::ops::Range;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::fd::AsFd;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use louver_monitor::Briefing;
-use louver_sys::PAGE;
-use louver_sys::mapping::Mapping;
 use louver_sys::maps;
 use louver_sys::trace::tracee::Tracee;
-use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, fstatfs, major, minor, openat2};
-use rustix::mm::ProtFlags;
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, StatxFlags, fstatfs, openat2, statx};
 
 const DIRECTORIES: [&str; 6] = ["/usr", "/lib", "/lib64", "/bin", "/sbin", "/opt"];
 const WRITABLE_BY_OTHERS: u32 = 0o022;
 
-fn mapping_at<'a>(all: &'a str, range: &Range<u64>) -> Option<maps::Mapping<'a>> {
-    (maps::parse(all).ok()?.into_iter())
-        .find(|it| it.range.start <= range.start && range.end <= it.range.end)
+/// A regular file that only root may write.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct RootsFile {
+    device: (u32, u32),
+    inode: u64,
+    /// An inode's number can still repeat, as on a tmpfs that has run out of them.
+    changed: (i64, u32),
+    size: u64,
 }
 
-fn maps_of(process: &str) -> Option<String> {
-    Some(String::from_utf8_lossy(&fs::read(format!("/proc/{process}/maps")).ok()?).into())
+impl RootsFile {
+    /// It asks no FUSE server, which could be one of the threads that are halted.
+    pub fn of(file: impl AsFd) -> Option<Self> {
+        let how = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
+        let about = statx(file, "", how, StatxFlags::BASIC_STATS).ok()?;
+        let mode = u32::from(about.stx_mode) & (libc::S_IFMT | WRITABLE_BY_OTHERS);
+        (about.stx_uid == 0 && mode == libc::S_IFREG).then_some(Self {
+            device: (about.stx_dev_major, about.stx_dev_minor),
+            inode: about.stx_ino,
+            changed: (about.stx_ctime.tv_sec, about.stx_ctime.tv_nsec),
+            size: about.stx_size,
+        })
+    }
+}
+
+fn maps_of(tracee: Tracee) -> Option<String> {
+    Some(String::from_utf8_lossy(&fs::read(format!("/proc/{}/maps", tracee.0)).ok()?).into())
+}
+
+/// In a new image: the program's own file, if the mapping at `address` is of that. The only other file there is its
+/// loader, so a name tells the two apart unless they have the same.
+pub fn program_at(tracee: Tracee, address: u64) -> Option<RootsFile> {
+    let (text, link) = (maps_of(tracee)?, format!("/proc/{}/exe", tracee.0));
+    let all = maps::parse(&text).ok()?;
+    let names = BTreeSet::from_iter(
+        all.iter()
+            .map(|it| it.name)
+            .filter(|it| it.starts_with('/')),
+    );
+    let name = all.iter().find(|it| it.range.contains(&address))?.name;
+    (names.len() == 2 && fs::read_link(&link).ok()?.as_os_str() == name).then_some(())?;
+    RootsFile::of(rustix::fs::open(link, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok()?)
 }
 
 /// The protected libraries and Louver's own files are trusted wherever they are.
@@ -38,74 +73,54 @@ fn is_where_software_is(path: &Path, briefing: &Briefing) -> bool {
         || own.any(|it| it == AsRef::<OsStr>::as_ref(path))
 }
 
-/// Whether a device and an inode, as a list of mappings has them, can only be this file's. They are not on FUSE, whose
-/// server chooses them, nor on btrfs or an overlay, where they repeat. A tmpfs may run out and start again.
-fn has_unique_inodes(file: &File) -> Option<bool> {
+/// Whether this kernel keeps the file's owner and bytes, and no server.
+fn is_local(file: &File) -> bool {
     const EROFS: i64 = 0xe0f5_e1e2;
     const SQUASHFS: i64 = 0x7371_7368;
-    Some(match fstatfs(file).ok()?.f_type {
-        libc::EXT4_SUPER_MAGIC
-        | libc::XFS_SUPER_MAGIC
-        | libc::F2FS_SUPER_MAGIC
-        | EROFS
-        | SQUASHFS => true,
-        libc::TMPFS_MAGIC => {
-            let device = file.metadata().ok()?.dev();
-            let device = format!("{}:{}", major(device), minor(device));
-            let mounts = fs::read("/proc/self/mountinfo").ok()?;
-            let mounts = String::from_utf8_lossy(&mounts);
-            let mount = mounts
-                .lines()
-                .find(|it| it.split(' ').nth(2) == Some(&device))?;
-            mount
-                .rsplit(' ')
-                .next()?
-                .split(',')
-                .any(|it| it == "inode64")
-        }
-        _ => false,
+    const ZFS: i64 = 0x2fc1_2fc1;
+    fstatfs(file).is_ok_and(|it| {
+        matches!(
+            it.f_type,
+            libc::EXT4_SUPER_MAGIC
+                | libc::XFS_SUPER_MAGIC
+                | libc::BTRFS_SUPER_MAGIC
+                | libc::F2FS_SUPER_MAGIC
+                | libc::OVERLAYFS_SUPER_MAGIC
+                | libc::TMPFS_MAGIC
+                | EROFS
+                | SQUASHFS
+                | ZFS
+        )
     })
 }
 
-/// The bytes of a new private mapping, if it is of such a file. They are read from the file, so that the process gains
-/// no page that it does not use.
-pub fn code_of(tracee: Tracee, range: &Range<u64>, briefing: &Briefing) -> Option<Vec<u8>> {
-    let theirs = maps_of(&tracee.0.to_string())?;
-    let theirs =
-        mapping_at(&theirs, range).filter(|it| is_where_software_is(it.name.as_ref(), briefing))?;
-    let is_roots = |about: fs::Metadata| {
-        about.is_file() && about.uid() == 0 && about.mode() & WRITABLE_BY_OTHERS == 0
-    };
+/// The bytes of a new private mapping of `mapped`, if that is such a file. They are read from the file, so that the
+/// process gains no page that it does not use.
+pub fn code_of(
+    tracee: Tracee,
+    range: &Range<u64>,
+    mapped: RootsFile,
+    briefing: &Briefing,
+) -> Option<Vec<u8>> {
+    let text = maps_of(tracee)?;
+    let theirs = (maps::parse(&text).ok()?.into_iter())
+        .find(|it| it.range.start <= range.start && range.end <= it.range.end)
+        .filter(|it| is_where_software_is(it.name.as_ref(), briefing))?;
     let how = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
-    let file = File::from(
-        openat2(
-            CWD,
-            theirs.name,
-            how,
-            Mode::empty(),
-            ResolveFlags::NO_SYMLINKS,
-        )
-        .ok()?,
-    );
-    has_unique_inodes(&file)?.then_some(())?;
+    let resolve = ResolveFlags::NO_SYMLINKS;
+    let file = File::from(openat2(CWD, theirs.name, how, Mode::empty(), resolve).ok()?);
 
     let mut magic = [0; 4];
-    (file.metadata().is_ok_and(is_roots)
+    (is_local(&file)
+        && RootsFile::of(&file) == Some(mapped)
         && file.read_exact_at(&mut magic, 0).is_ok()
         && magic == *b"\x7fELF")
         .then_some(())?;
 
-    let own = Mapping::of_file(&file, 0, PAGE as usize, ProtFlags::READ).ok()?;
-    let start = own.start().addr() as u64;
-    (mapping_at(&maps_of("self")?, &(start..start + PAGE))?.file == theirs.file).then_some(())?;
-
-    let (offset, size) = (
-        theirs.offset + range.start - theirs.range.start,
-        range.end - range.start,
-    );
-    let mut code = vec![0; size as usize];
-    let within = size.min(file.metadata().ok()?.len().saturating_sub(offset));
-    file.read_exact_at(&mut code[..within as usize], offset)
+    let offset = theirs.offset + range.start - theirs.range.start;
+    let mut code = vec![0; (range.end - range.start) as usize];
+    let within = code.len().min(mapped.size.saturating_sub(offset) as usize);
+    file.read_exact_at(&mut code[..within], offset)
         .ok()
         .map(|()| code)
 }

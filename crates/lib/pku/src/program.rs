@@ -10,6 +10,7 @@ use louver_crossing::keys::request;
 use louver_sys::errno;
 
 use crate::code::{Source, areas};
+use crate::installed::RootsFile;
 use crate::space::{Turn, Verdict, is_near_region};
 use louver_monitor::{EXECUTE, READ, pages};
 
@@ -88,13 +89,14 @@ pub fn is_plain_clone(flags: u64) -> bool {
 
 impl Turn<'_> {
     fn map_code(&mut self, mut arguments: [u64; 6]) -> Result<u64> {
-        let [_, length, access, flags, ..] = arguments;
+        let [_, length, access, flags, file, _] = arguments;
         if flags & MAP_TYPE as u64 != MAP_PRIVATE as u64 {
             return Err(errno(EACCES));
         }
         arguments[2] = access & !EXECUTE | READ;
         let source = if flags & MAP_ANONYMOUS as u64 == 0 {
-            self.halt_others().map(|()| Source::NewMapping)?
+            self.halt_others()?;
+            Source::NewMapping(self.descriptor(file).ok().and_then(RootsFile::of))
         } else {
             Source::Memory
         };
