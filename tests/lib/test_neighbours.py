@@ -13,6 +13,13 @@ def own_data():
     return ["--data", f"vault={directory(LIBRARY_USER)}", "--data", f"neighbour={directory(LIBRARY_USER)}"]
 
 
+def loader():
+    path = WORK / "loader.toml"
+    path.write_text(f"version = 1\nname = 'neighbour'\nlibrary = './libloader.so'\nlevel = 'hostile-caller'\n"
+                    f"reads = ['{WORK}/lib']\n[functions]\nneighbour_add = '(a: i64) -> i64'\n")
+    return path
+
+
 def guarded(*command, protect=BOTH):
     return protected(*command, protect=protect, options=own_data(), as_root=True)
 
@@ -38,6 +45,9 @@ class Results(Case):
         for protect in BOTH, BOTH[::-1]:
             self.assertEqual(self.assert_same(STREET, "forks_beside_calls", protect=protect), ["0"])
 
+    def test_first_call_from_a_fork_handler(self):
+        self.assert_same(CALLS, "neighbour_in_children", WORK / "libloader.so", protect=(VAULT, loader()))
+
     def test_caller_outlives_its_callee(self):
         result = protected(STREET, "callee_crashes", protect=BOTH)
         self.assert_prints(result, -20, -2)
@@ -52,10 +62,14 @@ class Results(Case):
             self.assert_prints(result, -2, 1, -2)
             self.assertIn("neighbour: neighbour_hold: the library has crashed", result.stderr)
 
+        def test_callee_does_not_wait_for_a_callback_that_has_crashed(self):
+            self.assert_prints(protected(STREET, "callback_crashes", protect=BOTH), -2, -2)
+
 
 class Reach(Case):
     def test_program_finds_no_message(self):
         self.assert_prints(plain(STREET, "overhear"), 1)
+        self.assert_prints(protected(STREET, "overhear_itself", protect=BOTH), 3)
         self.assert_prints(protected(STREET, "overhear", protect=BOTH), 0)
 
     def test_handles_of_the_second_level_are_its_own(self):
@@ -90,15 +104,13 @@ class Reach(Case):
         self.assert_says(run(*unbound, "true"), 0, "neighbour: process back end: resists a hostile caller")
 
     def test_second_level_calls_nothing_weaker(self):
-        weak, loader = WORK / "weak.toml", WORK / "loader.toml"
+        weak = WORK / "weak.toml"
         weak.write_text(VAULT.read_text().replace("hostile-caller", "stray-accesses"))
         level = "contains stray accesses; it calls vault, which does not resist" if IS_SHARED else "resists"
         self.assert_says(guarded("true", protect=(weak, NEIGHBOUR)), 0, f"neighbour: {BACKEND} back end: {level}")
 
-        loader.write_text(f"version = 1\nname = 'neighbour'\nlibrary = './libloader.so'\nlevel = 'hostile-caller'\n"
-                          f"reads = ['{WORK}/lib']\n[functions]\nneighbour_add = '(a: i64) -> i64'\n")
         for callee in VAULT, weak:
-            result = guarded(CALLS, "neighbour", WORK / "libloader.so", protect=(callee, loader))
+            result = guarded(CALLS, "neighbour", WORK / "libloader.so", protect=(callee, loader()))
             self.assertIn(f"neighbour: {BACKEND} back end: resists", result.stderr)
             if callee == weak and IS_SHARED:
                 self.assertIn("it does not resist a hostile caller, as the library that calls it must", result.stderr)

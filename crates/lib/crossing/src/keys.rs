@@ -162,6 +162,8 @@ pub struct Slot {
     /// While its thread is a guest elsewhere: one more than that domain's number, and the stack to come back to.
     pub host: AtomicU64,
     pub away_stack: AtomicU64,
+    /// How many of its calls wait for an answer from their caller, as in a callback.
+    pub talks: AtomicU64,
 }
 
 pub const fn slice(domain: usize) -> u64 {

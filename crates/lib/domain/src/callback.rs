@@ -51,15 +51,21 @@ unsafe extern "C" fn enter() {
     louver_marshal::enter_with_frame!(call_back)
 }
 
-/// Returns the thunk for the caller's callback of that kind and number. The same callback always gets the same thunk,
-/// which is never given to another.
-pub fn address(instance: &Instance, kind: usize, number: u64) -> Result<u64> {
+/// A callback of a second-level library's may be passed, and run, only on a thread that has come from there.
+fn refuse_anothers(instance: &Instance, number: u64) -> Result<()> {
     // Its upper half names the domain that it is in.
     let (origin, resistant) = (number >> 32, instance.permits.resistant);
     let is_owned = (1..=u64::BITS.into()).contains(&origin) && resistant >> (origin - 1) & 1 != 0;
     if is_owned && origin != u64::from(owner_of(worker::id())) {
         return Err("this callback is another library's".into());
     }
+    Ok(())
+}
+
+/// Returns the thunk for the caller's callback of that kind and number. The same callback always gets the same thunk,
+/// which is never given to another.
+pub fn address(instance: &Instance, kind: usize, number: u64) -> Result<u64> {
+    refuse_anothers(instance, number)?;
     let callbacks = &mut instance.lock().callbacks;
     let known = callbacks.iter().position(|each| *each == (kind, number));
     let index = known.unwrap_or(callbacks.len());
@@ -78,6 +84,7 @@ fn try_callback(
     frame: &mut Frame,
     (kind, number): (usize, u64),
 ) -> Result<()> {
+    refuse_anothers(instance, number)?;
     let callback = &instance.library.manifest.callbacks[kind];
     let signature = &callback.signature;
     let values = Values::new(signature);

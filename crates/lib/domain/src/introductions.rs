@@ -11,7 +11,7 @@ use louver_crossing::keys::MAX_DOMAINS;
 use louver_crossing::passage::Seat;
 use louver_marshal::wire::{Result, tag};
 
-use crate::keyed::domain;
+use crate::keyed::{domain, is_parting};
 use crate::worker::{self, WORKER, Worker};
 
 /// `Permits::resistant`, which a library's constructor needs before there is an instance.
@@ -33,6 +33,11 @@ pub fn ask_caller(message: &mut Vec<u8>) -> Result<()> {
         && !resists(host)
     {
         return Err("it does not resist a hostile caller, as the library that calls it must; use --backend process".into());
+    }
+    if is_parting() {
+        return Err(
+            "a handler in the child of a fork cannot make its thread's first call to it".into(),
+        );
     }
     let carry = |worker: &Worker| {
         worker

@@ -41,7 +41,8 @@ static DOMAIN: AtomicUsize = AtomicUsize::new(0);
 static SLOTS_USED: AtomicUsize = AtomicUsize::new(1);
 /// Whether the library is at rest for a fork. A child that finds this false has it in the middle of something.
 static IS_READY_TO_FORK: AtomicBool = AtomicBool::new(false);
-static IS_IN_DESTRUCTORS: AtomicBool = AtomicBool::new(false);
+/// Slot 0 runs the library's destructors or fork handlers, whose calls to another library may suspend it.
+static IS_IN_HANDLERS: AtomicBool = AtomicBool::new(false);
 
 static FORK_HANDLERS: Mutex<Vec<ForkHandlers>> = Mutex::new(Vec::new());
 
@@ -80,6 +81,18 @@ fn slots() -> &'static [Slot] {
     unsafe { &at::<[Slot; MAX_SLOTS]>(keys::SLOTS)[..SLOTS_USED.load(Relaxed)] }
 }
 
+/// Whether the handlers of a fork's child are running, while the channel holds the call that has woken the library.
+pub(super) fn is_parting() -> bool {
+    door().state.load(SeqCst) == state::PARTING
+}
+
+/// Tells the monitor that a call on that slot waits for its caller, or no longer does.
+pub(super) fn count_talks(slot: usize, change: i64) {
+    slots()[slot]
+        .talks
+        .fetch_add(change.cast_unsigned(), SeqCst);
+}
+
 pub fn register_fork_handlers(handlers: ForkHandlers) {
     lock(&FORK_HANDLERS).push(handlers);
 }
@@ -89,11 +102,13 @@ fn run_fork_handlers(when: usize) {
     if when == BEFORE {
         all.reverse();
     }
+    IS_IN_HANDLERS.store(true, SeqCst);
     // SAFETY: each handler was registered as for `pthread_atfork`, to be called without arguments at this stage of a
     // fork. The protected library is never unloaded, so its handlers stay valid.
     all.iter()
         .flat_map(|handlers| handlers[when])
         .for_each(|handler| unsafe { handler() });
+    IS_IN_HANDLERS.store(false, SeqCst);
 }
 
 fn after_fork(when: usize) {
@@ -145,7 +160,7 @@ fn may_run(slot: usize) -> bool {
         state::OPEN => true,
         state::FORKED => claim().map(|_| after_fork(IN_CHILD)).is_ok(),
         state::PARTING => false,
-        _ if slot == 0 => IS_READY_TO_FORK.load(SeqCst) || IS_IN_DESTRUCTORS.load(SeqCst),
+        _ if slot == 0 => IS_READY_TO_FORK.load(SeqCst) || IS_IN_HANDLERS.load(SeqCst),
         now => now == state::HELD && worker::depth() > 0,
     }
 }
@@ -190,11 +205,11 @@ fn end(instance: &Instance, is_in_call: bool) -> bool {
     }
     let has_ended = !is_in_call && freeze(instance, 0);
     if has_ended {
-        IS_IN_DESTRUCTORS.store(true, SeqCst);
+        IS_IN_HANDLERS.store(true, SeqCst);
         // SAFETY: destructors must not run under a call. `freeze` has found none under way, and the frozen door lets
         // none start. Null stands for all exit handlers, of which the loader's runs the destructors.
         unsafe { __cxa_finalize(ptr::null_mut()) };
-        IS_IN_DESTRUCTORS.store(false, SeqCst);
+        IS_IN_HANDLERS.store(false, SeqCst);
     } else {
         let name = &instance.library.manifest.name;
         louver_crossing::say(format_args!(

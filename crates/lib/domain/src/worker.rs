@@ -17,8 +17,9 @@ use louver_marshal::handles::Release as EndOfLoans;
 use louver_marshal::wire::tag;
 
 use crate::instance::Instance;
+use crate::introductions::own_seat;
 use crate::stdio::Printed;
-use crate::{call, threads};
+use crate::{call, keyed, threads};
 
 /// Past so many, only the general path counts how deep calls nest.
 const MAX_COMPILED_DEPTH: u32 = 16;
@@ -81,8 +82,11 @@ pub fn note_news() {
 /// holds its slot and so keeps a fork away.
 pub fn within_call<T>(talk: impl FnOnce() -> T) -> T {
     let change = i32::from(depth() == 0);
+    let count = |change| own_seat().inspect(|(_, slot)| keyed::count_talks(*slot, change));
     change_depth(change);
+    count(1);
     let result = talk();
+    count(-1);
     change_depth(-change);
     note_news();
     result

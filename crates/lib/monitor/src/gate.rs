@@ -226,7 +226,7 @@ global_asm!(
     "cld",
     // If its own domain has crashed meanwhile, it faults outside the gate, where the monitor can take it out.
     "cmp byte ptr [rip + .Lgate\\how + {bar}], {crashed}", "jne 2f",
-    "mov [rsp], rcx",
+    "lea rcx, [rip + .Lgate\\how + {door}]", "mov [rsp], rcx",
     "2:", "ret",
     "9:", "ud2",
 
@@ -262,9 +262,11 @@ global_asm!(
     "imul eax, edi, {neighbour_size}",
     "lea rcx, [rip + .Lgate\\how + {neighbours}]",
     "mov r8, [rcx + rax + {secret}]",
-    "add rdx, [rcx + rax + {neighbours_gate}]",
+    "mov rax, [rcx + rax + {neighbours_gate}]", "test rax, rax", "jz 9f",
+    "add rdx, rax",
     "mov edi, [rip + .Lslots\\how + 8]",
     "jmp rdx",
+    "9:", "ud2",
 
     ".org .Lgate\\how + {slots_address}, 0xcc",
     ".Lslots\\how: .quad 0, 0",

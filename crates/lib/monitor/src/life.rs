@@ -109,7 +109,7 @@ impl Life {
     }
 }
 
-/// A thread of the program that its monitor has stopped. A back end writes the first eight methods.
+/// A thread of the program that its monitor has stopped. A back end writes the first nine methods.
 pub trait Stopped {
     fn briefing(&self) -> &Briefing;
     fn lives(&self) -> &[Life];
@@ -123,6 +123,8 @@ pub trait Stopped {
     fn jump(&mut self, rip: u64, r9: u64);
     /// Ends a thread that a library has started.
     fn end_thread(&mut self);
+    /// Stops the other threads of a domain that has just crashed, to evict them, until `hang_up_if_empty` is true.
+    fn clear_out(&mut self, domain: usize) -> Result<()>;
 
     fn open_domains(&self) -> Vec<usize> {
         Vec::from_iter((0..self.lives().len()).filter(|domain| self.lives()[*domain].is_open()))
@@ -196,13 +198,34 @@ pub trait Stopped {
         Ok(is_probe)
     }
 
-    /// Lets no call enter the domain again. Returns whether the crash is news, in which case the back end must stop
-    /// the domain's other threads, to evict them, until `hang_up_if_empty` is true.
+    /// Lets no call enter the domain again. Returns whether that is news.
     fn mark_crashed(&self, domain: usize) -> Result<bool> {
         let is_new = !self.lives()[domain].crashed.swap(true, SeqCst);
         self.reach(domain)
             .set_bar(outcome::CRASHED)
             .map(|()| is_new)
+    }
+
+    /// For a thread whose library has crashed on it.
+    fn crash(&mut self, domain: usize) -> Result<()> {
+        let is_new = self.mark_crashed(domain)?;
+        self.evict(domain)?;
+        if is_new {
+            self.clear_out(domain)?;
+        }
+        self.hang_up_if_empty(domain).map(drop)
+    }
+
+    /// Ends each library that is calling this crashed one back. It would keep its locks, and wait for ever.
+    fn crash_hosts(&mut self, domain: usize) -> Result<()> {
+        for host in self.open_domains() {
+            let used = self.lives()[host].slots_used();
+            if self.reach(host).awaits(used, domain)? && self.mark_crashed(host)? {
+                self.clear_out(host)?;
+                self.crash_hosts(host)?;
+            }
+        }
+        Ok(())
     }
 
     fn must_be_evicted(&self, domain: usize) -> bool {
@@ -213,17 +236,18 @@ pub trait Stopped {
     fn evict(&mut self, domain: usize) -> Result<()> {
         if self.is_librarys() {
             self.end_thread();
-            return Ok(());
+            return self.crash_hosts(domain);
         }
         self.take_out(domain, gate::RETURN, outcome::CRASHED)?
-            .lose()
+            .lose()?;
+        self.crash_hosts(domain)
     }
 
     /// Hanging up on a crashed domain's broker releases its locks on files, so nothing may still be running in it.
     fn hang_up_if_empty(&self, domain: usize) -> Result<bool> {
         let life = &self.lives()[domain];
         let is_empty = life.own_threads.load(SeqCst) == 0
-            && !self.reach(domain).has_call(life.slots_used())?;
+            && !self.reach(domain).has_thread(life.slots_used())?;
         if is_empty && let Some(broker) = life.broker().as_ref() {
             let _ = broker.0.shutdown(Shutdown::Both);
         }

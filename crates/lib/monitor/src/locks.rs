@@ -26,6 +26,8 @@ struct SharedFile {
     own: Mapping,
     /// The offsets of the mutexes that the library has tried to lock.
     mutexes: HashSet<usize>,
+    /// The library has unmapped none of it.
+    is_whole: bool,
 }
 
 #[derive(Default)]
@@ -46,6 +48,7 @@ impl Locks {
                 range,
                 own: Mapping::of_file(file, offset, size, ProtFlags::READ | ProtFlags::WRITE)?,
                 mutexes: HashSet::new(),
+                is_whole: true,
             });
         }
         Ok(())
@@ -54,13 +57,16 @@ impl Locks {
     pub fn unshare(&mut self, start: u64, length: u64) -> Result<()> {
         let gone = pages(start, length)?;
         (self.mappings).retain(|each| each.range.start < gone.start || gone.end < each.range.end);
+        for each in &mut self.mappings {
+            each.is_whole &= each.range.end <= gone.start || gone.end <= each.range.start;
+        }
         Ok(())
     }
 
     /// Where the broker has those bytes of the library's, if they lie in one shared file.
     pub fn own_address(&self, start: u64, size: u64) -> Option<u64> {
         let holder = self.mappings.iter().rfind(|it| it.range.contains(&start))?;
-        (size <= holder.range.end - start)
+        (holder.is_whole && size <= holder.range.end - start)
             .then(|| exposed(holder.own.start()) + start - holder.range.start)
     }
 

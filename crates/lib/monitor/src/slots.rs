@@ -32,6 +32,11 @@ impl Seen {
         self.word(offset_of!(Slot, is_free)) == 0 && self.word(offset_of!(Slot, tls)) != 0
     }
 
+    /// Whether its thread is a guest in another domain.
+    fn is_away(&self) -> bool {
+        self.word(offset_of!(Slot, host)) != 0
+    }
+
     /// The stack and the FS base of the thread that is lent to it.
     pub fn caller(&self) -> [u64; 2] {
         [offset_of!(Slot, caller_stack), offset_of!(Slot, caller_tls)].map(|it| self.word(it))
@@ -42,8 +47,9 @@ impl Seen {
         self.word(offset_of!(Slot, guest))
     }
 
-    /// Marks the slot as one that no thread will ever leave, so that nobody waits for it.
+    /// Marks the slot as one that no thread will ever leave or come home to, so that nobody waits for it.
     pub fn lose(&self) -> Result<()> {
+        self.clear(offset_of!(Slot, host))?;
         self.reach
             .write(self.address + offset_of!(Slot, is_lost) as u64, &[1])
     }
@@ -102,6 +108,17 @@ impl Reach {
 
     pub fn has_call(self, used: usize) -> Result<bool> {
         Ok(self.slots(used)?.iter().any(Seen::is_taken))
+    }
+
+    pub fn has_thread(self, used: usize) -> Result<bool> {
+        Ok((self.slots(used)?.iter()).any(|it| it.is_taken() && !it.is_away()))
+    }
+
+    /// Whether a call from that domain is half done, and waits for an answer from there.
+    pub fn awaits(self, used: usize, domain: usize) -> Result<bool> {
+        let is_from = |guest: u64| guest % size_of::<Slot>() as u64 == keys::guest_word(domain, 0);
+        Ok((self.slots(used)?.iter())
+            .any(|it| is_from(it.guest()) && it.word(offset_of!(Slot, talks)) != 0))
     }
 
     pub fn fill_slot(self, slot: usize, [stack, tls, tid_address]: [u64; 3]) -> Result<()> {

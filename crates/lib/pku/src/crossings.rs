@@ -112,6 +112,12 @@ impl Stopped for Turn<'_> {
         self.stop.answer(libc::SYS_exit as u64);
         self.stop.registers.rip = GADGET;
     }
+
+    /// They are evicted at their next stops.
+    fn clear_out(&mut self, _: usize) -> Result<()> {
+        self.space.sweeps_until = Some(Instant::now() + PATIENCE_TO_END);
+        self.halt_others()
+    }
 }
 
 impl Turn<'_> {
@@ -128,15 +134,6 @@ impl Turn<'_> {
         }
         self.space.sweeps_until = is_left.then_some(until);
         Ok(is_left && Instant::now() < until)
-    }
-
-    /// Marks the domain as crashed, so no call enters it again. Its other threads are evicted at their next stops.
-    pub fn crash(&mut self, domain: usize) -> Result<Verdict> {
-        if self.mark_crashed(domain)? {
-            self.space.sweeps_until = Some(Instant::now() + PATIENCE_TO_END);
-            self.halt_others()?;
-        }
-        self.evict(domain).map(|()| Verdict::Go)
     }
 
     /// Whether `end_thread` has already sent this thread to its exit.

@@ -39,7 +39,7 @@ impl Turn<'_> {
             _ => match self.serve_domain(domain, number, arguments)? {
                 Served::Answer(outcome) => outcome,
                 Served::Later => return Ok(Verdict::Retry),
-                Served::Crashed => return self.crash(domain),
+                Served::Crashed => return self.crash(domain).map(|()| Verdict::Go),
                 Served::Passed if number == SYS_clone => {
                     self.thread.clone_flags = first;
                     return Ok(Verdict::Go);

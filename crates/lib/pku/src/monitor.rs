@@ -51,12 +51,13 @@ impl Turn<'_> {
         })
     }
 
-    /// For a call that has been followed.
-    fn on_return(&mut self) -> io::Result<Verdict> {
+    /// For a call that has been followed. This stop takes the place of the pause, if the monitor has asked for one.
+    fn on_return(&mut self, whose: Whose) -> io::Result<Verdict> {
         if [libc::SYS_execve, libc::SYS_execveat].contains(&(self.stop.registers.orig_rax as i64)) {
             self.live_on()?;
         }
-        self.after_reader().map(|()| Verdict::Go)
+        self.after_reader()?;
+        self.on_pause(whose)
     }
 
     fn decide(&mut self, event: Event) -> io::Result<Verdict> {
@@ -76,7 +77,7 @@ impl Turn<'_> {
             }
             (Event::Trap, whose) => self.on_call(whose),
             (Event::Signal(signal), whose) => self.on_signal(whose, signal),
-            (Event::Syscall, _) => self.on_return(),
+            (Event::Syscall, whose) => self.on_return(whose),
             (_, whose) => self.on_pause(whose),
         }
     }
@@ -161,14 +162,17 @@ impl Monitor {
             self.swept.insert(tracee);
         }
         if event == (Event::Clone { is_vfork: true })
-            || matches!(verdict, Verdict::Follow | Verdict::Wait | Verdict::Retry)
+            || matches!(
+                verdict,
+                Verdict::FollowToEnd | Verdict::Wait | Verdict::Retry
+            )
         {
             turn.space.still.insert(tracee);
         }
         match verdict {
             Verdict::Go => return turn.stop.resume(Until::Event, 0),
             Verdict::Deliver(signal) => return turn.stop.resume(Until::Event, signal),
-            Verdict::Follow => return turn.stop.resume(Until::Syscall, 0),
+            Verdict::Follow | Verdict::FollowToEnd => return turn.stop.resume(Until::Syscall, 0),
             Verdict::Wait => self.waiting.insert(tracee, Some(event)),
             Verdict::Retry => self.waiting.insert(tracee, None),
         };

@@ -180,7 +180,7 @@ impl Turn<'_> {
             }
             SYS_exit_group | SYS_execve | SYS_execveat => {
                 return Ok(if self.may_end()? {
-                    Verdict::Follow
+                    Verdict::FollowToEnd
                 } else {
                     Verdict::Wait
                 });

@@ -8,6 +8,7 @@ use std::ops::Range;
 use libc::*;
 use louver_crossing::keys::{MONITOR_KEY, with_key};
 use louver_monitor::EXECUTE;
+use louver_monitor::ranges::Ranges;
 use louver_sys::PAGE;
 use louver_sys::bpf::*;
 use louver_sys::memory::Memory;
@@ -148,17 +149,15 @@ impl Turn<'_> {
     }
 
     fn hidden_pages(&self, buffers: impl IntoIterator<Item = [u64; 2]>) -> Vec<u64> {
-        let patches = &self.space.code.patches;
-        let pages = buffers.into_iter().flat_map(|[start, length]| {
-            patches
-                .range(start / PAGE * PAGE..start.saturating_add(length))
-                .map(|(page, _)| *page)
-        });
+        // A call can name a million buffers, all over the same pages.
+        let mut read = Ranges::default();
+        for [start, length] in buffers {
+            read.insert(&(start / PAGE * PAGE..start.saturating_add(length)));
+        }
         let is_hidden =
             |page: &u64| self.owns(*page).unwrap_or(false) && self.patch_in_force(*page).is_some();
-        std::collections::BTreeSet::from_iter(pages)
-            .into_iter()
-            .filter(is_hidden)
+        (self.space.code.patches.keys().copied())
+            .filter(|page| read.contains(*page) && is_hidden(page))
             .collect()
     }
 

@@ -115,7 +115,7 @@ impl Turn<'_> {
             (_, Whose::Domain(domain)) if is_fault && self.survives_fault(domain)? => {
                 Ok(Verdict::Go)
             }
-            (_, Whose::Domain(domain)) if is_fault => self.crash(domain),
+            (_, Whose::Domain(domain)) if is_fault => self.crash(domain).map(|()| Verdict::Go),
             // It can have no handler.
             _ if signal == libc::SIGSTOP => Ok(Verdict::Deliver(signal)),
             _ => self.defer(signal),

@@ -98,8 +98,10 @@ pub struct Turn<'a> {
 pub enum Verdict {
     Go,
     Deliver(i32),
-    /// It is heard of again when its system call returns.
+    /// It is heard of again when its system call returns, or when it is halted in that.
     Follow,
+    /// The same for an exec or an exit, in which it cannot be halted.
+    FollowToEnd,
     /// It stays as it is, and gets the same turn a moment later.
     Wait,
     /// It waits a moment, and then makes its system call anew.

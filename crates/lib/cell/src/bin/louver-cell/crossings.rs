@@ -122,16 +122,11 @@ impl Stopped for Thread {
     fn end_thread(&mut self) {
         self.leave_threads();
     }
-}
 
-impl Thread {
-    /// Marks the domain as crashed, so no call enters it again, and evicts the threads in it.
-    pub fn crash(&mut self, domain: usize) -> Result<()> {
-        let is_new = self.mark_crashed(domain)?;
-        self.evict(domain)?;
+    fn clear_out(&mut self, domain: usize) -> Result<()> {
         // A kick may find a thread in the gate, which then goes on, in or out.
         let deadline = Instant::now() + PATIENCE_TO_END;
-        while !self.hang_up_if_empty(domain)? && is_new && Instant::now() < deadline {
+        while !self.hang_up_if_empty(domain)? && Instant::now() < deadline {
             (lock(&self.cell.threads).iter()).for_each(|thread| thread.send(KICK));
             if self.visit.has_suspended_call() {
                 break;
@@ -140,7 +135,9 @@ impl Thread {
         }
         Ok(())
     }
+}
 
+impl Thread {
     /// Takes the thread out of its call. It handles its signal outside, and then asks to go back.
     fn suspend(&mut self, domain: usize) -> Result<()> {
         let inside = Suspended {

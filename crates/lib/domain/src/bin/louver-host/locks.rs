@@ -8,6 +8,7 @@
 
 use std::cell::RefCell;
 use std::ffi::{c_int, c_void};
+use std::ops::Range;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -21,8 +22,8 @@ const OWNER: usize = 2;
 const KIND: usize = 4;
 const ROBUST: u32 = 16;
 
-/// The start of each mapping that the broker has too.
-static SHARED: Mutex<Vec<usize>> = Mutex::new(Vec::new());
+/// Each mapping that the broker has too.
+static SHARED: Mutex<Vec<Range<usize>>> = Mutex::new(Vec::new());
 /// Counts the forks and new shared mappings, after which an address or a thread's id may mean another. A thread that
 /// sees it change tells the broker of its mutexes anew.
 static ERA: AtomicU64 = AtomicU64::new(1);
@@ -117,12 +118,12 @@ watch_before!(pthread_mutex_timedlock(time: *const timespec));
 watch_before!(pthread_mutex_clocklock(clock: c_int, time: *const timespec));
 
 fn forget_shared(start: usize, length: usize) {
-    if let Ok(mut all) = SHARED.lock() {
-        let before = all.len();
-        all.retain(|each| each.wrapping_sub(start) >= length);
-        if all.len() < before {
-            tell(request::UNSHARE, [start, length, 0, 0]);
-        }
+    let end = start.saturating_add(length);
+    if let Ok(mut all) = SHARED.lock()
+        && all.iter().any(|each| each.start < end && start < each.end)
+    {
+        all.retain(|each| each.start < start || end < each.end);
+        tell(request::UNSHARE, [start, length, 0, 0]);
     }
 }
 
@@ -141,7 +142,7 @@ unsafe extern "C" fn mmap(
     // replaces nothing in use.
     let start =
         unsafe { syscall(libc::SYS_mmap, start, length, access, flags, file, offset) } as usize;
-    if start != usize::MAX && flags & libc::MAP_FIXED != 0 {
+    if start != usize::MAX {
         forget_shared(start, length);
     }
     let is_shared = flags & (libc::MAP_SHARED | libc::MAP_ANONYMOUS) == libc::MAP_SHARED
@@ -153,7 +154,7 @@ unsafe extern "C" fn mmap(
         SHARED
             .lock()
             .into_iter()
-            .for_each(|mut all| all.push(start));
+            .for_each(|mut all| all.push(start..start + length));
         start_era();
     }
     std::ptr::with_exposed_provenance_mut(start)
