@@ -5,8 +5,7 @@ import os
 import shutil
 import termios
 
-from harness import (BACKEND, CALLS, DIRECT, LIBRARY_USER, NEIGHBOUR, PROGRAM_USER, REACH, VAULT, WORK, Case,
-                     directory, launcher, plain, protected, run)
+from harness import CALLS, DIRECT, LIBRARY_USER, NEIGHBOUR, PROGRAM_USER, REACH, VAULT, Case, directory, plain, protected
 
 PLACES = range(4)
 
