@@ -5,7 +5,19 @@ import os
 import shutil
 import termios
 
-from harness import CALLS, DIRECT, LIBRARY_USER, NEIGHBOUR, PROGRAM_USER, REACH, VAULT, Case, directory, plain, protected
+from harness import (
+    CALLS,
+    DIRECT,
+    LIBRARY_USER,
+    NEIGHBOUR,
+    PROGRAM_USER,
+    REACH,
+    VAULT,
+    Case,
+    directory,
+    plain,
+    protected,
+)
 
 PLACES = range(4)
 
