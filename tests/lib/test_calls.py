@@ -72,6 +72,14 @@ class Calls(Case):
         for manifest in [VAULT, DIRECT]:
             self.assert_prints(protected(CALLS, "deferral", "long", protect=[manifest]), during)
 
+    def test_handler_never_waits_for_its_own_thread(self):
+        manifest = WORK / "interrupted.toml"
+        manifest.write_text(VAULT.read_text().replace('i32, data: opaque) -> i32"', 'i32, data: opaque) -> status"'))
+        self.assert_prints(plain(WORK / "interrupter"), "0 0")
+        result = protected(WORK / "interrupter", protect=[manifest])
+        self.assert_prints(result, "0 1")
+        self.assertIn("a signal handler has made this call", result.stderr)
+
     def test_exit_waits_for_another_threads_call(self):
         for how, delay, left in [(plain, ENDLESS, ""), (protected, 500, "whole")]:
             path = directory() / "file"

@@ -34,7 +34,7 @@ class Agreement(Case):
         for seed in range(1, 7):
             expected = plain(PYTHON, "-B", "dice_caller.py", seed, CALLS)
             self.assertEqual(expected.returncode, 0, expected.stderr)
-            for ours, theirs in zip(self.assert_agree(seed), expected.stdout.splitlines()):
+            for ours, theirs in zip(self.assert_agree(seed), expected.stdout.splitlines()[:-1], strict=True):
                 self.assertEqual(ours, theirs, f"seed {seed}")
 
     def test_hostile_calls(self):

@@ -13,9 +13,9 @@ def own_data():
     return ["--data", f"vault={directory(LIBRARY_USER)}", "--data", f"neighbour={directory(LIBRARY_USER)}"]
 
 
-def loader():
-    path = WORK / "loader.toml"
-    path.write_text(f"version = 1\nname = 'neighbour'\nlibrary = './libloader.so'\nlevel = 'hostile-caller'\n"
+def loader(name="loader"):
+    path = WORK / f"{name}.toml"
+    path.write_text(f"version = 1\nname = 'neighbour'\nlibrary = './lib{name}.so'\nlevel = 'hostile-caller'\n"
                     f"reads = ['{WORK}/lib']\n[functions]\nneighbour_add = '(a: i64) -> i64'\n")
     return path
 
@@ -47,6 +47,10 @@ class Results(Case):
 
     def test_first_call_from_a_fork_handler(self):
         self.assert_same(CALLS, "neighbour_in_children", WORK / "libloader.so", protect=(VAULT, loader()))
+
+    def test_first_loading_from_a_fork_handler(self):
+        for protect in (VAULT, loader("latecomer")), (loader("latecomer"), VAULT):
+            self.assert_same(CALLS, "neighbour_in_children", WORK / "liblatecomer.so", protect=protect)
 
     def test_caller_outlives_its_callee(self):
         result = protected(STREET, "callee_crashes", protect=BOTH)

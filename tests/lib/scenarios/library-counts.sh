@@ -35,16 +35,9 @@ expect "user instructions of a system call" "$(figure user "$(record call unprot
 	"$(figure user "$(record call pku direct.toml ./speed system_call)")"
 
 get=$(record get pku lmdb ./workloads get data)
-expect_range "instructions that it adds to mdb_get, for a value that it has lent before" 90 560 \
+expect_range "instructions that it adds to mdb_get, for a value that it has lent before" 90 440 \
 	$(($(figure user "$get") - $(figure user "$(record get unprotected - ./workloads get data)")))
 
-# The lab's root is an overlay, from which `pku` copies all code. A host's is seldom one.
-for libraries in /lib/x86_64-linux-gnu /usr/lib/x86_64-linux-gnu; do
-	copy=$(mktemp -d /tmp/installed.XXXXXX)
-	must cp -a $libraries/. "$copy"
-	must chmod 755 "$copy"
-	must mount --bind "$copy" $libraries
-done
 bare=$(figure kib "$(record memory unprotected - ./speed memory)")
 for backend in pku process vmfunc pagetable; do
 	expect_range "KiB that a domain takes under $backend" 100 2048 \

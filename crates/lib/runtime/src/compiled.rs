@@ -146,7 +146,7 @@ impl caller::Stub for Stub {
         if callback == 0 {
             0
         } else {
-            self.kept.lock().number_of((kind, callback)) + self.link.origin
+            self.with_kept_on_line(|kept| kept.number_of((kind, callback))) + self.link.origin
         }
     }
 
@@ -167,20 +167,16 @@ impl caller::Stub for Stub {
     }
 
     extern "C" fn release(&'static self, token: u64, is_final: bool) {
-        self.kept.lock().release(token, is_final);
+        self.with_kept_on_line(|kept| kept.release(token, is_final));
     }
 
     extern "C" fn hold_lent(&'static self, lender: u64, bytes: At, size: usize) -> u64 {
-        self.kept
-            .lock()
-            .hold(lender, Life::Lent, 0, bytes.bytes(size))
+        self.with_kept_on_line(|kept| kept.hold(lender, Life::Lent, 0, bytes.bytes(size)))
             .unwrap_or(0)
     }
 
     extern "C" fn hold_kept(&'static self, lender: u64, bytes: At, size: usize) -> u64 {
-        self.kept
-            .lock()
-            .hold(lender, Life::Kept, 0, bytes.bytes(size))
+        self.with_kept_on_line(|kept| kept.hold(lender, Life::Kept, 0, bytes.bytes(size)))
             .unwrap_or(0)
     }
 
@@ -191,9 +187,7 @@ impl caller::Stub for Stub {
         size: usize,
         function: usize,
     ) -> u64 {
-        self.kept
-            .lock()
-            .hold(lender, Life::Latest, function, bytes.bytes(size))
+        self.with_kept_on_line(|kept| kept.hold(lender, Life::Latest, function, bytes.bytes(size)))
             .unwrap_or(0)
     }
 

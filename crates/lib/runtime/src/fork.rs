@@ -5,7 +5,7 @@
 //! copied by the fork itself, and is only asked to come to rest. The handlers also hold each of the runtime's locks
 //! across the fork, so that the child finds none taken.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::os::fd::OwnedFd;
 use std::sync::{Mutex, MutexGuard};
 use std::{hint, io, mem};
@@ -67,6 +67,13 @@ struct Held {
 thread_local! {
     // With no destructor, it is still there when an `atexit` handler forks.
     static HELD: RefCell<mem::ManuallyDrop<Option<Held>>> = const { RefCell::new(mem::ManuallyDrop::new(None)) };
+    /// A bit for each link whose connection this thread holds for a fork.
+    static AT_REST: Cell<u64> = const { Cell::new(0) };
+}
+
+/// Whether this thread has brought that library to rest for a fork. A fork handler cannot be introduced to it then.
+pub fn is_at_rest(link: &Link) -> bool {
+    AT_REST.get() & 1 << link.index != 0
 }
 
 pub fn links() -> Vec<&'static Link> {
@@ -86,6 +93,7 @@ fn fork_instance(link: &Link, connection: &mut Connection) -> io::Result<OwnedFd
 
 fn prepare_link(link: &'static Link) -> Prepared {
     let mut connection = lock(&link.connection);
+    AT_REST.set(AT_REST.get() | 1 << link.index);
     if let (Connection::Keyed(first), Place::Keyed(domain)) = (&*connection, &link.place)
         && !link.has_ended_here()
     {
@@ -107,7 +115,10 @@ extern "C" fn prepare() {
             .map(prepare_link)
             .collect(),
         // Last, since other threads need these to finish their calls.
-        kept: known.stubs.iter().map(|stub| stub.kept.lock()).collect(),
+        kept: (known.stubs.iter())
+            .filter(|stub| !lines::is_keeping(stub.link.index))
+            .map(|stub| stub.kept.lock())
+            .collect(),
         _known: known,
         _blocked: blocked,
     };
@@ -125,11 +136,13 @@ extern "C" fn in_parent() {
         {
             let _ = keyed::ask(first, &[tag::FORKED]);
         }
+        AT_REST.set(AT_REST.get() & !(1 << each.link.index));
     }
 }
 
 /// A domain in this very process learns of the fork by itself.
 extern "C" fn in_child() {
+    AT_REST.set(0);
     let mut held = HELD.with_borrow_mut(|slot| slot.take());
     (held.iter_mut().flat_map(|held| &mut held.kept)).for_each(|kept| kept.after_fork());
     for each in held.iter_mut().flat_map(|held| &mut held.prepared) {

@@ -135,6 +135,9 @@ fn introduce(request: &[u8]) -> Result<u64> {
     if let Some(home) = link.home {
         return home.ask(request);
     }
+    if crate::fork::is_at_rest(link) {
+        return Err("a fork handler cannot make its thread's first call to it".into());
+    }
     link.guests
         .fetch_or(1 << (usize::from(guest) % MAX_DOMAINS), Relaxed);
     let (_blocked, mut connection) = (SignalsBlocked::new(), lock(&link.connection));

@@ -251,7 +251,7 @@ impl Stub {
 
     fn call_back(&'static self, from: &mut Reader) -> Result<Vec<u8>> {
         let number = from.word()?.wrapping_sub(self.link.origin);
-        let (kind, address) = (self.kept.lock().callback(number))
+        let (kind, address) = (self.with_kept(|kept| kept.callback(number))?)
             .ok_or("it has called a callback that this caller has not passed")?;
         let Callback {
             name, signature, ..

@@ -17,7 +17,10 @@ use louver_marshal::memory::{At, Scope, length};
 use louver_marshal::wire::{MALFORMED, Put, Reader, Result};
 
 use crate::loans::Pool;
-use crate::{Stub, crash};
+use crate::{Stub, crash, lines};
+
+const INTERRUPTED: &str =
+    "a signal handler has made this call while its thread was copying for another";
 
 /// So many handles that lend have a place that their token gives at once.
 const NEAR_LENDERS: usize = 64;
@@ -152,11 +155,33 @@ impl Kept {
     }
 }
 
+impl Stub {
+    /// For a compiled call, which has the thread's line. A signal handler's call then goes by `with_kept`.
+    #[inline]
+    pub(super) fn with_kept_on_line<T>(&self, work: impl FnOnce(&mut Kept) -> T) -> T {
+        lines::keeping(self.link.index, || work(&mut self.kept.lock()))
+    }
+
+    /// Fails in a signal handler that would wait for its own thread.
+    pub(super) fn with_kept<T>(&self, work: impl FnOnce(&mut Kept) -> T) -> Result<T> {
+        if lines::is_keeping(self.link.index) {
+            return Err(INTERRUPTED.into());
+        }
+        Ok(lines::reserving(self.link.index, || {
+            self.with_kept_on_line(work)
+        }))
+    }
+}
+
 pub(super) fn take_releases(stub: &Stub, from: &mut Reader) -> Result<()> {
     loop {
         match from.byte()? {
             0 => return Ok(()),
-            how => stub.kept.lock().release(from.word()?, how == 2),
+            how => {
+                let token = from.word()?;
+                // A copy that outlasts its loan harms nobody, so this fails no call.
+                let _ = stub.with_kept(|kept| kept.release(token, how == 2));
+            }
         }
     }
 }
@@ -213,12 +238,9 @@ impl ProgramSide {
             return Err(MALFORMED.into());
         }
         if loan.life != Life::Given {
-            let held = self.stub.kept.lock().hold(
-                from.word()?,
-                loan.life,
-                self.function.unwrap_or(0),
-                bytes,
-            );
+            let (lender, function) = (from.word()?, self.function.unwrap_or(0));
+            let held =
+                (self.stub).with_kept(|kept| kept.hold(lender, loan.life, function, bytes))?;
             return held.map_err(|error| format!("cannot hold a copy of it: {error}"));
         }
         // SAFETY: `calloc` takes any size. Unless the block is null, which is checked, it has room for the bytes and a
@@ -233,19 +255,20 @@ impl ProgramSide {
     fn receive_scratch(&self, size: i64, from: &mut Reader) -> Result<u64> {
         let (number, is_new) = (from.word()?, from.flag()?);
         let units = length(size.max(0), 1)?.div_ceil(16);
-        let scratch = &mut self.stub.kept.lock().scratch;
-        if is_new {
-            scratch.insert(number, vec![0; units].into());
-        }
-        let block = scratch
-            .get_mut(&number)
-            .filter(|block| block.len() >= units);
-        Ok(block.ok_or(MALFORMED)?.as_mut_ptr().expose_provenance() as u64)
+        self.stub.with_kept(|Kept { scratch, .. }| {
+            if is_new {
+                scratch.insert(number, vec![0; units].into());
+            }
+            let block = scratch
+                .get_mut(&number)
+                .filter(|block| block.len() >= units);
+            Ok(block.ok_or(MALFORMED)?.as_mut_ptr().expose_provenance() as u64)
+        })?
     }
 
     /// The address of a table of functions for the program. It holds the stub's own gates, whatever the library's
     /// holds.
-    fn table(&self, index: usize) -> u64 {
+    fn table(&self, index: usize) -> Result<u64> {
         let stub = self.stub;
         let word = |entry: &Entry| match entry {
             Entry::Number(number) => number.cast_unsigned(),
@@ -253,7 +276,7 @@ impl ProgramSide {
                 .map_or(0, |gate| stub.jumps + (gate * JUMP_SIZE) as u64),
         };
         let build = || stub.manifest.tables[index].iter().map(word).collect();
-        address(stub.kept.lock().tables.entry(index).or_insert_with(build))
+        stub.with_kept(|kept| address(kept.tables.entry(index).or_insert_with(build)))
     }
 }
 
@@ -267,7 +290,10 @@ impl Side<'static> for ProgramSide {
     ) -> Result<()> {
         match ty {
             Reference::Callback { index, .. } if value != 0 => {
-                to.word(self.stub.kept.lock().number_of((*index, value)) + self.stub.link.origin);
+                let number = self
+                    .stub
+                    .with_kept(|kept| kept.number_of((*index, value)))?;
+                to.word(number + self.stub.link.origin);
             }
             Reference::Loan(loan) => {
                 // SAFETY: the bytes must be readable. The program has passed this pointer for bytes of the length that
@@ -293,7 +319,7 @@ impl Side<'static> for ProgramSide {
             _ if !from.flag()? => Ok(0),
             Reference::Loan(loan) => self.receive_loan(loan, scope, from),
             Reference::Scratch(size) => self.receive_scratch(scope.amount(size)?, from),
-            Reference::Table(index) => Ok(self.table(*index)),
+            Reference::Table(index) => self.table(*index),
             Reference::Callback { .. } => Err(MALFORMED.into()),
         }
     }
