@@ -82,6 +82,9 @@ class Reach(Case):
         self.assert_prints(guarded(STREET, "handle"), *["1 0"] * 3, 0)
 
     if IS_SHARED:
+        def test_one_threads_first_call_does_not_fail_anothers(self):
+            self.assert_prints(protected(STREET, "first_calls", protect=BOTH), 32)
+
         def test_program_cannot_pass_for_the_caller(self):
             brief = WORK / "brief.toml"
             lines = VAULT.read_text().splitlines()

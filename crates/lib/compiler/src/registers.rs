@@ -80,7 +80,7 @@ impl caller::Compiler {
         saved
             .iter()
             .for_each(|&register| emit!(self.out; push Rq(register)));
-        // Slot 0, which stands for no line, declines every call.
+        // Without a line the offset is 0, at which the gate finds no free slot.
         emit!(self.out; fs mov r10d, [DWORD free]; mov r11d, 8 * entry.number as i32);
         if takes_line {
             emit!(self.out; fs mov DWORD [DWORD free], 0);

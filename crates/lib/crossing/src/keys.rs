@@ -16,7 +16,7 @@ use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 /// As many domains as protection keys allow. A cell can have more.
 pub const KEYED_DOMAINS: usize = 7;
 pub const MAX_DOMAINS: usize = 64;
-pub const MAX_SLOTS: usize = 4096;
+pub const MAX_SLOTS: usize = 4095;
 const SLICE: u64 = 1 << 41;
 /// The size of the slice of each domain that only a cell can have. Those slices follow `REGION`.
 pub const SMALL_SLICE: u64 = 1 << 38;
@@ -173,8 +173,10 @@ pub const fn slice(domain: usize) -> u64 {
     }
 }
 
+/// No slot lies at 0, so a gate finds that one busy. A thread that has no slot yet tries it, and must not keep another
+/// from slot 0 meanwhile.
 pub const fn slot_offset(slot: usize) -> u64 {
-    (slot * size_of::<Slot>()) as u64
+    ((slot + 1) * size_of::<Slot>()) as u64
 }
 
 /// Names the slot of another domain's from which a guest comes.

@@ -76,9 +76,10 @@ fn books() -> &'static Books {
 }
 
 fn slots() -> &'static [Slot] {
+    let first = keys::SLOTS + keys::slot_offset(0);
     // SAFETY: this runs only after `attend` has set `DOMAIN`. The monitor maps MAX_SLOTS slots, all atomics, at this
     // offset.
-    unsafe { &at::<[Slot; MAX_SLOTS]>(keys::SLOTS)[..SLOTS_USED.load(Relaxed)] }
+    unsafe { &at::<[Slot; MAX_SLOTS]>(first)[..SLOTS_USED.load(Relaxed)] }
 }
 
 /// Whether the handlers of a fork's child are running, while the channel holds the call that has woken the library.

@@ -71,7 +71,7 @@ impl Reach {
     }
 
     fn slots(self, used: usize) -> Result<Vec<Seen>> {
-        let bytes = self.read(self.slot_field(0, 0), keys::slot_offset(used) as usize)?;
+        let bytes = self.read(self.slot_field(0, 0), used * size_of::<Slot>())?;
         let all = bytes.chunks(size_of::<Slot>()).enumerate();
         Ok(Vec::from_iter(all.map(|(slot, bytes)| Seen {
             reach: self,
@@ -116,7 +116,7 @@ impl Reach {
 
     /// Whether a call from that domain is half done, and waits for an answer from there.
     pub fn awaits(self, used: usize, domain: usize) -> Result<bool> {
-        let is_from = |guest: u64| guest % size_of::<Slot>() as u64 == keys::guest_word(domain, 0);
+        let is_from = |guest: u64| guest % size_of::<Slot>() as u64 == domain as u64 + 1;
         Ok((self.slots(used)?.iter())
             .any(|it| is_from(it.guest()) && it.word(offset_of!(Slot, talks)) != 0))
     }
