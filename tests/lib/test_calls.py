@@ -27,6 +27,9 @@ class Calls(Case):
     def test_fork_copies_the_library_while_another_thread_calls(self):
         self.assertEqual(self.assert_same(CALLS, "fork"), ["inherited 2", "0"] * 3 + ["2"])
 
+    def test_fork_during_the_first_call(self):
+        self.assertEqual(self.assert_same(CALLS, "fork_in_first_call"), ["0"])
+
     def test_fork_while_other_threads_start_and_end(self):
         # Only an instance in a process of its own forks itself, and a lock's window is one fork in thousands.
         forks = 10000 if BACKEND == "process" else 20

@@ -152,7 +152,11 @@ impl Library {
             }
             match self.call(name, &words) as i32 {
                 0 => {}
-                status => return Err(format!("{name} has returned {status}")),
+                status => {
+                    return Err(format!(
+                        "{name} has returned {status}, and the manifest needs 0"
+                    ));
+                }
             }
         }
         Ok(())

@@ -78,7 +78,7 @@ fn directory(path: &Path) -> Result<PathBuf> {
         .canonicalize()
         .doing(format_args!("find the directory {path:?}"))?;
     if !found.is_dir() || found.parent().is_none() {
-        refuse!("{path:?} is not a directory below the root");
+        refuse!("{path:?} is not a directory, or is the root");
     }
     Ok(found)
 }

@@ -151,7 +151,7 @@ impl<'a> Parser<'a> {
                     Reference::Handle(Handle { is_nullable, .. })
                     | Reference::Callback { is_nullable, .. },
                 ) => is_nullable,
-                _ => return Err("only a buffer, a handle or a callback takes `?`".into()),
+                _ => return Err("only a buffer, a handle or a callback takes `?`; what a library lends or gives may be null anyway".into()),
             } = true;
         }
         Ok(ty)
@@ -216,7 +216,9 @@ impl<'a> Parser<'a> {
         match known.or_else(|| self.names.types.get(name).cloned()) {
             Some(ty) => Ok(ty),
             None if is_reserved(name) => Err(format!("put `{name} ...` in parentheses here")),
-            None => Err(format!("`{name}` is not a type that is declared so far")),
+            None => Err(format!(
+                "`{name}` is not a type that is declared so far; numbers are `i8` to `u64`, `f32` and `f64`"
+            )),
         }
     }
 

@@ -29,6 +29,9 @@ pub(super) static KNOWN: Mutex<Known> = Mutex::new(Known {
     links: Vec::new(),
 });
 
+/// Threads fork one at a time.
+static FORKING: Mutex<()> = Mutex::new(());
+
 impl Known {
     /// The link for a stub of a library in another process. A stub that is loaded anew gets a new instance, as the
     /// library would start anew, for as long as there are lines that no library of the launch needs.
@@ -61,6 +64,7 @@ struct Held {
     prepared: Vec<Prepared>,
     kept: Vec<rustix_futex_sync::MutexGuard<'static, Kept>>,
     _known: MutexGuard<'static, Known>,
+    _forking: MutexGuard<'static, ()>,
     _blocked: SignalsBlocked,
 }
 
@@ -107,19 +111,40 @@ fn prepare_link(link: &'static Link) -> Prepared {
     }
 }
 
+impl Known {
+    /// The links that have yet to come to rest. Those of libraries with callbacks come first, since a callback may call
+    /// another library.
+    fn restless(&self) -> Vec<&'static Link> {
+        let mut links = Vec::from_iter(self.links.iter().copied().filter(|it| !is_at_rest(it)));
+        links.sort_by_key(|link| {
+            !(self.stubs.iter())
+                .any(|it| it.link.index == link.index && !it.manifest.callbacks.is_empty())
+        });
+        links
+    }
+}
+
 extern "C" fn prepare() {
-    let (blocked, known) = (SignalsBlocked::new(), lock(&KNOWN));
+    let (blocked, forking) = (SignalsBlocked::new(), lock(&FORKING));
+    let mut prepared = Vec::new();
+    // Other threads need `KNOWN` and each `kept` to finish their calls, so those are held only once all is at rest.
+    let known = loop {
+        let known = lock(&KNOWN);
+        let restless = known.restless();
+        if restless.is_empty() {
+            break known;
+        }
+        drop(known);
+        prepared.extend(keyed::callers_first(restless).into_iter().map(prepare_link));
+    };
     let held = Held {
-        prepared: keyed::callers_first(known.links.clone())
-            .into_iter()
-            .map(prepare_link)
-            .collect(),
-        // Last, since other threads need these to finish their calls.
+        prepared,
         kept: (known.stubs.iter())
             .filter(|stub| !lines::is_keeping(stub.link.index))
             .map(|stub| stub.kept.lock())
             .collect(),
         _known: known,
+        _forking: forking,
         _blocked: blocked,
     };
     HELD.with_borrow_mut(|slot| **slot = Some(held));
