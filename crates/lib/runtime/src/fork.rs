@@ -62,7 +62,7 @@ struct Prepared {
 /// Every lock of the runtime's, so that the child finds none taken.
 struct Held {
     prepared: Vec<Prepared>,
-    kept: Vec<rustix_futex_sync::MutexGuard<'static, Kept>>,
+    kept: Vec<crate::owned::Guard<'static, Kept>>,
     _known: MutexGuard<'static, Known>,
     _forking: MutexGuard<'static, ()>,
     _blocked: SignalsBlocked,
@@ -140,7 +140,7 @@ extern "C" fn prepare() {
     let held = Held {
         prepared,
         kept: (known.stubs.iter())
-            .filter(|stub| !lines::is_keeping(stub.link.index))
+            .filter(|stub| !stub.kept.is_held_by_this_thread())
             .map(|stub| stub.kept.lock())
             .collect(),
         _known: known,

@@ -8,7 +8,7 @@
 //! Read `exports` and then `cross` in this file, which is the whole of a call by the *general path*. `link` carries its
 //! messages, with `keyed` for a domain, on a channel from `lines`. `references`, `loans` and `surroundings` make up
 //! parts of a message. After the first call, `compiled` gives most functions code of their own, which leaves only what
-//! is rare to the general path. `fork`, `imports` and `crash` each stand by themselves.
+//! is rare to the general path. `fork`, `imports`, `owned` and `crash` each stand by themselves.
 #![allow(unsafe_code)]
 
 mod compiled;
@@ -20,6 +20,7 @@ mod keyed;
 mod lines;
 mod link;
 mod loans;
+mod owned;
 mod references;
 mod surroundings;
 
@@ -62,8 +63,7 @@ struct Stub {
     permits: Permits,
     callers: OnceLock<Option<Callers>>,
     link: &'static Link,
-    /// Compiled calls take this lock, so it is one that has no poison to check and leaves errno alone.
-    kept: rustix_futex_sync::Mutex<Kept>,
+    kept: owned::Owned<Kept>,
 }
 
 /// Prints to the program's `stdout` what the library has printed to its own.

@@ -36,8 +36,6 @@ type Lines = [Line; MAX_DOMAINS];
 struct Block {
     lines: Cell<*mut Lines>,
     free: [Cell<u32>; MAX_DOMAINS],
-    /// Set from before the thread takes a stub's `kept` lock until it has released it.
-    is_keeping: [Cell<bool>; MAX_DOMAINS],
 }
 
 // Compiled code needs one offset for all threads, which only static TLS has. Rust's own thread-locals are also gone
@@ -126,22 +124,6 @@ fn set_free(index: usize, word: u32) {
     compiler_fence(Ordering::SeqCst);
     block().free[index].set(word);
     compiler_fence(Ordering::SeqCst);
-}
-
-/// Whether a signal handler has interrupted this thread in `keeping`.
-pub fn is_keeping(index: usize) -> bool {
-    block().is_keeping[index].get()
-}
-
-#[inline]
-pub fn keeping<T>(index: usize, work: impl FnOnce() -> T) -> T {
-    let flag = &block().is_keeping[index % MAX_DOMAINS];
-    flag.set(true);
-    compiler_fence(Ordering::SeqCst);
-    let result = work();
-    compiler_fence(Ordering::SeqCst);
-    flag.set(false);
-    result
 }
 
 /// Shows the line as in use during `work`, so that a signal handler's call takes the general path.

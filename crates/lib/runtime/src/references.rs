@@ -159,12 +159,12 @@ impl Stub {
     /// For a compiled call, which has the thread's line. A signal handler's call then goes by `with_kept`.
     #[inline]
     pub(super) fn with_kept_on_line<T>(&self, work: impl FnOnce(&mut Kept) -> T) -> T {
-        lines::keeping(self.link.index, || work(&mut self.kept.lock()))
+        work(&mut self.kept.lock())
     }
 
     /// Fails in a signal handler that would wait for its own thread.
     pub(super) fn with_kept<T>(&self, work: impl FnOnce(&mut Kept) -> T) -> Result<T> {
-        if lines::is_keeping(self.link.index) {
+        if self.kept.is_held_by_this_thread() {
             return Err(INTERRUPTED.into());
         }
         Ok(lines::reserving(self.link.index, || {
