@@ -11,6 +11,10 @@ KNOWN = tomllib.loads((HERE / "differences.toml").read_text())
 # It takes a directory and a pattern, or a module's name.
 RUNNER = """
 import json, sys, test, unittest
+from multiprocessing.process import BaseProcess
+# py-lmdb gives one child five seconds, so in an emulator the machine's speed would decide that test.
+if sys.argv[1].endswith("/lmdb"):
+    BaseProcess.join = lambda child, timeout=None, join=BaseProcess.join: join(child)
 if len(sys.argv) > 2:
     test.__path__.append(sys.argv[1])
     suite = unittest.defaultTestLoader.discover(sys.argv[1], sys.argv[2])
