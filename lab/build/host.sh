@@ -3,6 +3,7 @@
 
 declare -A host_options=(
 	[plain]="mitigations=off"
+	[giant]="mitigations=off hugepagesz=1G hugepages=3"
 	[mitigated]="kvm.nx_huge_pages=force"
 	[debug]="mitigations=off"
 )

@@ -55,7 +55,7 @@ take_snapshot() {
 # Sets $start to the options with which Bochs skips the host's boot.
 need_snapshot() {
 	local snapshot
-	snapshot=$cache/snapshot-$(digest bochsrc "${BASH_SOURCE[0]}" - <<<"$bochs ${LAB_CAT-} ${LAB_ADDRESS_BITS-}")
+	snapshot=$cache/snapshot-$(digest bochsrc "${BASH_SOURCE[0]}" - <<<"$bochs ${LAB_CAT-} ${LAB_COUNTERS-} ${LAB_ADDRESS_BITS-}")
 	cached "$snapshot" "booting this kind of host, once" take_snapshot "$PWD"
 	mkdir state
 	ln -s "$snapshot"/state/* state

@@ -47,6 +47,10 @@ void write_cache_msr(BX_CPU_C &cpu, Bit32u index, Bit64u value);
 void cached(BX_CPU_C &cpu, Bit64u address, Bit64u physical);
 void flushed(Bit64u physical);
 
+void offer_counters(Bit32u leaf, cpuid_function_t &answer);
+void write_counter_msr(BX_CPU_C &cpu, Bit32u index, Bit64u value);
+bool read_counter(BX_CPU_C &cpu);
+
 bool answer_cpuid(BX_CPU_C &cpu);
 bool read_msr(BX_CPU_C &cpu, Bit32u index, Bit64u *value);
 void write_msr(Bit32u index, Bit64u value);
@@ -72,4 +76,8 @@ extern bool lets_flag_writes_pass;
 #undef BX_INSTR_TLB_CNTRL
 #define BX_INSTR_TLB_CNTRL(cpu_id, what, address) tracer::controlled_tlb(*BX_CPU(cpu_id), what, address)
 #undef BX_INSTR_WRMSR
-#define BX_INSTR_WRMSR(cpu_id, index, value) (tracer::write_msr(index, value), tracer::write_cache_msr(*BX_CPU(cpu_id), index, value))
+#define BX_INSTR_WRMSR(cpu_id, index, value) do { \
+    tracer::write_msr(index, value); \
+    tracer::write_cache_msr(*BX_CPU(cpu_id), index, value); \
+    tracer::write_counter_msr(*BX_CPU(cpu_id), index, value); \
+} while (0)

@@ -73,7 +73,7 @@ bool read_msr(BX_CPU_C &cpu, Bit32u index, Bit64u *value)
     else if (finding < FINDINGS)
         *value = findings[finding];
     else
-        return false;
+        return read_counter_msr(cpu, index, value);
     return true;
 }
 

@@ -141,6 +141,11 @@ void suspect(BX_CPU_C &cpu, Finding finding, u64 address, u64 grace);
 void excuse(BX_CPU_C &cpu);
 void check_view(BX_CPU_C &cpu, u64 address);
 
+// counters.cc
+
+bool read_counter_msr(BX_CPU_C &cpu, Bit32u index, u64 *value);
+void left_user_mode(BX_CPU_C &cpu);
+
 // invalidations.cc
 
 // Which mappings of linear addresses go. What is not given is not compared.

@@ -100,6 +100,8 @@ void mode_changed(BX_CPU_C &cpu)
         awaits_guest = false;
     if (awaits_guest)
         counts[INSTRUCTIONS_UNTIL_GUEST][processor.mode] += run;
+    if (!cpu.user_pl && processor.mode == mode + 1)
+        left_user_mode(cpu);
     processor.counted = cpu.icount;
     processor.has_just_crossed = mode != processor.mode || (processor.has_just_crossed && run == 0);
     processor.mode = mode;

@@ -26,6 +26,21 @@ bool is_leaf(u64 entry, unsigned level)
     return level == 1 || (level <= 3 && (entry & LARGE) != 0);
 }
 
+// Follows one entry of the guest's, of 32 bits without PAE.
+u64 take_step(BX_CPU_C &cpu, Walk &walk, u64 table, u64 address)
+{
+    const bool is_narrow = !cpu.cr4.get_PAE();
+    Step &step = walk.steps[walk.count++];
+
+    step.guest = is_narrow ? (table & ADDRESS) + (address >> (2 + 10 * walk.level)) % 1024 * 4
+                           : entry_address(table, address, walk.level);
+    step.frame = walk_ept(cpu, step.guest);
+    step.entry = (step.frame.rights & READ) != 0 ? read_host(step.frame.host & ~7) : 0;
+    if (is_narrow)
+        step.entry = step.entry >> step.guest % 8 * 8 & UINT32_MAX;
+    return step.entry;
+}
+
 } // namespace
 
 u64 read_host(u64 address)
@@ -58,7 +73,6 @@ Frame walk_ept(BX_CPU_C &cpu, u64 guest)
     return frame;
 }
 
-// Paging with 32-bit entries is not followed, and maps nothing.
 Walk walk_guest(BX_CPU_C &cpu, u64 address)
 {
     Walk walk;
@@ -69,22 +83,21 @@ Walk walk_guest(BX_CPU_C &cpu, u64 address)
     walk.level = cpu.cr4.get_LA57() ? 5 : 4;
     walk.guest = address;
     walk.mapped = !cpu.cr0.get_PG();
-    if (walk.mapped || !cpu.cr4.get_PAE())
+    if (walk.mapped)
         return walk;
-    if (!cpu.long_mode()) {
-        entry = cpu.PDPTR_CACHE.entry[(address >> 30) % 4];
+    if (!cpu.long_mode())
         walk.level = 2;
-    }
+    if (!cpu.long_mode() && cpu.cr4.get_PAE())
+        entry = cpu.PDPTR_CACHE.entry[(address >> 30) % 4];
 
     for (; (entry & PRESENT) != 0; walk.level--) {
-        Step &step = walk.steps[walk.count++];
-
-        step.guest = entry_address(entry, address, walk.level);
-        step.frame = walk_ept(cpu, step.guest);
-        step.entry = entry = (step.frame.rights & READ) != 0 ? read_host(step.frame.host) : 0;
+        entry = take_step(cpu, walk, entry, address);
         walk.rights = (walk.rights & (entry | NO_EXECUTE)) | (entry & NO_EXECUTE);
         if ((entry & PRESENT) != 0 && is_leaf(entry, walk.level)) {
-            walk.guest = within_leaf(entry, address, walk.level);
+            // A page of 4 MiB counts as two.
+            const u64 half = walk.level == 2 && !cpu.cr4.get_PAE() ? address & 1 << 21 : 0;
+
+            walk.guest = within_leaf(entry | half, address, walk.level);
             walk.mapped = true;
             break;
         }
