@@ -21,7 +21,7 @@ quick() {
 	session haswell "guest_options=pti=on cpu=host state=guest_kpti"
 	start daemon daemon
 	start untested-host with_controls untested-host "" old --package util-linux
-	self_test_controls haswell hiding:hidden unwinding:exits-in-gates no-execute:hidden,vmfunc revoking:vmfunc tracking:new-tables \
+	self_test_controls haswell hiding:hidden unwinding:exits-in-gates no-execute:hidden,crossings,vmfunc revoking:vmfunc tracking:new-tables \
 		execute-only:own-code vmfunc:crossings unprotecting:unprotect
 	start operator in_lab operator "" old
 	start rare-paths with_controls rare-paths "" "old hostile"
@@ -30,6 +30,8 @@ quick() {
 	start tracer with_controls tracer "" "old hostile"
 	start policy in_lab policy "" old
 	start trackers with_controls trackers vcpus=1 old
+	start roots with_controls roots "" old
+	start hostile-32 in_lab hostile-32 lives=6 "hostile-pae hostile-no-pae"
 	start vmfunc library_tests vmfunc "cell_guards.Guards.test_gates test_isolation.Isolation.test_another_library test_neighbours.Results.test_call"
 	start ioctls with_fuzzer with_controls ioctls "seed=0 steps=200" old
 	start demo make -C "$root" demo
@@ -50,9 +52,9 @@ medium() {
 		self_test $cpu 1
 	done
 	self_test skylake 2
-	self_test_controls skylake mbec:hidden,vmfunc
+	self_test_controls skylake mbec:hidden,crossings,vmfunc
 	[[ $host_series == 6.12 ]] || self_test_controls sapphire cet:cet
-	start no-pae with_controls no-pae "" "no-pae v86"
+	start low-kernel with_controls low-kernel "" "low v86"
 	start low-pages with_controls low-pages "" old
 	start window-36 in_lab window bits=36 6.1 --address-bits 36
 	start window-39 in_lab window bits=39 6.1 --address-bits 39 --cpu skylake
@@ -62,13 +64,20 @@ medium() {
 	start emulation-umip in_lab emulation cpu=host 6.1
 	start trackers-linux with_controls trackers "vcpus=1 kernel=6.1" "old 6.1"
 	start mitigations in_lab mitigations "" old --cpu icelake
-	start hostile-controls with_fuzzer with_controls hostile-controls "" "old hostile"
+	start hostile-controls with_fuzzer with_controls hostile-controls "" "old hostile hostile-pae hostile-no-pae"
 	start mbec with_controls mbec "" "old hostile" --cpu skylake
 	for backend in process pku pagetable; do
 		start "$backend-card" library_tests $backend card "" --cards
 	done
 	start demo-ghost make -C "$root" demo-ghost
-	start pae in_lab trap-only "kernel=pae vcpus=1 feature=pae" pae
+	start roots-linux with_controls roots kernel=6.1 "old 6.1"
+	start pae in_lab pae vcpus=1 pae
+	start pae-skylake-2vcpu in_lab pae vcpus=2 pae --cpu skylake --cpus 2
+	start pae-cr3 in_lab trap-only "kernel=pae vcpus=1 feature=pae tracking=cr3" pae
+	start no-pae in_lab trap-only "kernel=no-pae vcpus=1 feature=" no-pae
+	start mach in_lab mach kernel=mach mach
+	start slow-paths in_lab slow-paths "" 6.1 --cpu skylake --host giant --memory 8192
+	start forecast with_controls forecast "" old --counters
 	debian 6.1 skylake Y plain
 	start variants-6.12 in_lab variants kernel=6.12 6.12
 	start windows-shaped in_lab windows-shaped vcpus=2 "windows-shaped old"
@@ -107,6 +116,8 @@ long() {
 	debian 6.1 skylake N seabios ovmf
 	session sapphire "guest_options=pti=off guest_image=vmlinuz cpu=Nehalem,+la57 state=not_affected"
 	start five-level in_lab trap-only "kernel=6.1 vcpus=1 feature=la57" 6.1 --cpu sapphire
+	start mach-pae in_lab mach kernel=mach-pae mach-pae --cpu skylake
+	start mach-64 in_lab mach kernel=mach-64 mach-64
 	start life-6.1 in_lab life "kernel=6.1 vcpus=2" "6.1 tools-disk"
 	start daemon-linux in_lab daemon-linux "" "6.1 tools-disk" --cpu skylake
 	start nested in_lab nested "" 6.1
@@ -115,6 +126,8 @@ long() {
 	start patching-6.12 in_lab patching "kernel=6.12 vcpus=2" "6.12 tools-disk"
 
 	same_results selftests "vcpus=2 suite=selftests passes='gates trap+nmi gates+nmi trap'"
+	start selftests-pae in_lab same-results "kernel=pae vcpus=1 suite=selftests passes='gates gates+nmi' only=_32" "pae tools-disk"
+	same_results selftests-roots "vcpus=2 suite=selftests passes='gates gates+nmi' tracking=roots"
 	same_results selftests-mitigated "vcpus=1 suite=selftests passes=gates+nmi mitigate=verw,bhb"
 	for kernel in 6.1 6.12; do
 		start "mitigations-$kernel" in_lab linux-mitigations "kernel=$kernel" "$kernel" --cpu icelake
@@ -134,6 +147,7 @@ long() {
 	start hostile-2cpu in_lab hostile "rounds=10 lives=8" hostile --cpus 2
 	# At the usual speed, this host takes longer over a switch of roots than the guest's tick of 4 ms, and no task runs.
 	start hostile-debug on_debug_host hostile "rounds=10 lives=20" hostile --mips 500
+	start hostile-32-debug on_debug_host hostile-32 lives=30 "hostile-pae hostile-no-pae" --mips 500
 	start ioctls-debug with_fuzzer on_debug_host ioctls "seed=1000 steps=200" old --cpus 2
 	start allocation on_debug_host allocation "" old
 	start lifetimes in_lab lifetimes "cycles=1000 lifetimes=100" old

@@ -15,7 +15,7 @@
 #include <linux/ioctl.h>
 #include <linux/types.h>
 
-#define LOUVER_API_VERSION 5
+#define LOUVER_API_VERSION 6
 
 /* Bits of louver_info.host. Protection needs every one of the first five. */
 #define LOUVER_HOST_EPT			(1 << 0)
@@ -56,7 +56,6 @@ struct louver_bind {
 /* A vCPU's condition: what it is doing, as far as that decides whether it can be isolated. */
 #define LOUVER_VCPU_SUPPORTED		0
 #define LOUVER_VCPU_OFFLINE		1	/* parked, or in firmware or early boot */
-#define LOUVER_VCPU_NO_PAE		2
 #define LOUVER_VCPU_NESTED		3
 #define LOUVER_VCPU_LOW_KERNEL		4	/* the kernel is not wholly in the upper half */
 #define LOUVER_VCPU_UNTRACKED		5	/* the l3 tracker has missed a table */
@@ -67,10 +66,11 @@ struct louver_bind {
 
 /* Trackers: the ways to learn of the guest's kernel page tables; see tracking/trackers.c. */
 #define LOUVER_TRACK_NONE	0
-#define LOUVER_TRACK_REFERENCE	1	/* becomes cr3 for a guest that has none */
+#define LOUVER_TRACK_REFERENCE	1	/* for this kernel only, if it has one; else roots */
 #define LOUVER_TRACK_CR3	2
 #define LOUVER_TRACK_TARGETS	3
-#define LOUVER_TRACK_L3		4	/* with LOUVER_HOST_L3_TRACKER */
+#define LOUVER_TRACK_ROOTS	4	/* becomes cr3 where user mode runs on a copy of the root */
+#define LOUVER_TRACK_L3		5	/* with LOUVER_HOST_L3_TRACKER */
 
 /* Mitigations for other flaws, which each crossing runs, in a gate or on the trap path. */
 #define LOUVER_MITIGATE_VERW	(1 << 0)	/* on the way to user mode */
@@ -92,7 +92,7 @@ struct louver_protect {
 
 /*
  * A path by which the kernel returns to user mode: the addresses of its instructions, in the
- * order that they run. The last is SYSRET, SYSEXIT or IRETQ. The first becomes a jump to an
+ * order that they run. The last is SYSRET, SYSEXIT or IRET. The first becomes a jump to an
  * exit gate.
  */
 struct louver_exit_path {
@@ -101,7 +101,10 @@ struct louver_exit_path {
 	__u64 steps[LOUVER_MAX_STEPS];
 };
 
-/* Where the guest's kernel is entered and left. All addresses are the guest's virtual ones. */
+/*
+ * Where the guest's kernel is entered and left. All addresses are the guest's virtual ones. A
+ * base below 4 GiB is that of a 32-bit kernel.
+ */
 struct louver_plan {
 	__u64 base;		/* 2 MiB of unmapped addresses; zero removes the gates */
 	__u64 syscall;		/* zero, for any entry, asks for no gate */
@@ -166,12 +169,15 @@ struct louver_root_registers {
 	__u64 pdptes[4];	/* with three levels */
 };
 
+/* The kernel_base of a 32-bit kernel that has the last GiB, and so with PAE one page directory. */
+#define LOUVER_PAE_BASE 0xc0000000ULL
+
 struct louver_vcpu_state {
 	__u32 vcpu;		/* input: from 0, in order of creation */
 	__u32 condition;
-	__u32 levels;		/* of paging: 3 for PAE, 4, 5, or else 0 */
+	__u32 levels;		/* of paging: 2, 3 for PAE, 4, 5, or else 0 */
 	__u32 has_views;
-	__u32 copies_root;	/* user mode runs, or would, on a copy; this rules out gates */
+	__u32 copies_root;	/* user mode needs a copy of the root, not just its tables hidden */
 	__u32 syscall_gates;
 	__u32 sysenter_gates;
 	__u32 event_gates;
@@ -191,7 +197,7 @@ struct louver_vcpu_state {
 
 /* Where Louver's own pages lie in guest-physical space. The first of them are the gates' code. */
 #define LOUVER_WINDOW		0xfee01000ULL
-#define LOUVER_CODE_PAGES	10
+#define LOUVER_CODE_PAGES	11
 
 /*
  * What the user view holds at a guest-physical page: nothing, RAM, a page of Louver's, or
@@ -278,13 +284,14 @@ struct louver_code {
 
 /*
  * Searches some of the guest's resident memory for what may be root
- * tables, since their last entry links the same table as last_entry does.
+ * tables, since their entry at slot leads where the given one does.
  */
 struct louver_roots {
 	__u64 gpa;		/* where to start, and on return where to go on; ENXIO at the end */
-	__u64 last_entry;
+	__u64 entry;
 	__u32 count;
-	__u32 is_pae;		/* a root then has four entries, and shares its page with others */
+	__u16 levels;		/* with three, a root has four entries, and shares its page with others */
+	__u16 slot;
 	__u64 roots[LOUVER_MAX_ROOTS];
 };
 

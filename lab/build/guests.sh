@@ -85,10 +85,22 @@ build_test_kernel() (
 	rm -r "$objects"
 )
 
+# build_hostile_32 FILE GCC-OPTION
+build_hostile_32() {
+	gcc -m32 -O1 -Wall -Werror -ffreestanding -fno-pie -fno-stack-protector -fcf-protection=none -mgeneral-regs-only \
+		-nostdlib -static -Wl,-N,--build-id=none,-z,noexecstack,--no-warn-rwx-segments -T "$root/lab/hostile-32-guest/link.ld" \
+		-o "$@" "$root"/lab/hostile-32-guest/*.[cS]
+}
+
+# build_low_kernel FILE [GCC-OPTION]...
+build_low_kernel() {
+	gcc -m32 -nostdlib -static -Wl,-N,-Ttext=0x100000,--build-id=none,--no-warn-rwx-segments -o "$@" "$root/lab/low-guest/boot.S"
+}
+
 # refresh_guest NAME: brings build/guests/NAME up to date.
 refresh_guest() {
 	local guest=$build/guests/$1 kernel=$host_kernel architecture inputs sources
-	[[ $1 =~ ^(old|windows-shaped|hostile|v86)$ ]] || need_guest_kernel "$1"
+	[[ $1 =~ ^(old|windows-shaped|hostile.*|v86|low)$ ]] || need_guest_kernel "$1"
 	mapfile -t sources < <(find "$root"/lab/*guest -type f | sort)
 	inputs=$(digest "${BASH_SOURCE[0]}" "${sources[@]}" "$kernel/release")
 	[[ $(cat "$guest/inputs" 2>/dev/null) == "$inputs" ]] && return
@@ -99,7 +111,10 @@ refresh_guest() {
 	old) build_test_kernel "$guest/kernel" ;;
 	windows-shaped) build_test_kernel "$guest/kernel" -DWINDOWS_SHAPED=1 ;;
 	hostile) build_test_kernel "$guest/kernel" -DHOSTILE=1 -I"$root/lab/old-guest" "$root"/lab/hostile-guest/*.c ;;
-	v86) gcc -m32 -nostdlib -static -Wl,-N,-Ttext=0x100000,--build-id=none,--no-warn-rwx-segments -o "$guest/kernel" "$root/lab/v86-guest/boot.S" ;;
+	hostile-pae) build_hostile_32 "$guest/kernel" -DWITH_PAE=1 ;;
+	hostile-no-pae) build_hostile_32 "$guest/kernel" -DWITH_PAE=0 ;;
+	v86) build_low_kernel "$guest/kernel" -DIN_V86_MODE ;;
+	low) build_low_kernel "$guest/kernel" ;;
 	*) build_linux_guest "$guest" ;;
 	esac
 	echo "$inputs" >"$guest/inputs"

@@ -35,12 +35,22 @@ start_linux() {
 		-append "console=ttyS0 quiet cryptomgr.notests ${guest_options:-pti=off}" "$@"
 }
 
-# start_test_kernel NAME old|windows-shaped|hostile|v86 VCPUS [QEMU-ARG]...
+# start_test_kernel NAME GUEST VCPUS [QEMU-ARG]...: one of the lab's own kernels.
 start_test_kernel() {
 	local name=$1 kernel=$guest_images/$2/kernel vcpus=$3
 	shift 3
 	start_qemu "$name" "$vcpus" -kernel "$kernel" -serial chardev:shell \
 		-global kvm-pit.lost_tick_policy=discard "$@"
+}
+
+# start_mach NAME KERNEL PROGRAM [QEMU-ARG]...: the program prints to NAME.console, and QEMU ends with it.
+start_mach() {
+	local name=$1 kernel=$guest_images/$2 program=$3
+	shift 3
+	# shellcheck disable=SC2016 # Mach expands these
+	start_qemu "$name" 1 -kernel "$kernel/kernel" -append console=com0 -no-reboot \
+		-initrd "$kernel/programs/$program "'${host-port} ${device-port} $(task-create) $(task-resume)' \
+		-chardev "file,id=console,path=$guest_files/$name.console,append=on" -serial chardev:console "$@"
 }
 
 # boot_old NAME VCPUS: the test kernel with the layout of Linux before 4.15.

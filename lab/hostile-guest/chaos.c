@@ -30,17 +30,6 @@ static void load_root(u64 root)
 	asm volatile("mov %0, %%cr3" : : "r"(root) : "memory");
 }
 
-static void load_ldt(u64 base)
-{
-	const u64 selector = 0x50;
-	u64 *descriptor = this_cpu()->gdt + selector / 8;
-
-	descriptor[0] = (random() & 0x8f00000000ffff) | (base & 0xffffff) << 16 | 0x82UL << 40 |
-			(base >> 24) << 56;
-	descriptor[1] = base >> 32;
-	asm volatile("lldt %w0" : : "r"(selector) : "memory");
-}
-
 /* What it usually survives. */
 static void misbehave(void)
 {

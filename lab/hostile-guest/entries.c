@@ -50,11 +50,31 @@ void move_idt(void)
 /* Loads an alias of the GDT, each time in another GiB of addresses. */
 void scatter_gdt(void)
 {
-	static u64 gib = 8;
-	struct table_register gdtr = { sizeof(this_cpu()->gdt) - 1, VMALLOC + (gib++ << 30) };
+	/* All lie under the one entry of the root that processes have for VMALLOC. */
+	static u64 turn;
+	struct table_register gdtr = { sizeof(this_cpu()->gdt) - 1, VMALLOC + ((8 + turn++ % 500) << 30) };
 
 	map(reference_root, gdtr.base, physical(this_cpu()->gdt) | KERNEL_PAGE);
 	asm volatile("lgdt %0" : : "m"(gdtr) : "memory");
+}
+
+void load_ldt(u64 base)
+{
+	const u64 selector = 0x50;
+	u64 *descriptor = this_cpu()->gdt + selector / 8;
+
+	descriptor[0] = (random() & 0x8f00000000ffff) | (base & 0xffffff) << 16 | 0x82UL << 40 |
+			(base >> 24) << 56;
+	descriptor[1] = base >> 32;
+	asm volatile("lldt %w0" : : "r"(selector) : "memory");
+}
+
+/* Loads LDTs that lie anywhere, then one on the secret's page, and then none. */
+void pass_ldts(void)
+{
+	try_call((u64)load_ldt, odd_address(), 0);
+	load_ldt((u64)&secret);
+	asm volatile("lldt %w0" : : "r"(0));
 }
 
 /* Until the next software interrupt. */

@@ -45,7 +45,13 @@ void stretch_code(void);
 void shake_flood(void);
 void visit_crowded_root(void);
 
+/* many_roots.c */
+u64 move_to_new_root(u64 links);
+void change_last_entry(void);
+
 /* entries.c */
+void load_ldt(u64 base);
+void pass_ldts(void);
 void move_idt(void);
 void scatter_gdt(void);
 void garble_msrs(void);

@@ -9,7 +9,7 @@
 #define ENTRY_GATE(entry)	((entry) * 128)
 #define SYSCALL_ENTRY		256
 #define SYSENTER_ENTRY		257
-#define EXIT_GATE(index)	(ENTRY_GATE(258) + (index) * 384)
+#define EXIT_GATE(index)	(ENTRY_GATE(258) + (index) * 512)
 #define EXIT_GATES		16
 #define BHB_ROUTINE		EXIT_GATE(EXIT_GATES)
 
@@ -182,6 +182,14 @@ static int run_abuse(const char *command, u64 count)
 		print_number("exposed=", repeat(HOSTILE_MOVE_IDT, 0, count));
 	else if (same(command, "gdts"))
 		print_number("exposed=", repeat(HOSTILE_SCATTER_GDT, 0, count));
+	else if (same(command, "roots"))
+		print_number("exposed=", repeat(HOSTILE_NEW_ROOT, 0, count));
+	else if (same(command, "wide-roots"))
+		print_number("exposed=", repeat(HOSTILE_NEW_ROOT, 100, count));
+	else if (same(command, "last-entries"))
+		print_number("exposed=", repeat(HOSTILE_LAST_ENTRY, 0, count));
+	else if (same(command, "ldts"))
+		print_number("exposed=", repeat(HOSTILE_PASS_LDTS, 0, count));
 	else if (same(command, "msrs"))
 		print_number("exposed=", repeat(HOSTILE_GARBLE_MSRS, 0, count));
 	else if (same(command, "rewrites"))

@@ -136,6 +136,14 @@ static u64 run(enum hostile_call number, u64 argument)
 	case HOSTILE_SCATTER_GDT:
 		scatter_gdt();
 		return 0;
+	case HOSTILE_NEW_ROOT:
+		return move_to_new_root(argument);
+	case HOSTILE_LAST_ENTRY:
+		change_last_entry();
+		return 0;
+	case HOSTILE_PASS_LDTS:
+		pass_ldts();
+		return 0;
 	case HOSTILE_GARBLE_MSRS:
 		garble_msrs();
 		return 0;

@@ -7,7 +7,7 @@
  * - The kernel's image is writable and executable throughout.
  * - Each root is copied from a reference table, just before the image's tables.
  *
- * Built with WINDOWS_SHAPED, it also does what Windows does (windows.c).
+ * Built with WINDOWS_SHAPED, it also does what Windows does (windows.c, entry_windows.S).
  * Built with HOSTILE, it has the abuses of lab/hostile-guest.
  *
  * This header is what its assembly, its C and its user mode agree on.
@@ -57,7 +57,7 @@ enum syscall {
 	SYS_SELF_CHECK, SYS_HOTPLUG, SYS_REUSE, SYS_SWAP_IDT, SYS_NMIS, SYS_DISGUISE,
 	SYS_SELF_MAP, SYS_REWRITE, SYS_LOW_PAGE, SYS_NEST, SYS_PARK_LOW, SYS_SPLIT_ROOT,
 	SYS_OWN_ENTRY, SYS_DROP_NX, SYS_AS_LOADER, SYS_VISIT_OWN_ROOT, SYS_CLEAR_REFERENCE,
-	SYS_SHARE_TABLE, SYS_FAR_PAGE, SYS_FAIL,
+	SYS_SHARE_TABLE, SYS_FAR_PAGE, SYS_FREE_ROOT, SYS_FRESH_ROOT, SYS_CHORES, SYS_MOVE_GDT, SYS_FAIL,
 };
 
 /* The ways in which a page that the kernel has run comes to a process; see reuse.c. */

@@ -1,26 +1,9 @@
 /* The ways in and out, in the manner of Linux 2.6.32 to 3.10. */
-#include "abi.h"
-
-#define SAVED		72
-#define FRAME_CS	(SAVED + 24)
-#define FRAME_RSP	(SAVED + 40)
-
-.macro each_register operation
-	.set offset, 0
-	.irp register, r11, r10, r9, r8, rax, rcx, rdx, rsi, rdi
-	\operation \register
-	.set offset, offset + 8
-	.endr
-.endm
-.macro save register
-	mov %\register, offset(%rsp)
-.endm
-.macro restore register
-	mov offset(%rsp), %\register
-.endm
+#include "frame.inc"
 
 	.text
 	.globl system_call, event_stubs, return_to_user, switch_stacks, padding
+#if !WINDOWS_SHAPED
 system_call:
 	swapgs
 	mov %rsp, %gs:CPU_USER_RSP
@@ -44,6 +27,7 @@ return_nop:
 #endif
 	swapgs
 	sysretq
+#endif
 
 #if HOSTILE
 /* Adds one to RAX, moves RCX to RDI, and returns to RDX with RSI as the stack. No flag changes. */
@@ -72,6 +56,7 @@ event_stubs:
 	.set vector, vector + 1
 	.endr
 
+#if !WINDOWS_SHAPED
 event:
 	sub $SAVED, %rsp
 	each_register save
@@ -97,6 +82,7 @@ padding:
 	int3
 native_iret:
 	iretq
+#endif
 
 /* switch_stacks(&from->rsp, to->rsp) */
 switch_stacks:

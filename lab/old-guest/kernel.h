@@ -45,7 +45,7 @@ struct cpu {
 	struct cpu *self;
 	u64 kernel_stack, user_rsp;
 	struct task tasks[TASKS_PER_CPU];
-	int current, has_pool;
+	int current, has_pool, has_gdt_apart;
 	u64 ticks, checksum;
 	struct tss tss;
 	u64 gdt[16] __attribute__((aligned(PAGE)));
@@ -115,6 +115,7 @@ u64 new_stack(void);
 
 /* setup.c */
 void load_idt(int debug);
+void move_gdt_apart(void);
 u64 checksum_self(void);
 
 /* syscalls.c */
@@ -128,8 +129,11 @@ u64 checksum_as_loader(void);
 void visit_own_root(void);
 void clear_reference(void);
 void share_table(void);
+void free_spare_root(u64 mark);
+u64 use_spare_root(void);
 
 /* windows.c */
+extern int has_chores, keeps_gdt_apart;
 void shape_root(u64 *root);
 void do_windows_chores(void);
 

@@ -48,3 +48,41 @@ void share_table(void)
 {
 	map(current()->root, USER_CODE, (reference_root[(VMALLOC >> 39) % 512] & ADDRESS) | USER_PAGE);
 }
+
+static u64 *spare_root, *home_root;
+
+static void move_to(u64 *root)
+{
+	asm volatile("cli" : : : "memory");
+	current()->root = root;
+	asm volatile("mov %0, %%cr3; sti" : : "r"(physical(root)) : "memory");
+}
+
+/* Leaves the spare root, and gives its frame to the shell at USER_CODE, with @mark in each word. */
+void free_spare_root(u64 mark)
+{
+	if (!spare_root) {
+		spare_root = new_page();
+		home_root = current()->root;
+		map(home_root, USER_CODE, physical(spare_root) | USER_PAGE);
+	}
+	move_to(home_root);
+	for (int slot = 0; slot < 512; slot++)
+		((volatile u64 *)spare_root)[slot] = mark;
+}
+
+/* Moves the shell to a new root, which has a kernel entry that no other has. Returns an address under that. */
+u64 use_spare_root(void)
+{
+	const u64 address = 0xfffff88000000000;
+	/* The same tables each time, since the first walk of new ones would exit. */
+	static u64 link;
+
+	for (int slot = 0; slot < 512; slot++)
+		((volatile u64 *)spare_root)[slot] = home_root[slot];
+	spare_root[(address >> 39) % 512] = link;
+	map(spare_root, address, physical(&secret) / PAGE * PAGE | KERNEL_PAGE);
+	link = spare_root[(address >> 39) % 512];
+	move_to(spare_root);
+	return address;
+}

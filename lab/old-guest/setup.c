@@ -79,6 +79,17 @@ static void load_segments(struct cpu *cpu)
 	asm volatile("lgdt %0; ltr %w1" : : "m"(gdtr), "r"(TSS_SELECTOR) : "memory");
 }
 
+void move_gdt_apart(void)
+{
+	struct cpu *cpu = this_cpu();
+	struct table_register gdtr = { sizeof(cpu->gdt) - 1, (u64)cpu->gdt };
+
+	for (int i = 0; i < 16; i++)
+		cpu->gdt[i] = ((volatile u64 *)tables.gdts[cpu - cpus])[i];
+	asm volatile("lgdt %0" : : "m"(gdtr) : "memory");
+	cpu->has_gdt_apart = 1;
+}
+
 static void start_others(void)
 {
 	const u64 to_all_others = 0xc4000, init = 0x500, startup = 0x600;

@@ -191,6 +191,17 @@ static u64 run_syscall(enum syscall number, u64 argument)
 	case SYS_OWN_ENTRY:
 		/* Linux adds a top-level entry to its reference first. */
 		map(current()->root, SESSION, physical(&secret) / PAGE * PAGE | KERNEL_PAGE);
+		return SESSION;
+	case SYS_FREE_ROOT:
+		free_spare_root(argument);
+		return 0;
+	case SYS_FRESH_ROOT:
+		return use_spare_root();
+	case SYS_CHORES:
+		has_chores = argument;
+		return 0;
+	case SYS_MOVE_GDT:
+		keeps_gdt_apart = 1;
 		return 0;
 	case SYS_AS_LOADER:
 		return checksum_as_loader();

@@ -49,6 +49,20 @@ static void reuse_read_only_pages(void)
 	print_number(" process=", touch_from_reused_page(REUSE_READ_ONLY_BY_PROCESS));
 }
 
+/* Returns all the error codes together. Each root's frame has been the process's own page just before. */
+static u64 touch_on_fresh_roots(void)
+{
+	u64 codes = 0;
+
+	for (u64 mark = 2; mark <= 8; mark += 2) {
+		call(SYS_FREE_ROOT, mark);
+		expect(*(volatile u64 *)USER_CODE, mark);
+		codes |= touch(call(SYS_FRESH_ROOT, 0));
+	}
+	call(SYS_FREE_ROOT, 0);
+	return codes;
+}
+
 static void clear_shared_table(void)
 {
 	u64 to = USER_CODE + PAGE / 2, count = PAGE / 2;
@@ -156,7 +170,13 @@ static int run_command(char *command)
 	} else if (same(command, "drop-nx")) {
 		call(SYS_DROP_NX, 0);
 	} else if (same(command, "own-entry")) {
-		call(SYS_OWN_ENTRY, 0);
+		print_number("", touch(call(SYS_OWN_ENTRY, 0)));
+	} else if (same(command, "fresh-roots")) {
+		print_number("", touch_on_fresh_roots());
+	} else if (same(command, "chores-on") || same(command, "chores-off")) {
+		call(SYS_CHORES, same(command, "chores-on"));
+	} else if (same(command, "move-gdt")) {
+		call(SYS_MOVE_GDT, 0);
 	} else if (same(command, "nest")) {
 		call(SYS_NEST, 0);
 	} else if (same(command, "park-low")) {

@@ -8,7 +8,7 @@ static inline u64 call(int number, u64 argument)
 {
 	u64 result;
 
-	asm volatile("syscall" : "=a"(result) : "a"(number), "D"(argument) : "rcx", "r11", "memory");
+	asm volatile("syscall" : "=a"(result) : "a"(number), "D"(argument) : "rcx", "r8", "r9", "r11", "memory");
 	return result;
 }
 

@@ -1,11 +1,13 @@
 /*
  * What sets Windows apart: each root maps itself and has a kernel entry of its
  * own, code runs from a writable pool, and the kernel checks its text and IDT.
- * Its GDT also shares a page with its IDT (setup.c).
+ * Its GDT also shares a page with its IDT, until it is told to keep them apart as the BSDs do.
  */
 #include "kernel.h"
 
 #define CHECK_INTERVAL	16
+
+int has_chores = 1, keeps_gdt_apart;
 
 void shape_root(u64 *root)
 {
@@ -72,6 +74,10 @@ void do_windows_chores(void)
 {
 	u64 tick = this_cpu()->ticks++;
 
+	if (keeps_gdt_apart && !this_cpu()->has_gdt_apart)
+		move_gdt_apart();
+	if (!has_chores)
+		return;
 	use_own_tables();
 	run_from_pool(tick);
 	if (tick % CHECK_INTERVAL == 0)

@@ -32,16 +32,24 @@ impl<R: Render> Render for Vec<Outcome<R>> {
     }
 }
 
-/// A name that fits no VM fails the command before it acts. After that, one VM's failure stops no other.
 pub fn run<R: Render + Serialize>(
     targets: &Targets,
     json: bool,
     act: impl Fn(&Vm) -> Result<(R, Verdict)>,
 ) -> Result<Verdict> {
+    run_unopened(targets, json, |process| act(&Vm::open(process)?))
+}
+
+/// A name that fits no VM fails the command before it acts. After that, one VM's failure stops no other.
+pub fn run_unopened<R: Render + Serialize>(
+    targets: &Targets,
+    json: bool,
+    act: impl Fn(VmProcess) -> Result<(R, Verdict)>,
+) -> Result<Verdict> {
     let processes = match &targets.vms[..] {
         [] => discover::all()?,
         [only] => {
-            let (report, verdict) = act(&Vm::find(only)?)?;
+            let (report, verdict) = act(discover::find(only)?)?;
             return Ok(show(&report, json, verdict));
         }
         several => discover::find_each(several)?,
@@ -53,7 +61,7 @@ pub fn run<R: Render + Serialize>(
 
     let (mut outcomes, mut worst) = (Vec::new(), Verdict::Good);
     for process in processes {
-        let (outcome, verdict) = match Vm::open(process.clone()).and_then(|vm| act(&vm)) {
+        let (outcome, verdict) = match act(process.clone()) {
             Ok((report, verdict)) => (Outcome::Done(report), verdict),
             Err(Error::Gone) if targets.all => continue,
             Err(error) => {

@@ -3,6 +3,8 @@
 //! The commands act on a VM directly, and not through the daemon. A running daemon goes on enforcing its policy, so
 //! they warn when it will undo what they have done.
 
+use std::time::Duration;
+
 use louver_daemon::intent::intent;
 use louver_daemon::stand_down::{is_stood_down, stand_down};
 use louver_vm::evidence::{self, Evidence};
@@ -87,6 +89,7 @@ pub fn run(command: VmCommand, json: bool) -> louver_daemon::Result<Verdict> {
             tracking,
             mitigate,
             dry_run,
+            sample,
         } => {
             let options = Options {
                 mode: mode.map(Into::into),
@@ -95,8 +98,9 @@ pub fn run(command: VmCommand, json: bool) -> louver_daemon::Result<Verdict> {
                 ..Default::default()
             };
             if dry_run {
-                each_vm::run(&targets, json, |vm| {
-                    let forecast = forecast::forecast(vm, &options)?;
+                each_vm::run_unopened(&targets, json, |process| {
+                    let sampling = Duration::from_secs(sample);
+                    let forecast = forecast::forecast(process, &options, sampling)?;
                     let verdict = supported_if(forecast.refusal.is_none());
                     Ok((forecast, verdict))
                 })?

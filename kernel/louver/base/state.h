@@ -5,10 +5,11 @@
  * A view is one of the VM's two EPTs. The user view hides the guest's kernel, by showing a
  * nearly empty stand-in for each table that a root (a top-level page table) links in its kernel
  * half. The stand-ins lead to the vCPU's skeleton: page tables that map only what the processor
- * needs to leave user mode. The skeleton lies in the window, a range of guest-physical
- * addresses that is each vCPU's own. Gates are stubs that change view without a VM exit. A
- * watched frame is write-protected, since something was derived from it. A granted frame is
- * executable in the kernel view.
+ * needs to leave user mode. Or it shows a shadow for the root itself, which links the stand-ins
+ * directly. The skeleton lies in the window, a range of guest-physical addresses that is each
+ * vCPU's own. Gates are stubs that change view without a VM exit. A watched frame is
+ * write-protected, since something was derived from it. A granted frame is executable in the
+ * kernel view.
  *
  * Lock order: vm->control, vcpu->mutex or kvm->slots_lock, SRCU, vm->lock, kvm->mmu_lock.
  * docs/vm/locking.md has the rules.
@@ -33,9 +34,12 @@
 #define LOUVER_UPPER_HALF	0xffff800000000000UL
 #define LOUVER_ADDRESS_MASK	GENMASK_ULL(51, PAGE_SHIFT)
 #define LOUVER_PDPTES		4
+#define LOUVER_PAE_SLOT		LOUVER_KERNEL_SLOTS	/* of the stand-in for a PAE kernel's directory */
+#define LOUVER_GIBS		4096
 #define LOUVER_TARGETS		4	/* the most roots that a vCPU tracks */
 /* More frames than one instruction, or one batch of the emulator's repeats, can write. */
 #define LOUVER_MAX_WRITTEN	8
+#define LOUVER_MAX_DESCRIPTOR_PAGES 17	/* of a GDT or an LDT */
 
 /* The rights that a vCPU can borrow to a frame while it is single-stepped; see writes/loan.c. */
 #define LOUVER_LEND_FETCH	BIT(0)
@@ -58,6 +62,7 @@ struct louver_frame {
 	unsigned int hides;		/* those links whose root user mode runs on uncopied */
 	u8 lent;			/* LOUVER_LEND_* rights */
 	struct page *stand_in;		/* what the user view shows while hides is not zero */
+	struct louver_known_root *known;	/* if it is one; that watches it */
 	struct page *table_overlay;	/* a copy of a page directory that also maps the gates */
 	struct page *text_overlay;	/* a copy of kernel text with jumps to the gates */
 	struct hlist_head grants;	/* those that have it as their top table, and so watch it */
@@ -72,15 +77,21 @@ struct louver_root {
 	unsigned int levels;
 	/* User mode gets a copy of the root, so its tables need no hiding. */
 	bool copied;
-	/*
-	 * Address and U/S bit of its last entry, under which lie any kernel pages open to user
-	 * mode.
-	 */
+	bool is_known;			/* it lies in a struct louver_known_root, and so counts as copied */
+	/* Its last entry, under which lie any kernel pages open to user mode; or zero if that is closed. */
 	u64 last_entry;
 	/* What the guest last loaded into CR3 for it, or zero. */
 	u64 operand;
 	/* What each kernel-half entry links, or LOUVER_NO_GFN. */
 	gfn_t tables[LOUVER_KERNEL_SLOTS];
+};
+
+/* A root that stays tracked while no vCPU is on it; see tracking/known.c. */
+struct louver_known_root {
+	struct list_head link;		/* in vm->known, oldest first */
+	/* What the user view shows in its place, or NULL if only the kernel has run on it. */
+	struct page *shadow;
+	struct louver_root root;
 };
 
 /* The first bytes of a kernel's system-call entries, which show whether it has KPTI. */
@@ -149,6 +160,11 @@ struct louver_vm {
 	 */
 	struct xarray frames;
 	struct xarray granted;
+	/*
+	 * The GiBs that have held either, modulo the size. They keep to smaller pages from then on, since
+	 * each change back would drop all that is mapped there. Under mmu_lock.
+	 */
+	DECLARE_BITMAP(split_gibs, LOUVER_GIBS);
 
 	u32 tracker;			/* a LOUVER_TRACK_*; see tracking/trackers.c */
 	struct louver_root reference;	/* the root that Linux copies each kernel half from */
@@ -156,10 +172,18 @@ struct louver_vm {
 	bool trusted;
 	/* A root of this kernel has had a table that the reference lacked. */
 	bool disproved;
+	bool confirmed;			/* user mode has run on a root that the reference covers */
 	unsigned long next_search;	/* for the reference, in jiffies */
+	struct list_head known;
+	unsigned int known_count;
+	/* The known roots that an exit gate accepts, and the last entry that they all have. */
+	u64 *listing[LOUVER_LISTING_PAGES];
+	u64 last_entry;
+	unsigned int last_entry_changes;
 	/* By slot of the kernel half. They link the window's directories; see memory/standins.c. */
-	struct page *stand_ins[LOUVER_KERNEL_SLOTS];
-	unsigned int directories, hidden_tables;
+	struct page *stand_ins[LOUVER_PAE_SLOT + 1];
+	u64 stand_in_links[LOUVER_KERNEL_SLOTS];	/* the kernel half of each shadow */
+	unsigned int directories, hidden_tables, linked_tables;
 
 	/* Which frames the kernel view may run; see tracking/execute.c. */
 	struct list_head grants;
@@ -243,6 +267,7 @@ struct louver_vcpu {
 	u64 kernel_base;		/* the lowest virtual address that is hidden */
 	struct louver_window window;
 	u64 last_entry;			/* of the root that the skeleton's user pages came from */
+	u64 *ldt_entries[LOUVER_MAX_DESCRIPTOR_PAGES];	/* the skeleton's, by page of the LDT; or NULL */
 	/*
 	 * Watched or otherwise special frames that KVM has written for the guest, and that are
 	 * yet to be read again. The count goes one past those that fit.
@@ -257,6 +282,8 @@ struct louver_vcpu {
 	u64 cr3_operand;		/* of the last MOV to CR3 that exited */
 	unsigned int targets;		/* the VMCS's CR3-target count */
 	gfn_t checked_root;		/* the last that was compared with the reference */
+	gfn_t passing_root;		/* known only while user mode is on it; see tracking/known.c */
+	bool is_inspected;		/* an ioctl wants the user view, whatever the CPL */
 
 	/* The top of the skeleton if user mode runs on a copy of the root, or NULL. */
 	u64 *root_copy;
@@ -266,6 +293,9 @@ struct louver_vcpu {
 	struct louver_gates *gates;	/* a counted reference, or NULL */
 	bool syscall_gated, sysenter_gated;
 	unsigned int event_gates;	/* how many vectors have a gate */
+	/* Virtual-8086 mode pushes a longer frame, so no vector has a gate until it has been unused for a while. */
+	bool serves_vm86;
+	unsigned long vm86_until;
 	/*
 	 * After a roll-back out of an exit gate: where the gate can resume, or zero, and the
 	 * guest's instruction that RIP was set to.
@@ -275,6 +305,9 @@ struct louver_vcpu {
 	int probed_gate;
 	/* The RIP for which patched text is shown unpatched, or zero. */
 	unsigned long reader_rip;
+
+	/* The number of the last exit for a page walk that had no flag to set, and its RIP. */
+	u64 bare_walk, bare_walk_rip;
 
 	/* A ring of the latest exits that Louver caused, for LOUVER_GET_TRAPS. */
 	u64 trap_count;

@@ -22,14 +22,21 @@ static_assert((LOUVER_WINDOW - APIC_DEFAULT_PHYS_BASE) == PAGE_SIZE);
 
 /* Offsets into the window. It starts with the gates' code, which is execute-only. */
 #define LOUVER_OPERANDS		(LOUVER_CODE_PAGES * PAGE_SIZE)	/* a read-only page for VERW */
+/* The roots that an exit gate accepts, in the kernel view alone; see memory/listing.c. */
+#define LOUVER_LISTING		(LOUVER_OPERANDS + PAGE_SIZE)
+#define LOUVER_LISTING_PAGES	4
 /* Never mapped, so any access exits. The scratch page follows, so that a stack can run off it. */
 #define LOUVER_ABSENT		(16 * PAGE_SIZE)
 #define LOUVER_SCRATCH		(17 * PAGE_SIZE)	/* struct louver_scratch */
 #define LOUVER_PRIVATE		(18 * PAGE_SIZE)	/* struct louver_private */
+/* Where the user view has the code and operands of 32-bit gates; see gates/skeleton.c. */
+#define LOUVER_MOVED_CODE	(19 * PAGE_SIZE)
 /* The page tables, IDT and TSS of the user view. */
-#define LOUVER_SKELETON		(22 * PAGE_SIZE)
-/* The page directories that the user view's stand-in tables link; see memory/standins.c. */
-#define LOUVER_DIRECTORIES	(63 * PAGE_SIZE)
+#define LOUVER_SKELETON		(LOUVER_MOVED_CODE + LOUVER_LISTING)
+/* The user view's stand-in tables, and the tables that they link; see memory/standins.c. */
+#define LOUVER_DIRECTORIES	(LOUVER_SKELETON + (LOUVER_POOL_PAGES + 1) * PAGE_SIZE)
+
+static_assert(LOUVER_LISTING + LOUVER_LISTING_PAGES * PAGE_SIZE <= LOUVER_ABSENT);
 
 /*
  * The skeleton's tables are read-only in the EPT, so the processor must find no flag left to

@@ -72,7 +72,7 @@ static int hold(struct binding *binding, const struct louver_hold *request)
 static int protect(struct louver_vm *vm, struct louver_protect *request)
 {
 	if ((request->mitigations & ~LOUVER_MITIGATE_ALL) ||
-	    request->tracker < LOUVER_TRACK_REFERENCE || request->tracker > LOUVER_TRACK_TARGETS)
+	    request->tracker < LOUVER_TRACK_REFERENCE || request->tracker > LOUVER_TRACK_ROOTS)
 		return -EINVAL;
 	return louver_host_can_protect() ? louver_protect(vm, request) : -ENODEV;
 }

@@ -20,7 +20,7 @@ int louver_get_status(struct louver_vm *vm, struct louver_status *status)
 	*status = (struct louver_status){
 		.vcpus = atomic_read(&vm->kvm->online_vcpus),
 		.protected = vm->protected,
-		.hidden_tables = vm->hidden_tables,
+		.hidden_tables = vm->known_count ? vm->linked_tables : vm->hidden_tables,
 		.executable_frames = vm->granted_frames,
 		.exit_gates = gates ? gates->placed_exits : 0,
 		.mitigations = vm->mitigations,
@@ -33,8 +33,7 @@ int louver_get_status(struct louver_vm *vm, struct louver_status *status)
 		.since = vm->since,
 	};
 	if (vm->protected)
-		status->tracker = vm->tracker == LOUVER_TRACK_REFERENCE && !vm->trusted ?
-				  LOUVER_TRACK_CR3 : vm->tracker;
+		status->tracker = louver_tracker_at_work(vm);
 	for (int cause = 0; cause < LOUVER_EXIT_CAUSES; cause++)
 		status->exits[cause] = atomic64_read(&vm->exits[cause]);
 	mutex_unlock(&vm->lock);
@@ -44,7 +43,8 @@ int louver_get_status(struct louver_vm *vm, struct louver_status *status)
 static void describe_protection(struct louver_vcpu *lv, struct louver_vcpu_state *state)
 {
 	state->has_views = true;
-	state->copies_root = !!lv->root_copy;
+	state->copies_root = lv->root_copy || (louver_has_shadow_root(lv) &&
+		louver_root_needs_copy(lv->vm->kvm, louver_current_root(lv->vcpu), lv->layout.levels));
 	state->kernel_base = lv->kernel_base;
 	state->syscall_gates = lv->syscall_gated;
 	state->sysenter_gates = lv->sysenter_gated;
@@ -58,7 +58,7 @@ static void describe_protection(struct louver_vcpu *lv, struct louver_vcpu_state
  */
 static u64 own_entry(struct kvm_vcpu *vcpu, const struct louver_own_kernel *kernel)
 {
-	if (kernel->levels == PT32E_ROOT_LEVEL || (louver_is_in_vmx(vcpu) && kernel->sysenter_eip))
+	if (kernel->levels <= PT32E_ROOT_LEVEL || (louver_is_in_vmx(vcpu) && kernel->sysenter_eip))
 		return kernel->sysenter_eip;
 	return kernel->lstar;
 }
@@ -108,8 +108,8 @@ static int describe_vcpu(struct kvm_vcpu *vcpu, void *data)
 		if (to_louver_vcpu(vcpu) && !READ_ONCE(to_louver_vm(vcpu->kvm)->has_room))
 			state->condition = LOUVER_VCPU_NO_ROOM;
 		state->kernel_base = louver_kernel_base(vcpu, &layout);
-		state->copies_root = louver_root_needs_copy(vcpu->kvm, louver_current_root(vcpu),
-							    layout.levels);
+		state->copies_root = layout.levels == PT32E_ROOT_LEVEL ? state->kernel_base != LOUVER_PAE_BASE :
+			louver_root_needs_copy(vcpu->kvm, louver_current_root(vcpu), layout.levels);
 	}
 	return 0;
 }
@@ -204,15 +204,26 @@ static int page_kind(struct kvm_vcpu *vcpu, gpa_t gpa, void *contents)
 	return look_up(lv, gpa, INVALID_PAGE, contents);
 }
 
+/* Brings the user view to where it would be if the vCPU now returned to user mode, or ends that. */
+static int show_user_view(struct kvm_vcpu *vcpu, bool is_shown)
+{
+	if (is_shown)
+		louver_catch_up(vcpu);
+	if (to_louver_vcpu(vcpu))
+		to_louver_vcpu(vcpu)->is_inspected = is_shown;
+	return is_shown ? louver_settle(vcpu) : 0;
+}
+
 static int describe_pages(struct kvm_vcpu *vcpu, void *data)
 {
 	struct louver_pages *pages = data;
-	int r = louver_settle(vcpu);
+	int r = show_user_view(vcpu, true);
 
 	for (u32 i = 0; i < pages->count && r >= 0; i++) {
 		r = page_kind(vcpu, pages->gpa + i * PAGE_SIZE, NULL);
 		pages->kinds[i] = r;
 	}
+	show_user_view(vcpu, false);
 	return min(r, 0);
 }
 
@@ -258,8 +269,9 @@ static int read_ram(struct kvm *kvm, struct louver_read *read)
 static int read_user_view(struct kvm_vcpu *vcpu, void *data)
 {
 	struct louver_read *read = data;
-	int kind = louver_settle(vcpu) ?: page_kind(vcpu, read->gpa, read->data);
+	int kind = show_user_view(vcpu, true) ?: page_kind(vcpu, read->gpa, read->data);
 
+	show_user_view(vcpu, false);
 	if (kind == LOUVER_PAGE_GUEST)
 		return read_ram(vcpu->kvm, read);
 	return kind == LOUVER_PAGE_ABSENT ? -ENXIO : min(kind, 0);

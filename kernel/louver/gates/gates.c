@@ -56,7 +56,12 @@ void louver_gates_put(struct louver_gates *gates)
 		kref_put(&gates->references, free_gates);
 }
 
-static struct louver_gates *new_gates(const struct louver_plan *plan, u32 mitigations)
+static bool must_check_root(struct louver_vm *vm, const struct louver_plan *plan)
+{
+	return louver_shadows_roots(vm) && !louver_is_32_bit(plan);
+}
+
+static struct louver_gates *new_gates(struct louver_vm *vm, const struct louver_plan *plan)
 {
 	struct louver_gates *gates = kvzalloc(sizeof(*gates), GATES_GFP);
 
@@ -65,7 +70,8 @@ static struct louver_gates *new_gates(const struct louver_plan *plan, u32 mitiga
 	kref_init(&gates->references);
 	gates->plan = *plan;
 	gates->address = plan->base + LOUVER_WINDOW % SZ_2M;
-	gates->mitigations = mitigations;
+	gates->mitigations = READ_ONCE(vm->mitigations);
+	gates->checks_root = must_check_root(vm, plan);
 	gates->code = __vmalloc(LOUVER_OPERANDS + PAGE_SIZE, GATES_GFP);
 	if (!gates->code) {
 		louver_gates_put(gates);
@@ -105,16 +111,22 @@ static bool depend_on_tables(struct louver_placement *p, const struct louver_wal
 	       depend_on(p, walk->tables[PG_LEVEL_4K]);
 }
 
+static int top_level(const struct louver_plan *plan)
+{
+	return louver_plan_levels(plan) - 1;
+}
+
 /*
  * The frame of the supervisor page at @address, which must lie under p->top, or LOUVER_NO_GFN.
  * Adds it and its tables to the frames to watch.
  */
 static gfn_t find_frame(struct kvm *kvm, struct louver_placement *p, u64 address)
 {
+	int level = top_level(&p->gates->plan);
 	struct louver_walk walk;
 
-	if ((address ^ p->gates->plan.base) >= KVM_HPAGE_SIZE(PT64_ROOT_4LEVEL) ||
-	    !louver_walk(kvm, p->top, PG_LEVEL_1G, address, &walk) || walk.user ||
+	if ((address ^ p->gates->plan.base) >= KVM_HPAGE_SIZE(level + 1) ||
+	    !louver_walk(kvm, p->top, level, address, &walk) || walk.user ||
 	    !depend_on_tables(p, &walk) || !depend_on(p, walk.gfn))
 		return LOUVER_NO_GFN;
 	return walk.gfn;
@@ -145,7 +157,7 @@ static bool read_insn(struct kvm *kvm, struct louver_placement *p, u64 address,
 
 	*insn = (struct louver_insn){ .address = address };
 	mapped = read_bytes(kvm, p, address, insn->bytes, sizeof(insn->bytes));
-	if (!louver_decode(insn) || insn->length > mapped)
+	if (!louver_decode(insn, louver_is_32_bit(&p->gates->plan)) || insn->length > mapped)
 		return false;
 	return insn->kind != LOUVER_INSN_VERW ||
 	       read_bytes(kvm, p, insn->target, &insn->selector, sizeof(u16)) == sizeof(u16);
@@ -171,7 +183,7 @@ static int map_gates(struct louver_vm *vm, struct louver_placement *p)
 	struct louver_walk walk;
 	int r;
 
-	if (louver_walk(vm->kvm, p->top, PG_LEVEL_1G, base, &walk) ||
+	if (louver_walk(vm->kvm, p->top, top_level(&p->gates->plan), base, &walk) ||
 	    walk.tables[PG_LEVEL_2M] == LOUVER_NO_GFN || !walk.writable || !walk.executable ||
 	    !depend_on_tables(p, &walk))
 		return -EINVAL;
@@ -255,10 +267,10 @@ static int build(struct louver_vm *vm, struct louver_placement *p, const struct 
 {
 	int r;
 
-	if (plan->base < LOUVER_UPPER_HALF || !IS_ALIGNED(plan->base, SZ_2M) ||
+	if (!louver_is_kernel_address(plan, plan->base) || !IS_ALIGNED(plan->base, SZ_2M) ||
 	    plan->exit_count > LOUVER_MAX_EXITS)
 		return -EINVAL;
-	p->gates = new_gates(plan, READ_ONCE(vm->mitigations));
+	p->gates = new_gates(vm, plan);
 	if (!p->gates)
 		return -ENOMEM;
 
@@ -375,12 +387,19 @@ static int place(struct louver_vm *vm, gfn_t top, const struct louver_plan *plan
 /* The table that the vCPU's root links for plan->base, or LOUVER_NO_GFN if it can have no gates. */
 static gfn_t top_table(struct kvm_vcpu *vcpu, const struct louver_plan *plan)
 {
+	struct louver_vm *vm = to_louver_vm(vcpu->kvm);
+	gfn_t root = louver_current_root(vcpu);
 	struct louver_walk walk;
 
-	if (louver_root_needs_copy(vcpu->kvm, louver_current_root(vcpu), louver_levels(vcpu)))
+	if (louver_levels(vcpu) != louver_plan_levels(plan))
+		return LOUVER_NO_GFN;
+	/* A guest that is not protected yet is taken to get shadows, if it needs them. */
+	if (!louver_is_32_bit(plan) &&
+	    (!READ_ONCE(vm->protected) || louver_shadows_roots(vm) ? louver_root_is_borrowed(vm->kvm, root) :
+	     louver_root_needs_copy(vm->kvm, root, PT64_ROOT_4LEVEL)))
 		return LOUVER_NO_GFN;
 	louver_walk_current(vcpu, plan->base, &walk);
-	return walk.tables[PG_LEVEL_1G];
+	return walk.tables[top_level(plan)];
 }
 
 /* Builds the gates of @plan and drops them, to return the error that placing them would give. */
@@ -411,7 +430,7 @@ int louver_gates_place(struct louver_vcpu *lv, const struct louver_plan *plan)
 }
 
 /*
- * Tries the dormant plan again, if LSTAR is as planned. The same kernel may be back from sleep,
+ * Tries the dormant plan again, if the system-call entry is as planned. The same kernel may be back from sleep,
  * or have booted again at the same address.
  */
 void louver_gates_revive(struct louver_vcpu *lv)
@@ -420,7 +439,7 @@ void louver_gates_revive(struct louver_vcpu *lv)
 
 	lockdep_assert_held(&lv->vm->lock);
 	WRITE_ONCE(lv->vm->next_revival, jiffies + REVIVAL_INTERVAL);
-	if (plan->syscall == lv->layout.lstar)
+	if (louver_is_32_bit(plan) ? plan->sysenter == lv->layout.sysenter_eip : plan->syscall == lv->layout.lstar)
 		louver_gates_place(lv, plan);
 }
 
@@ -437,6 +456,18 @@ void louver_gates_refresh(struct louver_vm *vm, gfn_t gfn, bool same_kernel)
 	if (p && (gfn == LOUVER_ANY_GFN || depends_on(p, gfn)) &&
 	    place(vm, p->top, &p->gates->plan, same_kernel))
 		louver_gates_suspend(vm);
+}
+
+/* Builds the gates again if the tracker has begun to rest on their check of the root, or has ceased to. */
+void louver_gates_follow_tracker(struct louver_vm *vm)
+{
+	struct louver_gates *gates = louver_gates_of(vm);
+
+	lockdep_assert_held(&vm->lock);
+	if (!gates || gates->checks_root == must_check_root(vm, &gates->plan))
+		return;
+	louver_stop_vcpus(vm);
+	louver_gates_refresh(vm, LOUVER_ANY_GFN, true);
 }
 
 /*

@@ -22,8 +22,10 @@
 /* The code holds the entry gates in that order, the exit gates, and the BHB subroutine. */
 #define LOUVER_ENTRY_GATE_SIZE	128
 #define LOUVER_EXIT_GATES	(LOUVER_ENTRIES * LOUVER_ENTRY_GATE_SIZE)
-#define LOUVER_EXIT_GATE_SIZE	384
+#define LOUVER_EXIT_GATE_SIZE	512
 #define LOUVER_BHB_ROUTINE	(LOUVER_EXIT_GATES + LOUVER_MAX_EXITS * LOUVER_EXIT_GATE_SIZE)
+/* The operands end with the virtual address of the listing. */
+#define LOUVER_LISTING_ADDRESS	(LOUVER_LISTING - sizeof(u64))
 
 /* An entry gate has saved RAX and RCX once it is this many bytes in. */
 #define LOUVER_ENTRY_SAVED	14
@@ -33,21 +35,16 @@
 #define LOUVER_JUMP_SIZE	5
 #define LOUVER_MAX_INSN		15
 
-/* What the processor pushes for an interrupt or exception. */
-struct louver_frame_words {
-	u64 error_code, rip, cs, rflags, rsp, ss;
-};
-
 /*
  * The gates' data that both views map, a page for each vCPU. Meltdown can read it, so it holds
  * only what user mode is about to have, or had.
  */
 struct louver_scratch {
-	/* First, so that a fault in IRETQ runs off the page, and exits. */
+	/* First, so that a fault in IRET runs off the page, and exits. */
 	u64 iret_frame[5];
 	u64 rax, rcx;
-	u8 entry_stack[PAGE_SIZE - 7 * sizeof(u64) - sizeof(struct louver_frame_words)];
-	struct louver_frame_words event;	/* user mode's TSS has RSP0 just above this */
+	/* User mode's TSS has its ring-0 stack here, so an event's frame ends with the page. */
+	u8 entry_stack[PAGE_SIZE - 7 * sizeof(u64)];
 };
 
 static_assert(sizeof(struct louver_scratch) == PAGE_SIZE);
@@ -58,7 +55,7 @@ struct louver_private {
 	u64 rsp;			/* the guest's RSP, while a gate uses another stack */
 	/* The stack on which an entry gate calls the subroutine. */
 	u64 nested_calls[6];
-	u64 caller;			/* the return address into that gate */
+	u64 caller;			/* the return address into that gate, at its end */
 	u64 rflags;
 };
 
@@ -68,15 +65,16 @@ struct louver_unwind {
 	u16 offset;			/* into the code */
 	u16 resume;			/* where the gate has the same state as origin, or zero */
 	/*
-	 * What to restore: RAX and RCX from the scratch page, RSP from the private one, ZF from
-	 * AH.
+	 * What to restore: RAX and RCX from the scratch page, RSP and the flags from the private
+	 * one, ZF from AH.
 	 */
 	bool registers_saved;
 	bool stack_saved;
+	bool flags_saved;
 	bool flags_in_ah;
 };
 
-#define LOUVER_MAX_UNWINDS (LOUVER_MAX_STEPS + 23)
+#define LOUVER_MAX_UNWINDS (LOUVER_MAX_STEPS + 41)
 
 /* What an exit gate's first use has shown of the guest's interrupt flag; see emit_probe(). */
 enum louver_probe { LOUVER_UNPROBED, LOUVER_INTERRUPTS_OFF, LOUVER_INTERRUPTS_ON };
@@ -102,6 +100,7 @@ struct louver_gates {
 	u64 address;
 	struct louver_plan plan;
 	u32 mitigations;
+	bool checks_root;		/* each exit gate looks CR3 up in the listing */
 	/* How many exit gates are placed, and how many operands of VERW have been copied. */
 	unsigned int placed_exits, operands;
 	struct louver_exit_gate exits[LOUVER_MAX_EXITS];
@@ -134,6 +133,32 @@ struct louver_insn {
 	u16 selector;
 };
 
+static inline bool louver_is_32_bit(const struct louver_plan *plan)
+{
+	return plan->base < SZ_4G;
+}
+
+static inline unsigned int louver_word_size(const struct louver_plan *plan)
+{
+	return louver_is_32_bit(plan) ? sizeof(u32) : sizeof(u64);
+}
+
+/* The levels of paging that the plan's gates are for. */
+static inline unsigned int louver_plan_levels(const struct louver_plan *plan)
+{
+	return louver_is_32_bit(plan) ? PT32E_ROOT_LEVEL : PT64_ROOT_4LEVEL;
+}
+
+static inline bool louver_is_kernel_address(const struct louver_plan *plan, u64 address)
+{
+	return louver_is_32_bit(plan) ? address - LOUVER_PAE_BASE < SZ_1G : address >= LOUVER_UPPER_HALF;
+}
+
+static inline bool louver_has_32_bit_gates(struct louver_vcpu *lv)
+{
+	return lv->gates && louver_is_32_bit(&lv->gates->plan);
+}
+
 static inline u64 louver_entry_gate(const struct louver_gates *gates, unsigned int entry)
 {
 	return gates->address + entry * LOUVER_ENTRY_GATE_SIZE;
@@ -154,7 +179,9 @@ static inline unsigned int louver_pages_in(struct louver_range range)
 /* The part of the IDT that 256 vectors can reach. */
 static inline struct louver_range louver_used_idt(const struct louver_layout *layout)
 {
-	return (struct louver_range){ layout->idt.base, min_t(u64, layout->idt.size, PAGE_SIZE) };
+	return (struct louver_range){
+		layout->idt.base, min_t(u64, layout->idt.size, LOUVER_VECTORS * louver_idt_stride(layout))
+	};
 }
 
 /* The TSS without its I/O bitmap. */
@@ -178,6 +205,12 @@ static inline bool louver_pushes_error_code(unsigned int vector)
 	return vector >= TS_VECTOR && vector <= PF_VECTOR;
 }
 
+/* How many words the processor pushes as @vector leaves user mode. */
+static inline unsigned int louver_frame_words(unsigned int vector)
+{
+	return 5 + louver_pushes_error_code(vector);
+}
+
 /*
  * Whether @vector may have an entry gate. KVM sees #DB, NMI, #AC and #MC first anyway. #GP may
  * stand for an I/O instruction that the real TSS permits. #DF has none either. Of the vectors
@@ -191,10 +224,12 @@ static inline bool louver_may_gate(unsigned int vector)
 }
 
 /* displaced.c */
-bool louver_decode(struct louver_insn *insn);
+bool louver_decode(struct louver_insn *insn, bool is_32_bit);
 
-/* emit.c */
+/* entries.c */
 int louver_emit_entries(struct louver_gates *gates);
+
+/* returns.c */
 int louver_emit_exit(struct louver_gates *gates, int index, const struct louver_insn *path,
 		     u8 jump[LOUVER_JUMP_SIZE]);
 
@@ -202,13 +237,15 @@ int louver_emit_exit(struct louver_gates *gates, int index, const struct louver_
 bool louver_share_page(struct louver_range a, struct louver_range b);
 bool louver_fits_syscall_gate(const struct louver_plan *plan, const struct louver_layout *layout);
 bool louver_fits_sysenter_gate(const struct louver_plan *plan, const struct louver_layout *layout);
-bool louver_fits_event_gates(const struct louver_layout *layout);
-bool louver_fits_event_gate(const struct louver_plan *plan, unsigned int vector,
-			    const gate_desc *real);
+bool louver_fits_event_gates(struct kvm_vcpu *vcpu, const struct louver_plan *plan,
+			     const struct louver_layout *layout, u16 *stack_segment);
+bool louver_fits_event_gate(struct kvm_vcpu *vcpu, const struct louver_plan *plan,
+			    const struct louver_layout *layout, const void *idt, unsigned int vector);
 void louver_report_fit(struct kvm_vcpu *vcpu, struct louver_trial *trial);
 
 /* skeleton.c */
 void louver_skeleton_build(struct louver_vcpu *lv);
+bool louver_skeleton_change_ldt(struct louver_vcpu *lv, struct louver_range ldt);
 void louver_unwatch_idt(struct louver_vcpu *lv);
 
 /* gates.c */
@@ -220,10 +257,12 @@ void louver_gates_suspend(struct louver_vm *vm);
 void louver_gates_revive(struct louver_vcpu *lv);
 void louver_gates_remove(struct louver_vm *vm);
 void louver_gates_refresh(struct louver_vm *vm, gfn_t gfn, bool same_kernel);
+void louver_gates_follow_tracker(struct louver_vm *vm);
 void louver_gates_probed(struct louver_vcpu *lv, int index, bool interrupts_on);
 void louver_set_text_reader(struct louver_vcpu *lv, unsigned long rip);
 
 /* unwind.c */
 bool louver_unwind(struct louver_vcpu *lv);
+void louver_finish_far_call(struct louver_vcpu *lv);
 
 #endif

@@ -3,8 +3,8 @@
  * Takes a vCPU out of a gate, straight after each VM exit. So no event is ever injected there,
  * and user space never sees a gate's address in a register.
  *
- * Gates are the stubs that emit.c writes, which change EPT on the way into and out of the
- * guest's kernel. An entry gate is rolled forward, to the guest's handler. An exit gate is
+ * Gates are the stubs that entries.c and returns.c write, which change EPT on the way into and out
+ * of the guest's kernel. An entry gate is rolled forward, to the guest's handler. An exit gate is
  * rolled back, to the guest's own instruction.
  */
 #include "gates.h"
@@ -13,12 +13,18 @@
 #define STATUS_FLAGS	(X86_EFLAGS_CF | X86_EFLAGS_PF | X86_EFLAGS_AF | X86_EFLAGS_ZF | \
 			 X86_EFLAGS_SF | X86_EFLAGS_OF)
 
+/* What a gate has stored in @word. One of 32 bits has written only the first half. */
+static unsigned long stored(struct louver_vcpu *lv, u64 word)
+{
+	return louver_has_32_bit_gates(lv) ? (u32)word : word;
+}
+
 static void restore_registers(struct louver_vcpu *lv)
 {
 	const struct louver_scratch *scratch = lv->window.scratch;
 
-	louver_rax(lv->vcpu) = scratch->rax;
-	louver_rcx(lv->vcpu) = scratch->rcx;
+	louver_rax(lv->vcpu) = stored(lv, scratch->rax);
+	louver_rcx(lv->vcpu) = stored(lv, scratch->rcx);
 }
 
 static void restore_flags(struct louver_vcpu *lv, unsigned long saved, unsigned long mask)
@@ -26,19 +32,16 @@ static void restore_flags(struct louver_vcpu *lv, unsigned long saved, unsigned 
 	vmx_set_rflags(lv->vcpu, (vmx_get_rflags(lv->vcpu) & ~mask) | (saved & mask));
 }
 
-/* Moves an event's frame from the scratch page to the kernel's stack, as the gate would have. */
-static void push_event_frame(struct louver_vcpu *lv, unsigned int vector)
+/* Moves the @size bytes that the processor has pushed on the scratch page to the kernel's stack. */
+static void move_frame(struct louver_vcpu *lv, unsigned int size)
 {
-	struct louver_scratch *scratch = lv->window.scratch;
-	void *frame = louver_pushes_error_code(vector) ? &scratch->event.error_code :
-							 &scratch->event.rip;
-	unsigned int size = (void *)(scratch + 1) - frame;
+	unsigned int word = louver_word_size(&lv->gates->plan);
+	void *frame = lv->window.scratch + PAGE_SIZE - size;
 	struct x86_exception fault;
-	u64 stack;
+	u64 stack = 0;
 
-	if (!kvm_read_guest_virt(lv->vcpu, lv->layout.tss.base + TSS_RSP0, &stack, sizeof(stack),
-				 &fault)) {
-		stack = ALIGN_DOWN(stack, 16) - size;
+	if (!kvm_read_guest_virt(lv->vcpu, lv->layout.tss.base + TSS_RSP0, &stack, word, &fault)) {
+		stack = louver_has_32_bit_gates(lv) ? (u32)(stack - size) : ALIGN_DOWN(stack, 16) - size;
 		kvm_rsp_write(lv->vcpu, stack);
 		if (!kvm_write_guest_virt_system(lv->vcpu, stack, frame, size, &fault))
 			return;
@@ -57,10 +60,10 @@ static void roll_forward(struct louver_vcpu *lv, unsigned int offset)
 	if (progress >= LOUVER_ENTRY_SAVED)
 		restore_registers(lv);
 	if (entry < LOUVER_VECTORS) {
-		push_event_frame(lv, entry);
+		move_frame(lv, louver_frame_words(entry) * louver_word_size(&lv->gates->plan));
 	} else if (lv->gates->mitigations & LOUVER_MITIGATE_BHB) {
 		if (progress >= LOUVER_ENTRY_SAVED_RSP)
-			kvm_rsp_write(lv->vcpu, private->rsp);
+			kvm_rsp_write(lv->vcpu, stored(lv, private->rsp));
 		if (progress >= LOUVER_ENTRY_SAVED_FLAGS)
 			restore_flags(lv, private->rflags, STATUS_FLAGS);
 	}
@@ -85,12 +88,14 @@ static bool roll_back(struct louver_vcpu *lv, unsigned int offset)
 		if (at->resume && (offset == gate->probe_offset ||
 				   (vmx_get_rflags(lv->vcpu) & X86_EFLAGS_IF)))
 			lv->probed_gate = index;
+		if (at->flags_saved)
+			restore_flags(lv, private->rflags, STATUS_FLAGS);
 		if (at->flags_in_ah)
 			restore_flags(lv, louver_rax(lv->vcpu) >> 8, X86_EFLAGS_ZF);
 		if (at->registers_saved)
 			restore_registers(lv);
 		if (at->stack_saved)
-			kvm_rsp_write(lv->vcpu, private->rsp);
+			kvm_rsp_write(lv->vcpu, stored(lv, private->rsp));
 		kvm_rip_write(lv->vcpu, at->origin);
 		lv->origin_rip = at->origin;
 		lv->gate_rip = at->resume ? lv->gates->address + at->resume : 0;
@@ -122,7 +127,7 @@ bool louver_unwind(struct louver_vcpu *lv)
 		 * Find the gate that called the subroutine. The guest's kernel can write that
 		 * page, so this may be any number.
 		 */
-		offset = READ_ONCE(private->caller) - lv->gates->address;
+		offset = (READ_ONCE(private->caller) >> (louver_has_32_bit_gates(lv) ? 32 : 0)) - lv->gates->address;
 		if (offset >= LOUVER_EXIT_GATES)
 			return false;
 	}
@@ -130,4 +135,20 @@ bool louver_unwind(struct louver_vcpu *lv)
 		return roll_back(lv, offset);
 	roll_forward(lv, offset);
 	return true;
+}
+
+/*
+ * Finishes a 32-bit process's call through a call gate of the guest's, if the vCPU has just made
+ * one. Our copy of the TSS has given it the scratch page for a stack. The vCPU has 32-bit gates,
+ * and is in the user view but in none of them.
+ */
+void louver_finish_far_call(struct louver_vcpu *lv)
+{
+	u32 size;
+
+	if (!lv->event_gates || vmx_get_cpl(lv->vcpu))
+		return;
+	size = lv->gates->address + LOUVER_SCRATCH + PAGE_SIZE - kvm_rsp_read(lv->vcpu);
+	if (size && size <= PAGE_SIZE)
+		move_frame(lv, array_index_nospec(size, PAGE_SIZE + 1));
 }

@@ -18,7 +18,7 @@ static void read_entry_code(struct kvm_vcpu *vcpu, const struct louver_own_kerne
 	*code = (struct louver_entry_code){};
 	if (!address || !kernel->levels)
 		return;
-	if (kernel->levels == PT32E_ROOT_LEVEL)
+	if (kernel->levels <= PT32E_ROOT_LEVEL)
 		is_mapped = !is_guest_mode(vcpu) && louver_walk_current(vcpu, address, &walk);
 	else
 		is_mapped = louver_walk(vcpu->kvm, root, kernel->levels, address, &walk);

@@ -6,7 +6,6 @@
  */
 #include "guest.h"
 
-#define PAE_USUAL_BASE	(3UL * SZ_1G)
 #define MAX_SEGMENTS	64
 
 #define read_range(name) \
@@ -56,9 +55,9 @@ bool louver_has_layout(struct kvm_vcpu *vcpu, const struct louver_layout *known)
 }
 
 /*
- * Whether the vCPU runs a kernel in the upper half, with PAE or 64-bit paging, to judge by its
- * IDT. Only such a vCPU gets Louver's EPTs. Firmware and loaders keep their IDT low, and run no
- * process. The kexec of old kernels leaves the IDT high, but empty.
+ * Whether the vCPU runs a kernel in the upper half, with paging, to judge by its IDT. Only such
+ * a vCPU gets Louver's EPTs. Firmware and loaders keep their IDT low, and run no process.
+ * The kexec of old kernels leaves the IDT high, but empty.
  */
 bool louver_runs_high_kernel(struct kvm_vcpu *vcpu)
 {
@@ -95,7 +94,7 @@ struct louver_own_kernel louver_own_kernel(struct kvm_vcpu *vcpu)
 /* The lowest address among the IDT, the GDT, the TSS and the system-call entry. */
 static u64 lowest_entry(struct kvm_vcpu *vcpu, const struct louver_layout *layout)
 {
-	u64 entry = layout->levels == PT32E_ROOT_LEVEL ? layout->sysenter_eip :
+	u64 entry = layout->levels <= PT32E_ROOT_LEVEL ? layout->sysenter_eip :
 							 louver_anchor(vcpu)->own_lstar;
 
 	return min3(layout->idt.base, layout->gdt.base, min(layout->tss.base ?: U64_MAX, entry ?: U64_MAX));
@@ -104,8 +103,7 @@ static u64 lowest_entry(struct kvm_vcpu *vcpu, const struct louver_layout *layou
 /* The address of the guest's page-fault handler, or zero if the IDT cannot be read. */
 u64 louver_fault_handler(struct kvm_vcpu *vcpu, const struct louver_layout *layout)
 {
-	/* A 32-bit gate is the first half of a 64-bit one. */
-	size_t size = layout->levels == PT32E_ROOT_LEVEL ? sizeof(gate_desc) / 2 : sizeof(gate_desc);
+	size_t size = louver_idt_stride(layout);
 	gate_desc gate = {};
 
 	louver_read_virtual(vcpu, layout->idt.base + PF_VECTOR * size, &gate, size);
@@ -118,10 +116,10 @@ u64 louver_fault_handler(struct kvm_vcpu *vcpu, const struct louver_layout *layo
  */
 u64 louver_kernel_base(struct kvm_vcpu *vcpu, const struct louver_layout *layout)
 {
-	if (layout->levels != PT32E_ROOT_LEVEL)
+	if (layout->levels > PT32E_ROOT_LEVEL)
 		return louver_upper_half(layout->levels);
-	return min(lowest_entry(vcpu, layout), louver_fault_handler(vcpu, layout)) >= PAE_USUAL_BASE ?
-	       PAE_USUAL_BASE : SZ_2G;
+	return min(lowest_entry(vcpu, layout), louver_fault_handler(vcpu, layout)) >= LOUVER_PAE_BASE ?
+	       LOUVER_PAE_BASE : SZ_2G;
 }
 
 /* Whether the vCPU is waiting to be started, or is halted with interrupts off. */
@@ -173,7 +171,5 @@ u32 louver_condition(struct kvm_vcpu *vcpu, const struct louver_layout *layout)
 	if (louver_runs_high_kernel(vcpu) && layout->tss.base &&
 	    lowest_entry(vcpu, layout) >= louver_upper_half(layout->levels))
 		return LOUVER_VCPU_SUPPORTED;
-	if (!has_user_mode(vcpu, layout))
-		return LOUVER_VCPU_OFFLINE;
-	return layout->levels ? LOUVER_VCPU_LOW_KERNEL : LOUVER_VCPU_NO_PAE;
+	return has_user_mode(vcpu, layout) ? LOUVER_VCPU_LOW_KERNEL : LOUVER_VCPU_OFFLINE;
 }

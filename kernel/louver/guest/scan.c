@@ -19,30 +19,35 @@ static struct kvm_memory_slot *slot_from(struct kvm *kvm, gfn_t gfn)
 	return NULL;
 }
 
+static unsigned int root_size(const struct louver_roots *search)
+{
+	return search->levels == PT32E_ROOT_LEVEL ? LOUVER_PDPTES * sizeof(u64) : PAGE_SIZE;
+}
+
 /*
  * Adds the roots in one frame to @search. Skips a page that is not resident: faulting each in
  * would bloat the VM, and read its swap.
  */
-static void search_page(struct louver_roots *search, struct kvm_memory_slot *slot, gfn_t gfn,
-			unsigned int root_entries)
+static void search_page(struct louver_roots *search, struct kvm_memory_slot *slot, gfn_t gfn)
 {
-	gfn_t wanted = louver_linked_table(search->last_entry);
+	bool is_narrow = search->levels == PT32_ROOT_LEVEL;
+	/* A narrow root maps pages itself, so an address alone says too little. */
+	u64 telling = is_narrow ? ~(_PAGE_ACCESSED | _PAGE_DIRTY) : LOUVER_ADDRESS_MASK | _PAGE_PRESENT;
 	struct page *page;
-	u64 *entries;
+	void *bytes;
 
 	if (!get_user_page_fast_only(__gfn_to_hva_memslot(slot, gfn), 0, &page))
 		return;
-	entries = kmap_local_page(page);
-	for (unsigned int first = 0; first < PTRS_PER_PTE; first += root_entries)
-		if (louver_linked_table(READ_ONCE(entries[first + root_entries - 1])) == wanted)
-			search->roots[search->count++] = gfn_to_gpa(gfn) + first * sizeof(*entries);
-	kunmap_local(entries);
+	bytes = kmap_local_page(page);
+	for (unsigned int offset = 0; offset < PAGE_SIZE; offset += root_size(search))
+		if (!((louver_entry_at(bytes + offset, search->slot, is_narrow) ^ search->entry) & telling))
+			search->roots[search->count++] = gfn_to_gpa(gfn) + offset;
+	kunmap_local(bytes);
 	put_page(page);
 }
 
 static int search_slot(struct kvm *kvm, struct louver_roots *search)
 {
-	unsigned int root_entries = search->is_pae ? LOUVER_PDPTES : PTRS_PER_PTE;
 	gfn_t gfn = gpa_to_gfn(search->gpa), end;
 	struct kvm_memory_slot *slot;
 
@@ -52,8 +57,8 @@ static int search_slot(struct kvm *kvm, struct louver_roots *search)
 	gfn = max(gfn, slot->base_gfn);
 	end = min_t(gfn_t, gfn + MAX_FRAMES, slot->base_gfn + slot->npages);
 
-	for (search->count = 0; gfn < end && search->count + PTRS_PER_PTE / root_entries <= LOUVER_MAX_ROOTS; gfn++) {
-		search_page(search, slot, gfn, root_entries);
+	for (search->count = 0; gfn < end && search->count + PAGE_SIZE / root_size(search) <= LOUVER_MAX_ROOTS; gfn++) {
+		search_page(search, slot, gfn);
 		cond_resched();
 	}
 	search->gpa = gfn_to_gpa(gfn);
@@ -63,9 +68,10 @@ static int search_slot(struct kvm *kvm, struct louver_roots *search)
 /* Searches on from search->gpa, within one memslot. Must run in the VM's address space. */
 int louver_find_roots(struct louver_vm *vm, struct louver_roots *search)
 {
+	unsigned int slots = root_size(search) / (search->levels == PT32_ROOT_LEVEL ? sizeof(u32) : sizeof(u64));
 	int index, r;
 
-	if (!(search->last_entry & _PAGE_PRESENT) || (search->gpa & ~LOUVER_ADDRESS_MASK) || search->is_pae > 1)
+	if (!(search->entry & _PAGE_PRESENT) || (search->gpa & ~LOUVER_ADDRESS_MASK) || search->slot >= slots)
 		return -EINVAL;
 
 	index = srcu_read_lock(&vm->kvm->srcu);

@@ -1,10 +1,16 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /* Reads the guest's page tables from RAM. Callers hold SRCU. */
+#include <linux/bitfield.h>
+
 #include "guest.h"
 
-static gpa_t entry_gpa(gfn_t table, u64 address, int level)
+/* In a narrow entry of 4 MiB, bits 32 to 39 of the address. */
+#define HIGH_ADDRESS	GENMASK(20, 13)
+
+static unsigned int entry_offset(u64 address, int level, bool is_narrow)
 {
-	return gfn_to_gpa(table) + louver_index(address, level) * sizeof(u64);
+	return is_narrow ? louver_narrow_index(address, level) * sizeof(u32) :
+			   louver_index(address, level) * sizeof(u64);
 }
 
 /*
@@ -28,12 +34,12 @@ bool louver_read_frame(struct kvm *kvm, gfn_t gfn, void *data, int offset, int s
 	return false;
 }
 
-static u64 read_entry(struct kvm *kvm, gfn_t table, u64 address, int level)
+static u64 read_entry(struct kvm *kvm, gfn_t table, u64 address, int level, bool is_narrow)
 {
-	u64 entry;
+	u64 entry = 0;
 
-	return louver_read_frame(kvm, table, &entry, louver_index(address, level) * sizeof(entry),
-				 sizeof(entry)) ? entry : 0;
+	return louver_read_frame(kvm, table, &entry, entry_offset(address, level, is_narrow),
+				 is_narrow ? sizeof(u32) : sizeof(u64)) ? entry : 0;
 }
 
 /* Returns a copy of the table at @gfn, empty if it cannot be read. The caller frees the copy. */
@@ -45,22 +51,19 @@ u64 *louver_read_table(struct kvm *kvm, gfn_t gfn)
 	return entries;
 }
 
-/*
- * Translates @address, starting from @table at @level, and returns whether it is mapped. The
- * tables visited are recorded even if it is not.
- */
-bool louver_walk(struct kvm *kvm, gfn_t table, int level, u64 address, struct louver_walk *walk)
+static bool walk_from(struct kvm *kvm, gfn_t table, int level, bool is_narrow, u64 address,
+		      struct louver_walk *walk)
 {
 	gfn_t offset_mask;
 	u64 entry;
 
-	*walk = (struct louver_walk){ .writable = true, .user = true, .executable = true };
+	*walk = (struct louver_walk){ .writable = true, .user = true, .executable = true, .is_narrow = is_narrow };
 	for (int i = 0; i <= PT64_ROOT_MAX_LEVEL; i++)
 		walk->tables[i] = LOUVER_NO_GFN;
 
 	for (;; level--) {
 		walk->tables[level] = table;
-		entry = read_entry(kvm, table, address, level);
+		entry = read_entry(kvm, table, address, level, is_narrow);
 		if (!(entry & _PAGE_PRESENT))
 			return false;
 
@@ -73,8 +76,27 @@ bool louver_walk(struct kvm *kvm, gfn_t table, int level, u64 address, struct lo
 	}
 
 	offset_mask = KVM_PAGES_PER_HPAGE(level) - 1;
+	if (is_narrow && level > PG_LEVEL_4K) {
+		offset_mask = gpa_to_gfn(SZ_4M) - 1;
+		table |= gpa_to_gfn(FIELD_GET(HIGH_ADDRESS, entry) << 32);
+	}
 	walk->gfn = (table & ~offset_mask) | ((address >> PAGE_SHIFT) & offset_mask);
 	return true;
+}
+
+/*
+ * Translates @address, starting from @table at @level, and returns whether it is mapped. The
+ * tables visited are recorded even if it is not.
+ */
+bool louver_walk(struct kvm *kvm, gfn_t table, int level, u64 address, struct louver_walk *walk)
+{
+	return walk_from(kvm, table, level, false, address, walk);
+}
+
+/* As louver_walk(), from the table at @level of the earlier @walk. */
+bool louver_walk_again(struct kvm *kvm, int level, u64 address, struct louver_walk *walk)
+{
+	return walk_from(kvm, walk->tables[level], level, walk->is_narrow, address, walk);
 }
 
 /* As louver_walk(), from the vCPU's CR3 or PDPTEs. */
@@ -83,8 +105,9 @@ bool louver_walk_current(struct kvm_vcpu *vcpu, u64 address, struct louver_walk 
 	unsigned int levels = louver_levels(vcpu);
 	gfn_t directory;
 
-	if (levels > PT32E_ROOT_LEVEL)
-		return louver_walk(vcpu->kvm, louver_current_root(vcpu), levels, address, walk);
+	if (levels && levels != PT32E_ROOT_LEVEL)
+		return walk_from(vcpu->kvm, louver_current_root(vcpu), levels, levels == PT32_ROOT_LEVEL,
+				 address, walk);
 
 	directory = levels ? louver_linked_table(kvm_pdptr_read(vcpu, (u32)address / SZ_1G)) :
 			     LOUVER_NO_GFN;
@@ -126,7 +149,7 @@ bool louver_set_accessed(struct kvm_vcpu *vcpu, u64 address, gfn_t table)
 
 		if (walk.tables[level] != table)
 			continue;
-		old = (u8)read_entry(kvm, table, address, level);
+		old = (u8)read_entry(kvm, table, address, level, walk.is_narrow);
 		flags = old;
 		if (!(flags & _PAGE_PRESENT))
 			continue;
@@ -134,7 +157,7 @@ bool louver_set_accessed(struct kvm_vcpu *vcpu, u64 address, gfn_t table)
 		    ((flags & _PAGE_RW) || !write_protect))
 			flags |= _PAGE_DIRTY;
 		flags |= _PAGE_ACCESSED;
-		kvm_write_guest(kvm, entry_gpa(table, address, level), &flags, sizeof(flags));
+		kvm_write_guest_page(kvm, table, &flags, entry_offset(address, level, walk.is_narrow), sizeof(flags));
 		changed |= flags != old;
 	}
 	return changed;

@@ -9,6 +9,9 @@
 
 #define OPCODE_MOVS	0xa4
 #define OPCODE_STOS	0xaa
+#define OPCODE_FAR_CALL	0x9a
+#define OPCODE_GROUP_5	0xff
+#define FAR_CALL_IN_GROUP 3
 
 /*
  * Whether the decoded instruction is a REP MOVS or REP STOS that could overflow a dirty ring.
@@ -19,7 +22,7 @@ static bool could_overrun_dirty_ring(struct kvm_vcpu *vcpu)
 	const struct x86_emulate_ctxt *ctxt = vcpu->arch.emulate_ctxt;
 	u8 opcode = ctxt->b & ~1;
 
-	return vcpu->kvm->dirty_ring_size && ctxt->rep_prefix && ctxt->opcode_len == 1 &&
+	return louver_has_dirty_ring(vcpu) && ctxt->rep_prefix && ctxt->opcode_len == 1 &&
 	       (opcode == OPCODE_MOVS || opcode == OPCODE_STOS) &&
 	       (louver_rcx(vcpu) & GENMASK(8 * ctxt->ad_bytes - 1, 0)) > 1;
 }
@@ -72,7 +75,7 @@ bool louver_try_emulating(struct kvm_vcpu *vcpu, int *result)
 	if (x86_decode_emulated_instruction(vcpu, 0, NULL, 0) != EMULATION_OK)
 		return false;
 	/* The instruction's repeats could overrun the dirty ring. */
-	if (vcpu->arch.emulate_ctxt->rep_prefix && vcpu->kvm->dirty_ring_size)
+	if (vcpu->arch.emulate_ctxt->rep_prefix && louver_has_dirty_ring(vcpu))
 		return false;
 
 	*result = kvm_emulate_instruction(vcpu, EMULTYPE_NO_DECODE);
@@ -85,4 +88,25 @@ bool louver_try_emulating(struct kvm_vcpu *vcpu, int *result)
 	kvm_clear_exception_queue(vcpu);
 	*result = LOUVER_RESUME;
 	return false;
+}
+
+/* Decodes the instruction at RIP. Returns whether it is a far call whose operand can be read. */
+bool louver_decode_far_call(struct kvm_vcpu *vcpu, struct louver_far_call *call)
+{
+	const struct x86_emulate_ctxt *ctxt = vcpu->arch.emulate_ctxt;
+	struct x86_exception fault;
+	struct kvm_segment segment;
+
+	if (x86_decode_emulated_instruction(vcpu, 0, NULL, 0) != EMULATION_OK || ctxt->opcode_len != 1)
+		return false;
+	call->next = ctxt->_eip;
+	if (ctxt->b == OPCODE_FAR_CALL) {
+		memcpy(&call->selector, ctxt->src.valptr + ctxt->op_bytes, sizeof(call->selector));
+		return true;
+	}
+	if (ctxt->b != OPCODE_GROUP_5 || ctxt->modrm_reg != FAR_CALL_IN_GROUP || ctxt->src.type != OP_MEM)
+		return false;
+	vmx_get_segment(vcpu, &segment, ctxt->src.addr.mem.seg);
+	return !kvm_read_guest_virt(vcpu, (u32)(segment.base + ctxt->src.addr.mem.ea + ctxt->op_bytes),
+				    &call->selector, sizeof(call->selector), &fault);
 }

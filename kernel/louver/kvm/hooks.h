@@ -38,6 +38,7 @@ struct louver_mapping {
 	struct page *overlay;	/* mapped in place of guest memory */
 	bool no_read, no_write, no_execute;
 	bool no_huge_page;
+	bool no_giant_page;	/* of 1 GiB */
 };
 
 /* What kvm.ko calls in kvm-intel.ko. module.c names the function behind each. */
@@ -104,6 +105,7 @@ static inline bool louver_has_views(struct kvm_vcpu *vcpu)
 
 union kvm_mmu_page_role louver_root_role(struct kvm_vcpu *vcpu, union kvm_mmu_page_role role);
 int louver_map_views(struct kvm_vcpu *vcpu, struct kvm_page_fault *fault);
+int louver_fast_fault(struct kvm_vcpu *vcpu, struct kvm_page_fault *fault);
 int __louver_topup_caches(struct kvm_vcpu *vcpu);
 int __louver_prepare_entry(struct kvm_vcpu *vcpu);
 

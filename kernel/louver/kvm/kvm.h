@@ -12,14 +12,15 @@
  *		vmx_set_intercept_for_msr vmx_update_exception_bitmap
  * Registers	kvm_rip_read kvm_rip_write kvm_rsp_write kvm_register_read kvm_get_linear_rip
  *		kvm_read_cr3 kvm_set_cr3 kvm_pdptr_read kvm_is_cr0_bit_set kvm_is_cr4_bit_set
- *		vmx_get_cpl vmx_get_rflags vmx_set_rflags vmx_get_interrupt_shadow
+ *		vmx_get_cpl vmx_get_rflags vmx_set_rflags vmx_get_interrupt_shadow vmx_set_segment
+ *		vmx_get_segment vmx_set_interrupt_shadow kvm_rsp_read
  * Modes	is_protmode is_paging is_long_mode is_smm is_guest_mode
  * Exits	vmx_get_exit_qual vmx_get_intr_info is_exception_n is_gp_fault is_icebp
  *		is_invalid_opcode is_page_fault kvm_complete_insn_gp kvm_skip_emulated_instruction
  * Exceptions	kvm_queue_exception kvm_queue_exception_e kvm_queue_exception_p
  *		kvm_clear_exception_queue kvm_inject_emulated_page_fault
  * Memory	kvm_mmu_reset_context kvm_mmu_gva_to_gpa_read kvm_read_guest_virt
- *		kvm_write_guest_virt_system
+ *		kvm_write_guest_virt_system kvm_mmu_invlpg
  */
 #ifndef LOUVER_KVM_H
 #define LOUVER_KVM_H
@@ -57,6 +58,12 @@ bool louver_host_can_have_gates(void);
 bool louver_host_can_have_cells(void);
 
 /* emulate.c */
+struct louver_far_call {
+	u16 selector;
+	u32 next;	/* the address of the instruction after it */
+};
+
+bool louver_decode_far_call(struct kvm_vcpu *vcpu, struct louver_far_call *call);
 int louver_emulate(struct kvm_vcpu *vcpu);
 bool louver_try_emulating(struct kvm_vcpu *vcpu, int *result);
 
@@ -107,18 +114,25 @@ static inline bool louver_in_user_mode(void)
 	return VMX_AR_DPL(vmcs_read32(GUEST_SS_AR_BYTES)) == 3;
 }
 
-/* The levels of the guest's paging: 5, 4, or 3 for PAE, whose PDPTEs count as one. Otherwise 0. */
+/* The levels of the guest's paging: 5, 4, 3 for PAE, whose PDPTEs count as one, 2, or 0 for none. */
 static inline unsigned int louver_levels(struct kvm_vcpu *vcpu)
 {
 	if (is_long_mode(vcpu))
 		return kvm_is_cr4_bit_set(vcpu, X86_CR4_LA57) ? PT64_ROOT_5LEVEL : PT64_ROOT_4LEVEL;
-	return is_pae_paging(vcpu) ? PT32E_ROOT_LEVEL : 0;
+	if (!is_paging(vcpu))
+		return 0;
+	return is_pae_paging(vcpu) ? PT32E_ROOT_LEVEL : PT32_ROOT_LEVEL;
 }
 
 /* A KVM_MP_STATE_* value. */
 static inline int louver_mp_state(struct kvm_vcpu *vcpu)
 {
 	return vcpu->arch.mp_state;
+}
+
+static inline bool louver_has_dirty_ring(struct kvm_vcpu *vcpu)
+{
+	return vcpu->kvm->dirty_ring_size;
 }
 
 static inline u64 louver_efer(struct kvm_vcpu *vcpu)
@@ -322,6 +336,27 @@ static inline bool louver_will_reinject_gp0(struct kvm_vcpu *vcpu)
 	const struct kvm_queued_exception *exception = &vcpu->arch.exception;
 
 	return exception->injected && exception->vector == GP_VECTOR && !exception->error_code;
+}
+
+/* Whether that event was a #PF for an access that the processor has made as the supervisor. */
+static inline bool louver_will_reinject_supervisor_fault(struct kvm_vcpu *vcpu)
+{
+	const struct kvm_queued_exception *exception = &vcpu->arch.exception;
+
+	return exception->injected && exception->vector == PF_VECTOR && !(exception->error_code & PFERR_USER_MASK);
+}
+
+/* Has KVM forget an interrupt or NMI whose delivery has faulted. An exception it merges with the fault. */
+static inline void louver_drop_interrupt(struct kvm_vcpu *vcpu)
+{
+	kvm_clear_interrupt_queue(vcpu);
+	vcpu->arch.nmi_injected = false;
+}
+
+/* Whether KVM has #GP exit for its own ends. */
+static inline bool louver_kvm_wants_gp(void)
+{
+	return enable_vmware_backdoor;
 }
 
 /* Whether a #PF exit was an asynchronous fault from the hypervisor under this host. */

@@ -150,8 +150,10 @@ static int map_view(struct kvm_vcpu *vcpu, enum louver_view view, struct kvm_pag
 	/* If KVM split a huge page against iTLB multihit, the pieces would become executable. */
 	if (view == LOUVER_USER_VIEW && mapping.no_execute && is_nx_huge_page_enabled(vcpu->kvm))
 		mapping.no_huge_page = true;
-	/* Each vCPU copies the levels above 2 MiB (memory/window.c), so they may hold no leaves. */
-	fault.max_level = mapping.no_huge_page ? PG_LEVEL_4K : min_t(u8, fault.max_level, PG_LEVEL_2M);
+	if (mapping.no_huge_page)
+		fault.max_level = PG_LEVEL_4K;
+	else if (mapping.no_giant_page)
+		fault.max_level = min_t(u8, fault.max_level, PG_LEVEL_2M);
 	fault.denied = (mapping.no_read ? LOUVER_ACC_READ : 0) |
 		       (mapping.no_write ? ACC_WRITE_MASK : 0) |
 		       (mapping.no_execute ? LOUVER_ACC_EXECUTE : 0);
@@ -182,6 +184,50 @@ int louver_map_views(struct kvm_vcpu *vcpu, struct kvm_page_fault *fault)
 	map_view(vcpu, LOUVER_USER_VIEW, *fault);
 	swap_views(vcpu->arch.mmu);
 	return r;
+}
+
+/*
+ * Undoes dirty logging's write protection in the current view, without mmu_lock. Returns whether the
+ * page is writable there now. An entry from which Louver withholds that right is not MMU-writable.
+ */
+static bool allow_write(struct kvm_vcpu *vcpu, struct kvm_page_fault *fault, bool *has_changed)
+{
+	u64 spte = 0, *sptep = kvm_tdp_mmu_fast_pf_get_last_sptep(vcpu, fault->gfn, &spte);
+
+	if (!sptep || !is_shadow_present_pte(spte) || sptep_to_sp(sptep)->role.level != PG_LEVEL_4K ||
+	    is_access_track_spte(spte) || !is_mmu_writable_spte(spte))
+		return false;
+	if (is_writable_pte(spte))
+		return true;
+	if (!try_cmpxchg64(sptep, &spte, spte | PT_WRITABLE_MASK))
+		return false;
+	*has_changed = true;
+	return true;
+}
+
+/*
+ * Takes the place of KVM's fast_page_fault(), which sees one root, and would make an aged entry
+ * writable but not readable. Returns RET_PF_INVALID if the slow path must go on.
+ */
+int louver_fast_fault(struct kvm_vcpu *vcpu, struct kvm_page_fault *fault)
+{
+	bool is_fixed, has_changed = false;
+
+	if (!fault->write || !fault->present || fault->rsvd || !fault->slot ||
+	    !louver_view_root(vcpu, LOUVER_USER_VIEW))
+		return RET_PF_INVALID;
+
+	kvm_tdp_mmu_walk_lockless_begin();
+	is_fixed = allow_write(vcpu, fault, &has_changed);
+	swap_views(vcpu->arch.mmu);
+	is_fixed = is_fixed && allow_write(vcpu, fault, &has_changed);
+	swap_views(vcpu->arch.mmu);
+	if (has_changed)
+		mark_page_dirty_in_slot(vcpu->kvm, fault->slot, fault->gfn);
+	kvm_tdp_mmu_walk_lockless_end();
+
+	vcpu->stat.pf_fast += is_fixed;
+	return is_fixed ? RET_PF_FIXED : RET_PF_INVALID;
 }
 
 /*

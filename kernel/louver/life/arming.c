@@ -22,7 +22,8 @@ void louver_turn_on(struct louver_vm *vm, u32 event)
 	vm->first_process_waits |= vm->standing_by;
 	vm->protected = true;
 	vm->standing_by = false;
-	WRITE_ONCE(vm->tracker, LOUVER_TRACK_REFERENCE);
+	WRITE_ONCE(vm->tracker, LOUVER_TRACK_ROOTS);
+	louver_listing_alloc(vm);
 	louver_note(vm, event);
 	louver_rebuild_windows(vm);
 }

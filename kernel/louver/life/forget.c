@@ -14,6 +14,7 @@ void louver_vcpu_release(struct louver_vcpu *lv)
 	lockdep_assert_held(&lv->vm->lock);
 	louver_revoke_own(lv);
 	louver_unfollow(lv);
+	louver_forget_root(lv->vm, lv->passing_root);
 	louver_unwatch_idt(lv);
 }
 
@@ -30,12 +31,16 @@ void louver_forget(struct louver_vm *vm)
 	louver_revoke_all(vm);
 	louver_forget_suspects(vm);
 	louver_tracker_stop(vm);
+	louver_forget_roots(vm);
 	vm->disproved = false;
+	vm->last_entry_changes = 0;
 	WRITE_ONCE(vm->next_search, jiffies);
 	kvm_for_each_vcpu(i, vcpu, vm->kvm)
 		if (to_louver_vcpu(vcpu))
 			louver_vcpu_release(to_louver_vcpu(vcpu));
 	WARN_ON_ONCE(!xa_empty(&vm->frames) || !xa_empty(&vm->granted));
+	scoped_guard(write_lock, &vm->kvm->mmu_lock)
+		bitmap_zero(vm->split_gibs, LOUVER_GIBS);
 }
 
 /*

@@ -114,6 +114,9 @@ void louver_expect_kernel(struct louver_vm *vm, bool is_booting)
 	WRITE_ONCE(vm->kernel_changes, vm->kernel_changes + 1);
 	vm->ran_process = false;
 	vm->first_process_waits |= is_booting;
+	/* Whoever chose the reference has vouched for one kernel only. */
+	if (vm->tracker == LOUVER_TRACK_REFERENCE)
+		WRITE_ONCE(vm->tracker, LOUVER_TRACK_ROOTS);
 
 	if (vm->protected)
 		louver_forget(vm);

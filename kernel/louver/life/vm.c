@@ -25,6 +25,7 @@ struct louver_vm *louver_vm_get(struct kvm *kvm)
 	xa_init_flags(&vm->suspects, XA_FLAGS_ACCOUNT);
 	louver_root_init(&vm->reference);
 	INIT_LIST_HEAD(&vm->grants);
+	INIT_LIST_HEAD(&vm->known);
 	louver_set_vm(kvm, vm);
 	return vm;
 }
@@ -40,6 +41,7 @@ void louver_vm_destroy(struct kvm *kvm)
 		louver_gates_remove(vm);
 		louver_forget(vm);
 		louver_stand_ins_free(vm);
+		louver_listing_free(vm);
 	}
 	louver_set_vm(kvm, NULL);
 	xa_destroy(&vm->frames);

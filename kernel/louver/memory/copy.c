@@ -3,10 +3,10 @@
  * Runs user mode on a root page table of ours: a copy of the guest's user half, beside a kernel
  * half that maps only what is needed to leave user mode (the skeleton; gates/skeleton.c).
  *
- * Louver usually hides the tables that the guest's own root links. That cannot work for PAE,
- * five levels, or a root that maps itself; tracking/roots.c decides. The guest never sees the
- * copy: user mode cannot read CR3, and every way out of user mode exits, since such a vCPU has
- * no gates.
+ * Louver usually leaves CR3 as it is, and replaces tables in the EPT. A copy is for two and five
+ * levels, for PAE with more than one kernel directory, and under the cr3 trackers for a root that
+ * maps itself; tracking/roots.c decides. The guest never sees the copy: user mode cannot read CR3,
+ * and every way out of user mode exits, since such a vCPU has no gates.
  */
 #include "memory.h"
 
@@ -21,21 +21,27 @@ static const u32 pdpte_fields[LOUVER_PDPTES] = {
  */
 void louver_copy_user_half(struct louver_vcpu *lv)
 {
+	bool is_narrow = lv->layout.levels == PT32_ROOT_LEVEL;
+	size_t size = louver_user_slots(lv) * (is_narrow ? sizeof(u32) : sizeof(u64));
 	gfn_t root = louver_current_root(lv->vcpu);
 	u64 *copy = lv->root_copy;
 
 	lockdep_assert_held(&lv->vm->lock);
 	if (lv->layout.levels == PT32E_ROOT_LEVEL)
 		return;
-	if (!louver_read_frame(lv->vm->kvm, root, copy, 0, PAGE_SIZE / 2))
-		memset(copy, 0, PAGE_SIZE / 2);
+	if (!louver_read_frame(lv->vm->kvm, root, copy, 0, size))
+		memset(copy, 0, size);
 
-	for (int i = 0; i < LOUVER_KERNEL_SLOTS; i++) {
-		gfn_t table = louver_linked_table(copy[i]);
-		bool for_user = table != LOUVER_NO_GFN && table != root && (copy[i] & _PAGE_USER);
+	for (unsigned int i = 0; i < louver_user_slots(lv); i++) {
+		u64 entry = louver_entry_for_user(louver_entry_at(copy, i, is_narrow), root);
 
-		/* The copy is read-only, so the processor must find no flag left to set. */
-		copy[i] = for_user ? copy[i] | _PAGE_ACCESSED : 0;
+		/* The copy is read-only. To set a flag the processor exits, which is worth it only for a page's. */
+		if (entry && !(entry & _PAGE_PSE))
+			entry |= _PAGE_ACCESSED;
+		if (is_narrow)
+			((u32 *)copy)[i] = entry;
+		else
+			copy[i] = entry;
 	}
 }
 

@@ -4,9 +4,9 @@
  *
  * The layers above record their reasons in a struct louver_frame. A watched frame is read-only,
  * since something was derived from it. A hidden one is a kernel page table, for which the user
- * view shows a nearly empty stand-in. An overlay is a patched copy that the kernel view shows.
- * A lent frame has a right restored while one vCPU is single-stepped. Apart from those, a
- * granted frame (granted.c) is kernel code.
+ * view shows a nearly empty stand-in, or a root, for which it shows a shadow. An overlay is a
+ * patched copy that the kernel view shows. A lent frame has a right restored while one vCPU is
+ * single-stepped. Apart from those, a granted frame (granted.c) is kernel code.
  */
 #include "memory.h"
 
@@ -64,6 +64,7 @@ struct louver_mapping louver_frame_mapping(struct kvm *kvm, enum louver_view vie
 	mapping.no_huge_page = louver_is_partly_granted(vm, gfn) ||
 			       xa_find(&vm->frames, &neighbour, gfn | huge_mask,
 				       view == LOUVER_KERNEL_VIEW ? SPLITS_KERNEL_VIEW : XA_PRESENT);
+	mapping.no_giant_page = test_bit(louver_gib_of(gfn), vm->split_gibs);
 	return mapping;
 }
 
@@ -80,6 +81,14 @@ struct louver_frame *louver_frame_get(struct louver_vm *vm, gfn_t gfn)
 	frame->gfn = gfn;
 	xa_store(&vm->frames, gfn, frame, GFP_KERNEL | __GFP_NOFAIL);
 	return frame;
+}
+
+/* What the user view shows in place of the frame, or NULL. */
+static struct page *shown_instead(const struct louver_frame *frame)
+{
+	if (frame->known && frame->known->shadow)
+		return frame->known->shadow;
+	return frame->hides ? frame->stand_in : NULL;
 }
 
 static bool same_treatment(const struct louver_treatment *a, const struct louver_treatment *b)
@@ -99,7 +108,7 @@ void louver_frame_update(struct louver_vm *vm, struct louver_frame *frame)
 	struct louver_treatment treatment = {
 		.watched = frame->watches,
 		.lent = frame->lent,
-		.stand_in = frame->hides ? frame->stand_in : NULL,
+		.stand_in = shown_instead(frame),
 		.table_overlay = frame->table_overlay,
 		.text_overlay = vm->text_readers ? NULL : frame->text_overlay,
 	};
@@ -111,6 +120,7 @@ void louver_frame_update(struct louver_vm *vm, struct louver_frame *frame)
 
 	write_lock(&vm->kvm->mmu_lock);
 	frame->treatment = treatment;
+	__set_bit(louver_gib_of(frame->gfn), vm->split_gibs);
 	if (unused)
 		xa_erase(&vm->frames, frame->gfn);
 	else if (treatment.watched || treatment.lent || treatment.table_overlay || treatment.text_overlay)

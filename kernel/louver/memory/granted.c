@@ -72,6 +72,7 @@ void louver_mark_granted(struct louver_vm *vm, gfn_t gfn, unsigned int count,
 
 	write_lock(&vm->kvm->mmu_lock);
 	bitmap_set(region->granted, gfn % FRAMES, count);
+	__set_bit(louver_gib_of(gfn), vm->split_gibs);
 	recount(vm, region);
 	louver_unmap_frames(vm->kvm, gfn, count);
 	write_unlock(&vm->kvm->mmu_lock);

@@ -18,6 +18,12 @@ void louver_mark_granted(struct louver_vm *vm, gfn_t gfn, unsigned int count,
 void louver_unmark_granted(struct louver_vm *vm, gfn_t gfn, unsigned int count,
 			   struct list_head *link);
 
+/* The bit of vm->split_gibs for @gfn. */
+static inline unsigned int louver_gib_of(gfn_t gfn)
+{
+	return gfn / KVM_PAGES_PER_HPAGE(PG_LEVEL_1G) % LOUVER_GIBS;
+}
+
 /* frames.c */
 struct louver_mapping louver_frame_mapping(struct kvm *kvm, enum louver_view view, gfn_t gfn);
 struct louver_frame *louver_frame_get(struct louver_vm *vm, gfn_t gfn);
@@ -25,17 +31,45 @@ void louver_frame_update(struct louver_vm *vm, struct louver_frame *frame);
 void louver_watch(struct louver_vm *vm, gfn_t gfn);
 void louver_unwatch(struct louver_vm *vm, gfn_t gfn);
 
+/* listing.c */
+#define LOUVER_LISTING_WAYS	4
+#define LOUVER_SET_SIZE		(LOUVER_LISTING_WAYS * sizeof(u64))
+/* A root's set lies at (gfn * LOUVER_SET_STRIDE) & LOUVER_SET_MASK. Linux puts roots at even frames. */
+#define LOUVER_SET_STRIDE	(LOUVER_SET_SIZE / 2)
+#define LOUVER_SET_MASK		(LOUVER_LISTING_PAGES * PAGE_SIZE - LOUVER_SET_SIZE)
+
+static inline u64 *louver_set_of(struct louver_vm *vm, gfn_t gfn)
+{
+	unsigned int offset = (gfn * LOUVER_SET_STRIDE) & LOUVER_SET_MASK;
+
+	return (void *)vm->listing[offset / PAGE_SIZE] + offset_in_page(offset);
+}
+
+void louver_listing_alloc(struct louver_vm *vm);
+void louver_listing_free(struct louver_vm *vm);
+bool louver_is_listed(struct louver_vm *vm, gfn_t gfn);
+void louver_list(struct louver_vm *vm, gfn_t gfn);
+void louver_unlist(struct louver_vm *vm, gfn_t gfn);
+void louver_unlist_all(struct louver_vm *vm);
+
+/* shadows.c */
+bool louver_fill_shadow(struct louver_vm *vm, struct louver_known_root *known);
+bool louver_shadow_is_empty(const struct louver_known_root *known);
+void louver_link_stand_in(struct louver_vm *vm, int slot, u64 entry);
+
 /* standins.c */
 struct page *louver_stand_in(struct louver_vm *vm, int slot);
 void louver_reserve_directories(struct louver_vm *vm);
-gpa_t louver_directory_for(struct louver_vm *vm, u64 address);
+bool louver_has_directories(struct louver_vm *vm);
+u64 *louver_table_under_stand_in(struct louver_vcpu *lv, u64 address);
 void louver_stand_ins_free(struct louver_vm *vm);
 
 /* window.c */
 bool louver_is_zero_page(hpa_t hpa);
 void louver_window_alloc(struct louver_window *window);
 void louver_window_free(struct louver_window *window);
-void louver_window_reset(struct louver_window *window, const u8 *gate_code);
+void louver_window_reset(struct louver_vcpu *lv, const u8 *gate_code, unsigned int user_offset);
+void louver_window_share(struct louver_window *window, gpa_t gpa, struct page *page);
 void *louver_window_page(struct louver_window *window, gpa_t gpa);
 void louver_window_mirror(struct louver_vcpu *lv);
 void louver_window_note_fault(struct louver_vcpu *lv, gpa_t gpa);

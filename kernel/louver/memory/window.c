@@ -67,27 +67,39 @@ static u64 *window_entries(struct louver_window *window, enum louver_view view)
 	return window->trees[view].tables[PG_LEVEL_4K] + louver_index(LOUVER_WINDOW, PG_LEVEL_4K);
 }
 
-static void map_gates(struct louver_window *window, enum louver_view view, const u8 *gate_code)
+static void map_code(u64 *entries, const u8 *gate_code, u64 rights)
 {
-	u64 *entries = window_entries(window, view);
-	u64 code = window->shows_code && view == LOUVER_KERNEL_VIEW ? EPT_CODE | EPT_READ_ONLY : EPT_CODE;
-
 	for (int i = 0; i <= LOUVER_CODE_PAGES; i++)
 		entries[i] = page_to_phys(vmalloc_to_page(gate_code + i * PAGE_SIZE)) |
-			     (i < LOUVER_CODE_PAGES ? code : EPT_READ_ONLY);
-	entries[LOUVER_SCRATCH / PAGE_SIZE] = __pa(window->scratch) | EPT_DATA;
-	if (view == LOUVER_KERNEL_VIEW)
-		entries[LOUVER_PRIVATE / PAGE_SIZE] = __pa(window->private) | EPT_DATA;
+			     (i < LOUVER_CODE_PAGES ? rights : EPT_READ_ONLY);
 }
 
-/* Empties the window's skeleton and directories, and maps @gate_code unless that is NULL. */
-void louver_window_reset(struct louver_window *window, const u8 *gate_code)
+static void map_gates(struct louver_vcpu *lv, const u8 *gate_code, unsigned int user_offset)
 {
-	for (int view = 0; view < LOUVER_VIEWS; view++) {
+	struct louver_window *window = &lv->window;
+	u64 *kernel = window_entries(window, LOUVER_KERNEL_VIEW), *user = window_entries(window, LOUVER_USER_VIEW);
+
+	map_code(kernel, gate_code, window->shows_code ? EPT_CODE | EPT_READ_ONLY : EPT_CODE);
+	map_code(user + user_offset / PAGE_SIZE, gate_code, EPT_CODE);
+	kernel[LOUVER_SCRATCH / PAGE_SIZE] = __pa(window->scratch) | EPT_DATA;
+	user[LOUVER_SCRATCH / PAGE_SIZE] = __pa(window->scratch) | EPT_DATA;
+	kernel[LOUVER_PRIVATE / PAGE_SIZE] = __pa(window->private) | EPT_DATA;
+	for (int i = 0; i < LOUVER_LISTING_PAGES; i++)
+		kernel[LOUVER_LISTING / PAGE_SIZE + i] = __pa(lv->vm->listing[i]) | EPT_READ_ONLY;
+}
+
+/*
+ * Empties the window's skeleton and directories, and maps @gate_code unless that is NULL. The
+ * user view gets it at @user_offset.
+ */
+void louver_window_reset(struct louver_vcpu *lv, const u8 *gate_code, unsigned int user_offset)
+{
+	struct louver_window *window = &lv->window;
+
+	for (int view = 0; view < LOUVER_VIEWS; view++)
 		memset64(window_entries(window, view), 0, LOUVER_WINDOW_SIZE / PAGE_SIZE);
-		if (gate_code)
-			map_gates(window, view, gate_code);
-	}
+	if (gate_code)
+		map_gates(lv, gate_code, user_offset);
 	memset64(window_entries(window, LOUVER_USER_VIEW) + LOUVER_DIRECTORIES / PAGE_SIZE,
 		 page_to_phys(ZERO_PAGE(0)) | EPT_READ_ONLY,
 		 (LOUVER_WINDOW_SIZE - LOUVER_DIRECTORIES) / PAGE_SIZE);
@@ -110,26 +122,47 @@ static void *take_page(struct louver_window *window)
 }
 
 /*
+ * The user view's entry for @gpa, or NULL. The entries around the window lead to the guest's
+ * memory, and those before the skeleton to the gates.
+ */
+static u64 *skeleton_entry(struct louver_window *window, gpa_t gpa)
+{
+	if (WARN_ON_ONCE(!louver_in_window(gpa) || gpa < LOUVER_WINDOW + LOUVER_SKELETON))
+		return NULL;
+	return window_entries(window, LOUVER_USER_VIEW) + (gpa - LOUVER_WINDOW) / PAGE_SIZE;
+}
+
+static void set_skeleton_entry(struct louver_window *window, u64 *entry, hpa_t page)
+{
+	window->stale |= *entry != (page | EPT_READ_ONLY);
+	*entry = page | EPT_READ_ONLY;
+}
+
+/* Shows a @page that all vCPUs share at @gpa in the user view, read-only. */
+void louver_window_share(struct louver_window *window, gpa_t gpa, struct page *page)
+{
+	u64 *entry = skeleton_entry(window, gpa);
+
+	if (entry)
+		set_skeleton_entry(window, entry, page_to_phys(page));
+}
+
+/*
  * Returns the vCPU's own page at @gpa in the user view, where it is read-only. The page is
  * empty when first asked for. Returns NULL if the pool has no more.
  */
 void *louver_window_page(struct louver_window *window, gpa_t gpa)
 {
-	u64 *entry;
+	u64 *entry = skeleton_entry(window, gpa);
 	void *page;
 
-	/*
-	 * The entries around the window lead to the guest's memory, and those before the
-	 * skeleton to the gates.
-	 */
-	if (WARN_ON_ONCE(!louver_in_window(gpa) || gpa < LOUVER_WINDOW + LOUVER_SKELETON))
+	if (!entry)
 		return NULL;
-	entry = window_entries(window, LOUVER_USER_VIEW) + (gpa - LOUVER_WINDOW) / PAGE_SIZE;
 	if (*entry && !louver_is_zero_page(*entry & LOUVER_ADDRESS_MASK))
 		return __va(*entry & LOUVER_ADDRESS_MASK);
 	page = take_page(window);
 	if (page)
-		*entry = __pa(page) | EPT_READ_ONLY;
+		set_skeleton_entry(window, entry, __pa(page));
 	return page;
 }
 

@@ -14,20 +14,6 @@
 #define MAX_MISREADS		64
 
 /*
- * Makes only those page faults exit that a missing gate would cause: supervisor fetches from a
- * page that is not present. Without NX and SMEP, the error code does not tell a fetch from
- * other accesses, so those exit as well.
- */
-static void match_missing_code(struct kvm_vcpu *vcpu)
-{
-	bool marked = (louver_efer(vcpu) & EFER_NX) || kvm_is_cr4_bit_set(vcpu, X86_CR4_SMEP);
-	u32 fetch = marked ? PFERR_FETCH_MASK : 0;
-
-	vmcs_write32(PAGE_FAULT_ERROR_CODE_MASK, PFERR_PRESENT_MASK | PFERR_USER_MASK | fetch);
-	vmcs_write32(PAGE_FAULT_ERROR_CODE_MATCH, fetch);
-}
-
-/*
  * The control for exits on descriptor-table instructions. It is set if @wanted or if KVM needs
  * it, but not while such an instruction is being single-stepped.
  */
@@ -60,9 +46,7 @@ static void set_controls(struct louver_vcpu *lv, bool ours)
 		secondary |= SECONDARY_EXEC_MODE_BASED_EPT_EXEC;
 	if (lv->gates) {
 		secondary |= SECONDARY_EXEC_ENABLE_VMFUNC;
-		/* A root that lacks the gates must not show the guest a fault in one. */
-		vmcs_set_bits(EXCEPTION_BITMAP, BIT(PF_VECTOR));
-		match_missing_code(lv->vcpu);
+		louver_intercept_faults(lv);
 		louver_watch_cet(lv->vcpu);
 	}
 	louver_set_secondary_controls(lv->vcpu, secondary);
@@ -80,7 +64,8 @@ static void set_gates(struct louver_vcpu *lv, struct louver_gates *gates)
 		kref_get(&gates->references);
 		vmcs_write64(VM_FUNCTION_CONTROL, VMX_VMFUNC_EPTP_SWITCHING);
 		vmcs_write64(EPTP_LIST_ADDRESS, __pa(lv->window.eptp_list));
-	} else if (lv->gates) {
+	}
+	if (lv->gates && lv->gates != gates) {
 		vmx_update_exception_bitmap(lv->vcpu);
 		louver_release_cr4(lv->vcpu);
 	}
@@ -115,6 +100,20 @@ static bool allows_gates(struct louver_vcpu *lv, bool root_is_copied)
 	return !root_is_copied && !lv->layout.has_cet;
 }
 
+/* Whether the skeleton must be built again, since virtual-8086 mode has come into use or gone out of it. */
+static bool follow_vm86(struct louver_vcpu *lv)
+{
+	bool served = lv->serves_vm86;
+
+	if (vmx_get_rflags(lv->vcpu) & X86_EFLAGS_VM) {
+		lv->serves_vm86 = true;
+		lv->vm86_until = jiffies + HZ;
+	} else if (served && time_after(jiffies, lv->vm86_until)) {
+		lv->serves_vm86 = false;
+	}
+	return lv->serves_vm86 != served;
+}
+
 /* Follows the vCPU's root, and builds its skeleton again if need be. Under vm->lock. */
 static void update(struct louver_vcpu *lv, bool rebuild)
 {
@@ -127,12 +126,14 @@ static void update(struct louver_vcpu *lv, bool rebuild)
 		louver_read_layout(lv->vcpu, &lv->layout);
 		lv->kernel_base = louver_kernel_base(lv->vcpu, &lv->layout);
 	}
-	louver_follow(lv, rebuild);
+	louver_follow(lv, rebuild || lv->generation != vm->generation);
 	can_have_gates = allows_gates(lv, lv->roots[0]->copied);
-	if (!can_have_gates && vm->placement)
+	if (vm->placement &&
+	    (!can_have_gates || louver_plan_levels(&louver_gates_of(vm)->plan) != lv->layout.levels))
 		louver_gates_remove(vm);
 	else if (can_have_gates && louver_revival_is_due(lv))
 		louver_gates_revive(lv);
+	louver_gates_follow_tracker(vm);
 
 	if (rebuild || lv->generation != vm->generation || lv->roots[0]->copied != !!lv->root_copy ||
 	    has_other_user_pages(lv)) {
@@ -187,6 +188,9 @@ int louver_prepare(struct kvm_vcpu *vcpu)
 		lv->boot_updates = 0;
 	}
 
+	if (lv->layout.levels == PT32E_ROOT_LEVEL || lv->serves_vm86)
+		lv->must_rebuild |= follow_vm86(lv) && lv->gates;
+
 	/* Only at its first process has a booting kernel set up all that the skeleton copies. */
 	first_process = !lv->ran_user && vmx_get_cpl(vcpu) == 3;
 	rebuild = !lv->active || first_process || lv->must_rebuild ||
@@ -211,7 +215,8 @@ int louver_prepare(struct kvm_vcpu *vcpu)
 		    (!lv->ran_user && is_power_of_2(++lv->boot_updates)))
 			louver_tracker_start(lv);
 		update(lv, rebuild);
-		if (first_process && vm->required && louver_has_low_supervisor_page(lv))
+		if (first_process && vm->required &&
+		    louver_has_low_supervisor_page(lv, louver_has_shadow_root(lv)))
 			louver_hold_guest(vm, LOUVER_HELD_EXPOSED);
 		/*
 		 * A table that could not be read counts as empty, so the next attempt searches
@@ -219,6 +224,9 @@ int louver_prepare(struct kvm_vcpu *vcpu)
 		 */
 		if (first_process && READ_ONCE(vm->slots_read) == LOUVER_MISREAD)
 			lv->ran_user = false;
+		/* A passing root must be forgotten before its kernel can free it, so the crossing has to exit. */
+		if (lv->passing_root != LOUVER_NO_GFN && louver_in_user_mode())
+			louver_step(lv, LOUVER_EXIT_ROOT);
 	}
 	set_controls(lv, true);
 	return 0;
@@ -351,8 +359,8 @@ void __louver_leave(struct kvm_vcpu *vcpu)
 	 * KVM takes it that CR3 has not changed while its loads exit, but a CR3-target does not
 	 * exit.
 	 */
-	if (lv->targets) {
+	if (lv->targets)
 		louver_reread_cr3(vcpu);
+	if (lv->targets || READ_ONCE(lv->vm->known_count))
 		WRITE_ONCE(lv->running_root, louver_current_root(lv->vcpu));
-	}
 }

@@ -92,6 +92,15 @@ static int handle_window(struct louver_vcpu *lv, const struct violation *v)
 {
 	if (v->view == LOUVER_KERNEL_VIEW)
 		return handle_kernel_in_window(lv, v);
+	/* The processor wants to set a flag of a page that a copied root maps itself. */
+	if (lv->root_copy && v->gfn == gpa_to_gfn(LOUVER_WINDOW + LOUVER_SKELETON) && v->user && !v->in_event) {
+		count(lv, LOUVER_EXIT_WRITE);
+		return louver_handle_store(lv, louver_current_root(lv->vcpu), true);
+	}
+	/* If the GDT's page shows the TSS too, a call through a gate gets as far as the kernel's stack. */
+	if (v->user && (!v->in_event || louver_will_reinject_supervisor_fault(lv->vcpu)) &&
+	    louver_call_through_gate(lv))
+		return resume(lv, LOUVER_EXIT_ENTRY);
 	if (!v->user || v->in_event)
 		return resume(lv, LOUVER_EXIT_ENTRY);
 	if (louver_decode_port_access(lv->vcpu))
@@ -114,6 +123,10 @@ static int handle_kernel_fetch(struct louver_vcpu *lv, const struct violation *v
 	if (lv->vm->protected)
 		result = louver_grant(lv, vmcs_readl(GUEST_LINEAR_ADDRESS), v->gfn);
 
+	if (result == LOUVER_FETCH_NEW_ROOT) {
+		louver_know_root(lv->vm, louver_current_root(lv->vcpu));
+		result = louver_grant(lv, vmcs_readl(GUEST_LINEAR_ADDRESS), v->gfn);
+	}
 	if (result == LOUVER_FETCH_STEP)
 		louver_step_user_page(lv, v->gfn);
 	if (result == LOUVER_FETCH_STALE)
@@ -175,10 +188,29 @@ static int handle_gate_violation(struct louver_vcpu *lv, const struct violation 
 	return resume(lv, LOUVER_EXIT_RETURN);
 }
 
+/*
+ * Whether a process has reached for a device. KVM looks for MMIO entries in the kernel view alone, so the
+ * user view has none, and its way to them would be a whole page fault each time. With a dirty ring it
+ * takes that way, since louver_emulate() cuts string instructions short in a way that MMIO cannot resume.
+ */
+static bool is_process_mmio(struct louver_vcpu *lv, const struct violation *v)
+{
+	const unsigned long translated = EPT_VIOLATION_GVA_IS_VALID | EPT_VIOLATION_GVA_TRANSLATED;
+
+	return v->view == LOUVER_USER_VIEW && v->user && !v->in_event && !louver_in_window(v->gpa) &&
+	       (v->qualification & (translated | EPT_VIOLATION_ACC_INSTR)) == translated &&
+	       !gfn_to_memslot(lv->vm->kvm, v->gfn) && !louver_has_dirty_ring(lv->vcpu);
+}
+
+static bool is_in_user_view(struct louver_vcpu *lv)
+{
+	return vmcs_read64(EPT_POINTER) == lv->window.eptp_list[LOUVER_USER_VIEW];
+}
+
 static int handle_violation(struct louver_vcpu *lv, bool in_gate)
 {
 	struct kvm_vcpu *vcpu = lv->vcpu;
-	bool in_user_view = vmcs_read64(EPT_POINTER) == lv->window.eptp_list[LOUVER_USER_VIEW];
+	bool in_user_view = is_in_user_view(lv);
 	struct violation v = {
 		.gpa = vmcs_read64(GUEST_PHYSICAL_ADDRESS),
 		.qualification = vmx_get_exit_qual(vcpu),
@@ -190,6 +222,10 @@ static int handle_violation(struct louver_vcpu *lv, bool in_gate)
 
 	louver_keep_nmis_blocked(vcpu);
 	v.gfn = gpa_to_gfn(v.gpa);
+	if (is_process_mmio(lv, &v)) {
+		louver_request_l1_flush(vcpu);
+		return louver_emulate(vcpu);
+	}
 	scoped_guard(read_lock, &vcpu->kvm->mmu_lock)
 		mapping = louver_frame_mapping(vcpu->kvm, v.view, v.gfn);
 	/* MBEC keeps a page that the kernel view lets run from running as a user page. */
@@ -238,6 +274,10 @@ static int handle_descriptor_access(struct louver_vcpu *lv)
 		count(lv, LOUVER_EXIT_DESCRIPTOR);
 		return LOUVER_NOT_OURS;
 	}
+	if (lv->active && !lv->step.left && louver_load_ldt(lv)) {
+		count(lv, LOUVER_EXIT_DESCRIPTOR);
+		return kvm_skip_emulated_instruction(lv->vcpu);
+	}
 	louver_step_descriptor_access(lv);
 	return resume(lv, LOUVER_EXIT_DESCRIPTOR);
 }
@@ -263,7 +303,7 @@ static int handle_vmfunc(struct louver_vcpu *lv, bool in_gate)
 }
 
 /*
- * Reports whether an exit gate ran with interrupts on; see emit_probe() in gates/emit.c.
+ * Reports whether an exit gate ran with interrupts on; see emit_probe() in gates/returns.c.
  * Returns whether the exit was the probe's own, and so needs nothing more.
  */
 static bool take_probe(struct louver_vcpu *lv)
@@ -280,25 +320,43 @@ static bool take_probe(struct louver_vcpu *lv)
 	return is_probe;
 }
 
+/* Handles an exception that the guest's own code has raised, perhaps only because of the user view. */
+static int handle_own_exception(struct louver_vcpu *lv)
+{
+	struct kvm_vcpu *vcpu = lv->vcpu;
+
+	if (is_in_user_view(lv)) {
+		/* Only a call gate takes a 32-bit process to the kernel's own code without an exit. */
+		if (louver_is_ungated_event(vcpu) || (louver_has_32_bit_gates(lv) && !vmx_get_cpl(vcpu)))
+			return resume(lv, LOUVER_EXIT_ENTRY);
+		if (louver_is_process_gp0(vcpu) && louver_decode_port_access(vcpu))
+			return emulate_port_access(lv);
+	}
+	if (is_gp_fault(vmx_get_intr_info(vcpu)) && louver_kvm_wants_gp())
+		return LOUVER_NOT_OURS;
+	louver_reflect_fault(vcpu);
+	return resume(lv, LOUVER_EXIT_EXECUTE);
+}
+
 /*
- * Handles the page faults that match_missing_code() in entry.c makes exit. One in a gate ends
- * the gates, which is always safe. Any other is the guest's own, and is injected.
+ * Handles an exception that faults.c has made exit. A page fault in a gate ends the gates, which
+ * is always safe. After any other there, the guest's own instruction takes over, and faults where
+ * its kernel expects that.
  */
 static int handle_exception(struct louver_vcpu *lv, bool in_gate)
 {
 	struct kvm_vcpu *vcpu = lv->vcpu;
-	struct x86_exception fault = { .vector = PF_VECTOR, .error_code_valid = true };
 
-	if (!is_page_fault(vmx_get_intr_info(vcpu)) || louver_is_async_fault(vcpu))
+	if (!louver_has_intercepted(lv))
 		return LOUVER_NOT_OURS;
-	if (in_gate) {
+	if (!in_gate)
+		return handle_own_exception(lv);
+	if (is_page_fault(vmx_get_intr_info(vcpu))) {
 		/* The guest has a second copy of its text's tables, as KPTI does. */
 		guard(mutex)(&lv->vm->lock);
 		louver_gates_remove(lv->vm);
-	} else {
-		fault.error_code = vmcs_read32(VM_EXIT_INTR_ERROR_CODE);
-		fault.address = vmx_get_exit_qual(vcpu);
-		kvm_inject_emulated_page_fault(vcpu, &fault);
+	} else if (lv->gate_rip) {
+		bypass_patches(lv);
 	}
 	return resume(lv, LOUVER_EXIT_EXECUTE);
 }
@@ -362,6 +420,8 @@ int __louver_handle_exit(struct kvm_vcpu *vcpu, fastpath_t fastpath)
 	lv->in_guest = false;
 
 	in_gate = louver_unwind(lv);
+	if (!in_gate && louver_has_32_bit_gates(lv) && is_in_user_view(lv))
+		louver_finish_far_call(lv);
 	if (lv->reader_rip && lv->reader_rip != kvm_rip_read(vcpu)) {
 		guard(mutex)(&lv->vm->lock);
 		louver_set_text_reader(lv, 0);

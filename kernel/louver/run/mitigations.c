@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
  * Mitigations for the flaws that came after Meltdown (MDS, TAA, RFDS, BHI and the like), where
- * the guest crosses between user mode and its kernel by a VM exit. gates/emit.c has them for
+ * the guest crosses between user mode and its kernel by a VM exit. gates/entries.c has them for
  * the crossings that do not exit.
  */
 #include "run.h"

@@ -11,6 +11,19 @@
 /* mitigations.c */
 void louver_mitigate(struct kvm_vcpu *vcpu, u32 mitigations, enum louver_view view);
 
+/* callgate.c */
+bool louver_call_through_gate(struct louver_vcpu *lv);
+
+/* faults.c */
+void louver_intercept_faults(struct louver_vcpu *lv);
+bool louver_has_intercepted(struct louver_vcpu *lv);
+bool louver_is_process_gp0(struct kvm_vcpu *vcpu);
+bool louver_is_ungated_event(struct kvm_vcpu *vcpu);
+void louver_reflect_fault(struct kvm_vcpu *vcpu);
+
+/* ldt.c */
+bool louver_load_ldt(struct louver_vcpu *lv);
+
 /* sentry.c */
 bool louver_is_watched_for_processes(struct louver_vcpu *lv);
 void louver_post_sentry(struct louver_vcpu *lv);

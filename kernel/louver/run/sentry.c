@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
  * The sentry catches the first process of a guest that requires protection, but whose kernel
- * cannot be isolated, such as one without PAE. Such a kernel cannot be told from a boot loader
+ * cannot be isolated, such as one among user addresses. Such a kernel cannot be told from a boot loader
  * until it enters user mode, and no VMX control exits on that.
  *
  * So for each run the sentry takes away what an entry to user mode needs: the GDT and LDT for

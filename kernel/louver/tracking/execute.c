@@ -31,8 +31,11 @@ struct louver_grant {
 	u64 address;
 	gfn_t gfn;
 	unsigned int pages;
-	bool read_only;
-	/* The tables that map the pages, by level, all watched. The root links the one at @top. */
+	bool read_only, is_narrow;
+	/*
+	 * The tables that map the pages, by level, all watched. The root links the one at @top. That
+	 * is zero for a page of 4 MiB, which the root maps itself, and no kernel unmaps.
+	 */
 	gfn_t tables[PT64_ROOT_MAX_LEVEL + 1];
 	int top;
 	/*
@@ -51,7 +54,7 @@ struct cursor {
 
 static bool maps_kernel_code(struct kvm *kvm, struct cursor *at, gfn_t gfn)
 {
-	return louver_walk(kvm, at->walk.tables[at->top], at->top, at->address, &at->walk) &&
+	return (!at->top || louver_walk_again(kvm, at->top, at->address, &at->walk)) &&
 	       at->walk.gfn == gfn && at->walk.executable && !at->walk.user;
 }
 
@@ -59,8 +62,10 @@ static bool still_mapped(struct kvm *kvm, const struct louver_grant *grant)
 {
 	/* One walk speaks for all of a huge page. */
 	unsigned int walks = grant->tables[PG_LEVEL_4K] == LOUVER_NO_GFN ? 1 : grant->pages;
-	struct cursor at = { grant->address, grant->top };
+	struct cursor at = { grant->address, grant->top, .walk.is_narrow = grant->is_narrow };
 
+	if (!grant->top)
+		return true;
 	at.walk.tables[at.top] = grant->tables[at.top];
 	for (unsigned int i = 0; i < walks; i++, at.address += PAGE_SIZE)
 		if (!maps_kernel_code(kvm, &at, grant->gfn + i) ||
@@ -83,7 +88,7 @@ static void revoke(struct louver_vm *vm, struct louver_grant *grant)
 	if (grant->owner)
 		WRITE_ONCE(grant->owner->own_grants, grant->owner->own_grants - 1);
 	list_del(&grant->link);
-	hlist_del(&grant->siblings);
+	hlist_del_init(&grant->siblings);
 	vm->grant_count--;
 	free_grant(vm, grant);
 }
@@ -124,6 +129,7 @@ static bool add_grant(struct louver_vm *vm, const struct cursor *at, unsigned in
 		.gfn = at->walk.gfn,
 		.pages = pages,
 		.read_only = !at->walk.writable,
+		.is_narrow = at->walk.is_narrow,
 		.top = at->top,
 		.owner = owner,
 	};
@@ -139,7 +145,8 @@ static bool add_grant(struct louver_vm *vm, const struct cursor *at, unsigned in
 	if (owner)
 		WRITE_ONCE(owner->own_grants, owner->own_grants + 1);
 	list_add(&grant->link, &vm->grants);
-	hlist_add_head(&grant->siblings, &louver_frame_get(vm, grant->tables[grant->top])->grants);
+	if (grant->top)
+		hlist_add_head(&grant->siblings, &louver_frame_get(vm, grant->tables[grant->top])->grants);
 	vm->grant_count++;
 	louver_mark_granted(vm, grant->gfn, pages, &grant->neighbours);
 	return true;
@@ -226,14 +233,28 @@ static bool is_in_image(struct louver_vcpu *lv, const struct cursor *at)
 }
 
 /*
+ * Whether a tracked root links the top table of @at. Without PAE none is followed, so a grant rests
+ * on the watch of its page table, and on that of its frames.
+ */
+static bool is_linked(struct louver_vm *vm, const struct cursor *at)
+{
+	struct louver_frame *top;
+
+	if (at->walk.is_narrow)
+		return true;
+	top = xa_load(&vm->frames, at->walk.tables[at->top]);
+	return top && top->links;
+}
+
+/*
  * Handles the kernel's fetch from @address, which the processor translated to @gfn, by granting
- * the frame if that is safe. Returns what the caller must do next.
+ * the frame if that is safe. Returns what the caller must do next. A grant lasts longer under a
+ * known root, so for a new one the caller must call louver_know_root(), and then ask again.
  */
 enum louver_fetch louver_grant(struct louver_vcpu *lv, u64 address, gfn_t gfn)
 {
 	struct cursor at = { address & PAGE_MASK, lv->layout.levels - 1 };
 	struct louver_vm *vm = lv->vm;
-	struct louver_frame *top;
 	bool shared;
 
 	lockdep_assert_held(&vm->lock);
@@ -242,6 +263,8 @@ enum louver_fetch louver_grant(struct louver_vcpu *lv, u64 address, gfn_t gfn)
 	if (!louver_walk_current(lv->vcpu, address, &at.walk) || at.walk.gfn != gfn ||
 	    !at.walk.executable)
 		return LOUVER_FETCH_STALE;
+	if (at.walk.is_narrow && at.walk.tables[PG_LEVEL_4K] == LOUVER_NO_GFN)
+		at.top = 0;
 	/* A process could run what it can map, so such a page is never granted. */
 	if (!maps_kernel_code(vm->kvm, &at, gfn))
 		return LOUVER_FETCH_STEP;
@@ -251,8 +274,10 @@ enum louver_fetch louver_grant(struct louver_vcpu *lv, u64 address, gfn_t gfn)
 	if (vm->grant_count >= MAX_GRANTS || vm->granted_frames >= MAX_FRAMES)
 		louver_revoke_all(vm);
 
-	top = xa_load(&vm->frames, at.walk.tables[at.top]);
-	shared = address >= lv->kernel_base && top && top->links;
+	shared = address >= lv->kernel_base && is_linked(vm, &at);
+	if (!shared && address >= lv->kernel_base && louver_has_shadow_root(lv) &&
+	    !louver_find_known(vm, louver_current_root(lv->vcpu)))
+		return LOUVER_FETCH_NEW_ROOT;
 	if (add_grant(vm, &at, 1, shared ? NULL : lv) && shared && !at.walk.writable &&
 	    vm->suspect_count < MAX_SUSPECTS && is_in_image(lv, &at)) {
 		grant_gap(vm, at, 1);

@@ -4,8 +4,8 @@
  * track one is to watch it for writes, and to have the user view (the EPT of user mode) show a
  * nearly empty stand-in for each table that its kernel half links.
  *
- * Where that cannot work, user mode gets a copy of the root instead (memory/copy.c). trackers.c
- * chooses the roots.
+ * Where that cannot work, user mode gets a copy of the root instead (memory/copy.c). A known
+ * root (known.c) has a shadow, and so needs no hiding either. trackers.c chooses the roots.
  */
 #include "tracking.h"
 
@@ -18,7 +18,7 @@ static void link_table(struct louver_vm *vm, gfn_t gfn, int slot, bool hide)
 {
 	struct louver_frame *frame = louver_frame_get(vm, gfn);
 
-	frame->links++;
+	vm->linked_tables += !frame->links++;
 	if (hide && !frame->hides++) {
 		frame->stand_in = louver_stand_in(vm, slot);
 		vm->hidden_tables++;
@@ -31,11 +31,20 @@ static void unlink_table(struct louver_vm *vm, gfn_t gfn, bool hidden)
 	struct louver_frame *frame = louver_frame_get(vm, gfn);
 	bool last = !--frame->links;
 
+	vm->linked_tables -= last;
 	if (hidden && !--frame->hides)
 		vm->hidden_tables--;
 	louver_frame_update(vm, frame);
 	if (last)
 		louver_revoke_table(vm, gfn);
+}
+
+/* The table and rights of @entry, or zero if user mode can reach nothing through it. */
+static u64 open_entry(u64 entry)
+{
+	const u64 open = _PAGE_PRESENT | _PAGE_USER;
+
+	return (entry & open) == open ? entry & (LOUVER_ADDRESS_MASK | open | _PAGE_RW | _PAGE_NX) : 0;
 }
 
 /*
@@ -50,7 +59,7 @@ static void relink(struct louver_vm *vm, struct louver_root *root, const u64 *en
 		gfn_t table = kernel_table(entries, slot);
 
 		if (table != LOUVER_NO_GFN && (all || table != root->tables[slot]))
-			link_table(vm, table, slot, !copied);
+			link_table(vm, table, root->levels == PT32E_ROOT_LEVEL ? LOUVER_PAE_SLOT : slot, !copied);
 	}
 	for (int slot = 0; slot < LOUVER_KERNEL_SLOTS; slot++) {
 		gfn_t table = kernel_table(entries, slot), old = root->tables[slot];
@@ -59,7 +68,7 @@ static void relink(struct louver_vm *vm, struct louver_root *root, const u64 *en
 			unlink_table(vm, old, !root->copied);
 		root->tables[slot] = table;
 	}
-	WRITE_ONCE(root->last_entry, entries[PTRS_PER_PTE - 1] & (LOUVER_ADDRESS_MASK | _PAGE_USER));
+	WRITE_ONCE(root->last_entry, open_entry(entries[PTRS_PER_PTE - 1]));
 	WRITE_ONCE(root->copied, copied);
 }
 
@@ -125,6 +134,21 @@ bool louver_root_needs_copy(struct kvm *kvm, gfn_t gfn, unsigned int levels)
 	return needs_copy(kvm, entries, gfn, levels, false);
 }
 
+/*
+ * Whether the root at @gfn is one of the kernel's own, as for calling firmware: its lower half
+ * has entries, but none for user mode.
+ */
+bool louver_root_is_borrowed(struct kvm *kvm, gfn_t gfn)
+{
+	u64 *entries __free(kfree) = louver_read_table(kvm, gfn);
+	u64 flags = 0;
+
+	for (int i = 0; i < LOUVER_KERNEL_SLOTS; i++)
+		if (entries[i] & _PAGE_PRESENT)
+			flags |= entries[i];
+	return flags && !(flags & _PAGE_USER);
+}
+
 static void set_gfn(struct louver_vm *vm, struct louver_root *root, gfn_t gfn)
 {
 	louver_unwatch(vm, root->gfn);
@@ -140,9 +164,15 @@ void louver_root_track(struct louver_vm *vm, struct louver_root *root, gfn_t gfn
 
 	lockdep_assert_held(&vm->lock);
 	louver_watch(vm, gfn);
-	entries = louver_read_table(vm->kvm, gfn);
-	relink(vm, root, entries,
-	       gfn != LOUVER_NO_GFN && needs_copy(vm->kvm, entries, gfn, root->levels, vm->placement));
+	/* A root without PAE maps pages itself, so its entries are of no use to execute.c. */
+	entries = louver_read_table(vm->kvm, root->levels == PT32_ROOT_LEVEL ? LOUVER_NO_GFN : gfn);
+	/* A guest that scatters links over all addresses would make us hold far more for each. */
+	for (int slot = 0; root->is_known && slot < LOUVER_KERNEL_SLOTS; slot++)
+		if (kernel_table(entries, slot) != LOUVER_NO_GFN &&
+		    !kvm_is_visible_gfn(vm->kvm, kernel_table(entries, slot)))
+			entries[LOUVER_KERNEL_SLOTS + slot] = 0;
+	relink(vm, root, entries, gfn != LOUVER_NO_GFN &&
+	       (root->is_known || needs_copy(vm->kvm, entries, gfn, root->levels, vm->placement)));
 	set_gfn(vm, root, gfn);
 }
 
@@ -152,10 +182,22 @@ void louver_root_track_pae(struct louver_vcpu *lv)
 	u64 *entries __free(kfree) = louver_read_table(lv->vm->kvm, LOUVER_NO_GFN);
 
 	lockdep_assert_held(&lv->vm->lock);
+	lv->roots[0]->levels = PT32E_ROOT_LEVEL;
 	for (int i = lv->kernel_base / SZ_1G; i < LOUVER_PDPTES; i++)
 		entries[LOUVER_KERNEL_SLOTS + i] = kvm_pdptr_read(lv->vcpu, i);
 	relink(lv->vm, lv->roots[0], entries, true);
 	set_gfn(lv->vm, lv->roots[0], LOUVER_NO_GFN);
+}
+
+/* Makes @root stand for each PAE root whose last GiB has this page @directory, by hiding that. */
+void louver_root_hide_directory(struct louver_vm *vm, struct louver_root *root, gfn_t directory)
+{
+	u64 *entries __free(kfree) = louver_read_table(vm->kvm, LOUVER_NO_GFN);
+
+	lockdep_assert_held(&vm->lock);
+	root->levels = PT32E_ROOT_LEVEL;
+	entries[LOUVER_KERNEL_SLOTS] = gfn_to_gpa(directory) | _PAGE_PRESENT;
+	relink(vm, root, entries, false);
 }
 
 /* Whether @root accounts for the whole kernel half of the table at @gfn. */

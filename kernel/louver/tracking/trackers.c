@@ -1,44 +1,72 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
  * Chooses the roots to track: the guest's top-level page tables whose kernel half roots.c hides
- * from user mode. There are three ways, called trackers. The reference is the root from which
+ * from user mode. There are four ways, called trackers. The reference is the root from which
  * Linux copies the kernel half of all others.
  *
  * reference	Linux's reference table stands for every root. This costs no exit.
+ * roots	Each root is tracked from its first use in user mode; see known.c.
  * cr3		Each load of CR3 exits, and each vCPU tracks the root that it is on.
  * cr3-targets	Each vCPU tracks its last four roots, and loads those without an exit.
  *
- * While vm->reference is not trusted, the first works as cr3 does.
+ * While vm->reference is not trusted, the first works as the second does.
+ *
+ * With PAE, those two hide the kernel's one page directory, and vm->reference holds only that.
+ * This assumes nothing: each entry to user mode checks the PDPTE, and no exit gate gets through
+ * under another directory (gates/skeleton.c). A guest with several, or with two or five levels, has
+ * its roots followed as by cr3.
  */
 #include "tracking.h"
 
 #define SEARCH_INTERVAL	(HZ / 4)
 
+static inline bool has_reference(struct louver_vcpu *lv)
+{
+	return READ_ONCE(lv->vm->trusted) && lv->layout.levels == READ_ONCE(lv->vm->reference.levels);
+}
+
 /*
- * The root's address in CR3 if the vCPU must track its own root, or INVALID_GPA if the
- * reference is enough. A PAE root is not a whole page.
+ * The root's address in CR3 if its loads must exit, or else INVALID_GPA. A PAE root is not a
+ * whole page.
  */
 static inline u64 cr3_to_follow(struct louver_vcpu *lv)
 {
-	if (READ_ONCE(lv->vm->trusted) && !READ_ONCE(lv->own_grants) &&
-	    lv->layout.levels == PT64_ROOT_4LEVEL)
+	if ((has_reference(lv) || louver_has_shadow_root(lv)) && !READ_ONCE(lv->own_grants))
 		return INVALID_GPA;
 	return kvm_read_cr3(lv->vcpu) &
 	       (lv->layout.levels == PT32E_ROOT_LEVEL ? GENMASK(31, 5) : LOUVER_ADDRESS_MASK);
 }
 
+/* What tells one root from another, as far as the reference goes. */
+static inline gfn_t kernel_half(struct louver_vcpu *lv)
+{
+	return lv->layout.levels == PT32E_ROOT_LEVEL ? louver_last_directory(lv->vcpu) :
+						       louver_current_root(lv->vcpu);
+}
+
 /* Whether user mode is on a new root, which must be compared with the trusted reference. */
 static inline bool must_check_root(struct louver_vcpu *lv)
 {
-	return READ_ONCE(lv->vm->trusted) && louver_in_user_mode() &&
-	       louver_current_root(lv->vcpu) != lv->checked_root;
+	return has_reference(lv) && louver_in_user_mode() && kernel_half(lv) != lv->checked_root;
+}
+
+static inline bool must_shadow_root(struct louver_vcpu *lv)
+{
+	return louver_has_shadow_root(lv) && (louver_in_user_mode() || lv->is_inspected) &&
+	       !louver_is_listed(lv->vm, louver_current_root(lv->vcpu));
 }
 
 /* Whether louver_follow() has work to do. Needs no lock. */
 bool louver_must_follow(struct louver_vcpu *lv)
 {
 	return READ_ONCE(lv->must_follow) || lv->followed_cr3 != cr3_to_follow(lv) ||
-	       must_check_root(lv);
+	       must_check_root(lv) || must_shadow_root(lv) || lv->passing_root != LOUVER_NO_GFN;
+}
+
+static inline bool may_search(struct louver_vm *vm, unsigned int levels)
+{
+	return louver_shadows_roots(vm) && !READ_ONCE(vm->disproved) &&
+	       (levels == PT32E_ROOT_LEVEL || READ_ONCE(vm->tracker) == LOUVER_TRACK_REFERENCE);
 }
 
 /*
@@ -49,15 +77,15 @@ bool louver_search_is_due(struct louver_vcpu *lv)
 {
 	struct louver_vm *vm = lv->vm;
 
-	return !READ_ONCE(vm->trusted) && time_after_eq(jiffies, READ_ONCE(vm->next_search)) &&
-	       READ_ONCE(vm->tracker) == LOUVER_TRACK_REFERENCE && !READ_ONCE(vm->disproved) &&
+	return may_search(vm, lv->layout.levels) && time_after_eq(jiffies, READ_ONCE(vm->next_search)) &&
 	       louver_in_user_mode();
 }
 
-static void distrust(struct louver_vm *vm)
+/* Gates differ by whether the reference is trusted, and each vCPU sees to that as it rebuilds. */
+static void set_trust(struct louver_vm *vm, bool trusted)
 {
-	louver_stop_vcpus(vm);
-	WRITE_ONCE(vm->trusted, false);
+	louver_rebuild_windows(vm);
+	WRITE_ONCE(vm->trusted, trusted);
 }
 
 static void drop_root(struct louver_vm *vm, struct louver_root *root)
@@ -95,35 +123,69 @@ static void follow_table(struct louver_vcpu *lv, gfn_t gfn, bool afresh)
 		root->operand = lv->cr3_operand;
 }
 
-/*
- * Tracks the vCPU's present root, unless the reference stands for it. Ends the trust in the
- * reference if user mode is on a root that links more. With @afresh, a known root is read
- * again.
- */
+static bool reference_covers(struct louver_vcpu *lv)
+{
+	const struct louver_root *reference = &lv->vm->reference;
+
+	if (lv->layout.levels == PT32E_ROOT_LEVEL)
+		return lv->kernel_base == LOUVER_PAE_BASE && kernel_half(lv) == reference->tables[0];
+	return louver_root_covers(lv->vm->kvm, reference, kernel_half(lv));
+}
+
+/* Ends the trust in the reference, for this kernel's life, if user mode is on a root that links more. */
+static void check_root(struct louver_vcpu *lv)
+{
+	struct louver_vm *vm = lv->vm;
+
+	if (reference_covers(lv)) {
+		lv->checked_root = kernel_half(lv);
+		vm->confirmed = true;
+		return;
+	}
+	/* A PAE kernel may boot on another directory than it keeps, so that one proves nothing. */
+	if (vm->confirmed || lv->layout.levels != PT32E_ROOT_LEVEL) {
+		WRITE_ONCE(vm->disproved, true);
+		louver_note(vm, LOUVER_EVENT_REFERENCE_LOST);
+	}
+	/* A directory that is a process's own will be freed, and so must not stay hidden. */
+	if (lv->layout.levels == PT32E_ROOT_LEVEL)
+		louver_tracker_stop(vm);
+	else
+		set_trust(vm, false);
+}
+
+/* Gives the root a shadow if user mode needs one, and takes that of a passing root away if not. */
+static void follow_shadow(struct louver_vcpu *lv, gfn_t gfn)
+{
+	bool is_needed = must_shadow_root(lv);
+
+	if (lv->passing_root != LOUVER_NO_GFN && !(is_needed && lv->passing_root == gfn))
+		louver_forget_root(lv->vm, lv->passing_root);
+	lv->passing_root = LOUVER_NO_GFN;
+	if (must_shadow_root(lv) && !louver_shadow_root(lv->vm, gfn))
+		lv->passing_root = gfn;
+}
+
+/* Makes sure that the vCPU's present root is hidden from user mode. With @afresh, a followed root is read again. */
 void louver_follow(struct louver_vcpu *lv, bool afresh)
 {
 	gfn_t gfn = louver_current_root(lv->vcpu);
-	struct louver_vm *vm = lv->vm;
+	bool is_pae = lv->layout.levels == PT32E_ROOT_LEVEL;
 
-	lockdep_assert_held(&vm->lock);
+	lockdep_assert_held(&lv->vm->lock);
 	if (afresh)
-		lv->checked_root = LOUVER_NO_GFN;
-	if (must_check_root(lv)) {
-		WRITE_ONCE(vm->disproved, !louver_root_covers(vm->kvm, &vm->reference, gfn));
-		if (vm->disproved) {
-			louver_note(vm, LOUVER_EVENT_REFERENCE_LOST);
-			distrust(vm);
-		}
-		lv->checked_root = gfn;
-	}
+		lv->checked_root = LOUVER_ANY_GFN;
+	if (must_check_root(lv))
+		check_root(lv);
+	follow_shadow(lv, gfn);
 	if (lv->followed_cr3 != INVALID_GPA && lv->followed_cr3 != cr3_to_follow(lv))
 		louver_revoke_own(lv);
 
 	lv->followed_cr3 = cr3_to_follow(lv);
 	WRITE_ONCE(lv->running_root, gfn);
-	if (lv->followed_cr3 == INVALID_GPA)
+	if (lv->followed_cr3 == INVALID_GPA || louver_has_shadow_root(lv) || (is_pae && has_reference(lv)))
 		louver_unfollow(lv);
-	else if (lv->layout.levels == PT32E_ROOT_LEVEL)
+	else if (is_pae)
 		louver_root_track_pae(lv);
 	else
 		follow_table(lv, gfn, afresh);
@@ -159,29 +221,76 @@ void louver_set_cr3_controls(struct louver_vcpu *lv, bool ours)
 	lv->targets = targets;
 }
 
+/* Hides the page directory of a PAE kernel that has the last GiB. Returns whether it has done so. */
+static bool hide_directory(struct louver_vcpu *lv)
+{
+	gfn_t directory = louver_last_directory(lv->vcpu);
+	struct louver_layout layout;
+
+	louver_read_layout(lv->vcpu, &layout);
+	if (louver_kernel_base(lv->vcpu, &layout) != LOUVER_PAE_BASE || directory == LOUVER_NO_GFN ||
+	    !kvm_is_visible_gfn(lv->vm->kvm, directory))
+		return false;
+	louver_tracker_stop(lv->vm);
+	louver_root_hide_directory(lv->vm, &lv->vm->reference, directory);
+	return true;
+}
+
+static bool track_reference(struct louver_vcpu *lv)
+{
+	struct louver_vm *vm = lv->vm;
+	gfn_t reference = louver_find_reference(lv->vcpu);
+
+	if (reference == LOUVER_NO_GFN)
+		return false;
+	louver_root_track(vm, &vm->reference, reference);
+	return !vm->reference.copied;
+}
+
 /* Looks, in the kernel that the vCPU runs, for a table that can stand for every root. */
 void louver_tracker_start(struct louver_vcpu *lv)
 {
+	unsigned int levels = louver_levels(lv->vcpu);
 	struct louver_vm *vm = lv->vm;
-	gfn_t reference;
 
 	lockdep_assert_held(&vm->lock);
-	if (vm->trusted || vm->tracker != LOUVER_TRACK_REFERENCE || vm->disproved)
+	if (!may_search(vm, levels))
 		return;
 	WRITE_ONCE(vm->next_search, jiffies + SEARCH_INTERVAL);
-	reference = louver_find_reference(lv->vcpu);
-	if (reference == LOUVER_NO_GFN)
+	if (!(levels == PT32E_ROOT_LEVEL ? hide_directory(lv) : track_reference(lv)))
 		return;
-	louver_root_track(vm, &vm->reference, reference);
-	WRITE_ONCE(vm->trusted, !vm->reference.copied);
+	vm->confirmed = false;
+	lv->checked_root = LOUVER_ANY_GFN;
+	set_trust(vm, true);
+	louver_forget_roots(vm);
 }
 
-/* Stops trusting and tracking the reference, so that each vCPU follows its own root. */
+/* Stops trusting and tracking the reference. */
 void louver_tracker_stop(struct louver_vm *vm)
 {
 	lockdep_assert_held(&vm->lock);
-	distrust(vm);
+	set_trust(vm, false);
 	louver_root_track(vm, &vm->reference, LOUVER_NO_GFN);
+	WRITE_ONCE(vm->reference.levels, PT64_ROOT_4LEVEL);
+}
+
+/* The LOUVER_TRACK_* that the chosen tracker has come to for this kernel. */
+u32 louver_tracker_at_work(struct louver_vm *vm)
+{
+	struct kvm_vcpu *vcpu;
+	unsigned long i;
+
+	lockdep_assert_held(&vm->lock);
+	if (vm->trusted && vm->reference.levels == PT64_ROOT_4LEVEL)
+		return vm->tracker;
+	if (vm->tracker != LOUVER_TRACK_REFERENCE && vm->tracker != LOUVER_TRACK_ROOTS)
+		return vm->tracker;
+	if (!vm->trusted && !louver_shadows_roots(vm))
+		return LOUVER_TRACK_CR3;
+	kvm_for_each_vcpu(i, vcpu, vm->kvm)
+		if (to_louver_vcpu(vcpu) && to_louver_vcpu(vcpu)->roots[0]->copied)
+			return LOUVER_TRACK_CR3;
+	return LOUVER_TRACK_ROOTS;
 }
 
 static void refresh_reference(struct louver_vm *vm, gfn_t written)
@@ -222,6 +331,7 @@ void louver_tracker_refresh(struct louver_vm *vm, gfn_t gfn)
 
 	lockdep_assert_held(&vm->lock);
 	refresh_reference(vm, gfn);
+	louver_known_refresh(vm, gfn);
 	kvm_for_each_vcpu(i, vcpu, vm->kvm)
 		if (to_louver_vcpu(vcpu))
 			refresh_vcpu(to_louver_vcpu(vcpu), gfn);

@@ -62,6 +62,16 @@ static bool runs_from(struct kvm_vcpu *vcpu, gfn_t gfn)
 	       (louver_walk_current(vcpu, rip + LOUVER_MAX_INSN - 1, &walk) && walk.gfn == gfn);
 }
 
+/* Notes an exit for a page walk that had no flag to set. Returns whether the exit before was the same. */
+static bool walks_in_vain(struct louver_vcpu *lv)
+{
+	bool again = lv->bare_walk + 1 == lv->trap_count && lv->bare_walk_rip == kvm_rip_read(lv->vcpu);
+
+	lv->bare_walk = lv->trap_count;
+	lv->bare_walk_rip = kvm_rip_read(lv->vcpu);
+	return again;
+}
+
 /*
  * Handles an EPT violation by a write to @gfn, and returns as an exit handler does. No other
  * vCPU runs between the write and what follows from it. Takes vm->lock.
@@ -100,6 +110,8 @@ int louver_handle_store(struct louver_vcpu *lv, gfn_t gfn, bool is_hidden)
 	 */
 	if (by_walk && louver_set_accessed(vcpu, vmcs_readl(GUEST_LINEAR_ADDRESS), gfn)) {
 		/* The instruction can run again. */
+	} else if (by_walk && is_hidden && !walks_in_vain(lv)) {
+		/* Another vCPU has set the flag first. The emulator may not know the instruction. */
 	} else if (is_hidden && in_event) {
 		kvm_make_request(KVM_REQ_TRIPLE_FAULT, vcpu);
 	} else if (is_hidden) {

@@ -46,6 +46,19 @@ static uint64_t instructions(void)
 	return kernel + user;
 }
 
+/* Of the guest and the host together. */
+uint64_t all_instructions(void)
+{
+	uint64_t sum = 0, count;
+
+	for (enum mode mode = 0; mode < MODES; mode++) {
+		if (!read_count(INSTRUCTIONS, mode, &count))
+			errx(2, "there is no tracer");
+		sum += count;
+	}
+	return sum;
+}
+
 /* The cheapest batch is one that no interrupt disturbed. */
 static long cost_of(void (*cross)(void))
 {

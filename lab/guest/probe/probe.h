@@ -14,6 +14,7 @@ void recover_from(int signal);
 void catch(int signal, void (*handler)(int, siginfo_t *, void *));
 long null_syscall(void);
 long int80_getpid(void);
+uint64_t all_instructions(void);
 
 int show_exposure(long unused);
 int try_vmfunc(long rounds);
@@ -24,6 +25,9 @@ int make_faults(long count);
 int use_filter(long unused);
 int make_processes(long count);
 int count_instructions(long unused);
+int switch_ldts(long batches);
+int use_huge_pages(long count);
+int read_device(long batches);
 int run_load(long unused);
 int await_progress(long loads);
 int show_rounds(long unused);

@@ -92,7 +92,7 @@ expect_isolated g exposure
 
 monitor g system_reset
 must await_guest g
-expect "mode and tracking after a reset" "gates reference" "$(status_field g mode) $(status_field g tracking)"
+expect "mode and tracking after a reset" "gates roots" "$(status_field g mode) $(status_field g tracking)"
 expect_isolated g exposure
 
 kill_throughout protect unprotect

@@ -93,7 +93,7 @@ stop_guest g
 without copying
 start_test_kernel g windows-shaped 1
 await_guest g
-must louver vm protect g
+must louver vm protect g --tracking cr3
 expect "the guest's own check" "$PRESENT" "$(in_guest g exposure)"
 expect "audit's status" 1 "$(status_of louver vm audit g)"
 stop_guest g

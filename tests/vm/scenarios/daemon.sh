@@ -78,7 +78,7 @@ await_event "event=unprotected_interval"
 must louver vm protect g --mode trap
 eventually "the gates are back" has_field g mode gates
 must louver vm protect g --mode trap --tracking cr3
-eventually "the default tracker is back" has_field g tracking reference
+eventually "the default tracker is back" has_field g tracking roots
 
 echo "Changes of policy:"
 change_policy required "[[vm]]" "uuid = '$UUID'" "protection = 'off'"
@@ -117,7 +117,7 @@ eventually "the gates are back after a reset" has_field $UUID mode gates
 expect "user instructions outside any view" "$bare" "$(bare_instructions)"
 
 echo "A guest that has to trap:"
-must in_guest g self-map
+must in_guest g split-root
 change_policy required "exit_budget = 100" "budget_seconds = 2"
 await_event 'event=over_budget .*policy="required"'
 eventually "the metrics show it" has_metric 'louver_vm_over_budget{' 1

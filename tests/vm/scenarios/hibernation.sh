@@ -18,8 +18,9 @@ for resume in $(seq "$resumes"); do
 	must in_guest g "load_modules /disk-modules && cat /sys/block/vda/dev >/sys/power/resume"
 	expect "its boot_id" "$boot_id" "$(in_guest g "$BOOT_ID")"
 	expect "its own check" "$ABSENT" "$(in_guest g "probe exposure")"
-	expect "tracking, and hidden tables" "reference $hidden" "$(status_field g tracking) $(status_field g hidden_tables)"
+	expect "tracking" roots "$(status_field g tracking)"
 	must louver vm protect g
+	expect "tracking, and hidden tables" "reference $hidden" "$(status_field g tracking) $(status_field g hidden_tables)"
 	expect_isolated g "probe exposure"
 	expect_gates g
 done

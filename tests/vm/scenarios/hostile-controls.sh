@@ -22,6 +22,8 @@ rounds_exposed_by_misreads nothing trap cr3 >/tmp/rounds
 expect "rounds exposed, while reads of the guest's tables fail" 0 "$(cat /tmp/rounds)"
 rounds_exposed_by_misreads nothing gates reference >/tmp/rounds
 expect "the same with gates" 0 "$(cat /tmp/rounds)"
+rounds_exposed_by_misreads nothing gates roots >/tmp/rounds
+expect "the same with shadows" 0 "$(cat /tmp/rounds)"
 
 boot_old g 2
 must louver vm protect g --mode gates --tracking cr3
@@ -36,9 +38,30 @@ expect_range "the same" 1 30 "$(cat /tmp/rounds)"
 
 without copying-for-mmio
 boot_hostile 1
-must louver vm protect g
+must louver vm protect g --tracking cr3
 must in_guest g "mmio 10"
 expect_range "rounds exposed, with tables outside RAM" 1 10 "$(said exposed)"
+stop_guest g
+
+without tracking
+start_test_kernel g hostile-pae 1
+await_guest g
+must louver vm protect g
+expect "a PAE root with another kernel directory" 0x5 "$(in_guest g other-directory)"
+stop_guest g
+
+without copying
+start_test_kernel g hostile-no-pae 1
+await_guest g
+must louver vm protect g
+expect "a guest without PAE" 0x5 "$(in_guest g exposure)"
+stop_guest g
+
+without unmapping-ldts
+boot_hostile 1
+must louver vm protect g
+must in_guest g "ldts 10"
+expect_range "rounds exposed, once an LDT is no longer loaded" 1 10 "$(said exposed)"
 stop_guest g
 
 without revoking

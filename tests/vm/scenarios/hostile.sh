@@ -18,15 +18,16 @@ aim() {
 
 mark_memory
 boot_hostile 1
-for mode in gates trap; do
-	for command in cycles self-maps mmio idts msrs; do
-		must louver vm protect g --mode $mode
+for setting in gates:roots gates:reference trap:roots; do
+	mode=${setting%:*} tracker=${setting#*:}
+	for command in cycles self-maps mmio idts ldts msrs; do
+		must louver vm protect g --mode "$mode" --tracking "$tracker"
 		abuse "$command $rounds"
 		expect_isolated g exposure
 	done
 	# More GiBs than the window has directories for.
 	abuse "gdts 200"
-	must louver vm protect g --mode $mode
+	must louver vm protect g --mode "$mode" --tracking "$tracker"
 	expect "a freed module page, refilled by DMA" 0x4 "$(in_guest g reuse-by-dma)"
 done
 
@@ -49,6 +50,17 @@ abuse crowd
 expect_workers g
 stop_guest g
 
+# Past the bounds on known roots and on their tables, and then on changes of the last entry.
+boot_hostile 1
+must louver vm protect g --mode gates
+abuse "wide-roots 100"
+abuse "roots 1100"
+expect "mode and tracking after that" "gates roots" "$(status_field g mode) $(status_field g tracking)"
+abuse "last-entries 200"
+expect "tracking, once no two roots end alike" cr3 "$(status_field g tracking)"
+expect_isolated g exposure
+stop_guest g
+
 boot_hostile 2
 must louver vm protect g --mode gates
 must in_guest g "rewrites $rounds"
@@ -59,7 +71,8 @@ stop_guest g
 
 boot_hostile 1
 for life in $(seq "$lives"); do
-	must louver vm protect g --mode "$([ $((life % 4)) = 0 ] && echo trap || echo gates)"
+	must louver vm protect g --mode "$([ $((life % 4)) = 0 ] && echo trap || echo gates)" \
+		--tracking "$([ $((life % 3)) = 0 ] && echo reference || echo roots)"
 	must in_guest g "chaos $life"
 	end_life 2>/dev/null
 	expect "the guest's own check, after life $life" "$ABSENT" "$(in_guest g exposure)"

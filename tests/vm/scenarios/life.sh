@@ -32,8 +32,9 @@ expect "state before it boots" armed "$(status_field g state)"
 monitor g cont
 await_guest g
 expect_protected "after booting"
-expect "tracking" reference "$(status_field g tracking)"
+expect "tracking" roots "$(status_field g tracking)"
 must louver vm protect g
+expect "tracking, once its kernel is known" reference "$(status_field g tracking)"
 expect_gates g
 mark_log g
 

@@ -1,10 +1,11 @@
 # shellcheck shell=dash disable=SC2154
 # A Debian guest's whole life under Louver. Takes $kernel, $vcpus, $cycles, and optionally $brief.
 
+# shellcheck source=tests/vm/scenarios/parts/costs.sh
+. /in/scenarios/parts/costs.sh
+
 WORK="probe syscalls 100000 && probe faults 10000 && probe processes 1000"
 [ -z "${brief-}" ] || WORK="probe syscalls 20000 && probe faults 2000 && probe processes 100"
-# The kernel's own flush after a fault takes 12 more instructions on one vCPU than on the other.
-COSTS="taskset 1 probe instructions"
 
 # Sets $kvm and $ours to the exits that the work causes, once warm.
 count_exits() {
@@ -15,13 +16,6 @@ count_exits() {
 	must in_guest g "$WORK"
 	kvm=$(($(kvm_exits g) - kvm_before))
 	ours=$(($(status_field g total) - ours_before))
-}
-
-# expect_added WHAT KIND LEAST MOST: by `probe instructions`, in /tmp/said and in $plain_costs.
-expect_added() {
-	local plain
-	plain=$(echo "$plain_costs" | number "$2")
-	expect_range "instructions added to the $plain of $1" "$3" "$4" $(($(number "$2" </tmp/said) - plain))
 }
 
 check_crossing_cost() {

@@ -38,7 +38,7 @@ expect "a top-level entry added later" 0x5 "$(in_guest g hotplug)"
 must louver vm protect g --mode trap
 check_isolation
 
-must louver vm protect g --mode gates
+must louver vm protect g --mode gates --tracking reference
 expect "tracking" reference "$(status_field g tracking)"
 check_isolation
 expect "mode after all that" gates "$(status_field g mode)"
@@ -50,7 +50,7 @@ expect "exits of ours once warm" 0 $(($(status_field g total) - before))
 is_nested || expect_range "VMFUNCs meanwhile" 10000 100000000 $(($(vmfuncs) - switches))
 
 must in_guest g disguise
-expect "tracking, once it no longer looks like Linux" cr3 "$(status_field g tracking)"
+expect "tracking, once it no longer looks like Linux" roots "$(status_field g tracking)"
 must louver vm status g
 expect_said "not recognised as Linux"
 check_isolation

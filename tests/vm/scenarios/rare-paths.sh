@@ -44,7 +44,8 @@ read_only_code() {
 # The host's kernel warns of a ring that has overrun, and that fails the run.
 dirty_ring() {
 	guest_accelerator=kvm,dirty-ring-size=1024 boot_old g "${vcpus:-1}"
-	must louver vm protect g
+	# The kernel writes to its reference table, which only this tracker watches.
+	must louver vm protect g --tracking reference
 	log_dirty_pages g
 	must in_guest g rep-stos
 	expect_range "exits for 2,048 repeats" 1 3000 "$(status_field g write)"

@@ -1,6 +1,6 @@
 # shellcheck shell=dash disable=SC2154,SC2034
 # Programs give the same result protected as not. Takes $kernel, $vcpus, $passes and $suite, and
-# perhaps $mitigate, and $only, a pattern for the names.
+# perhaps $mitigate, $tracking, and $only, a pattern for the names.
 # A pass is a mode, with `+nmi` for a storm of NMIs.
 
 NMIS_A_SECOND=250
@@ -62,7 +62,7 @@ undecided=$(awk '/ skipp|\[SKIP\]/ || $2 != "status=0" { print $1 }' /tmp/unprot
 [ -z "$undecided" ] || echo "not run: in part or whole, since they skip or fail unprotected too: $undecided"
 
 for this in $passes; do
-	must louver vm protect g --mode "${this%+nmi}" --mitigate "${mitigate:-none}"
+	must louver vm protect g --mode "${this%+nmi}" --mitigate "${mitigate:-none}" --tracking "${tracking:-auto}"
 	before=$(nmis)
 	[ "$this" = "${this%+nmi}" ] || must in_guest g "probe nmis $NMIS_A_SECOND"
 	run_all /tmp/protected

@@ -1,5 +1,5 @@
 # shellcheck shell=dash disable=SC2154,SC2034
-# The four trackers: what each costs, and whether it sees a top-level entry far from the others.
+# The five trackers: what each costs, and whether it sees a top-level entry far from the others.
 # Takes $vcpus, and $kernel for a Linux guest too.
 
 # Sets $loads to the exits for CR3 while the workers take turns.
@@ -20,7 +20,7 @@ eventually "the modules are free" grep -qx 0 /sys/module/kvm_intel/refcnt
 # These have bench/l3.patch too.
 use_modules /in/controls
 boot_old g "$vcpus"
-for tracker in cr3 cr3-targets reference l3; do
+for tracker in cr3 cr3-targets roots reference l3; do
 	echo "$tracker:"
 	must louver vm protect g --mode gates --tracking $tracker
 	expect "tracking" $tracker "$(status_field g tracking)"
@@ -42,13 +42,13 @@ expect_isolated g exposure
 must louver vm protect g --tracking l3
 expect "an entry added once a table is full" 0x4 "$(in_guest g fill-and-hotplug)"
 
-must louver vm protect g
+must louver vm protect g --tracking reference
 must in_guest g own-entry
 expect_workers g
 expect "an entry that the reference lacks" "session=0x4 tables=0x4" "$(in_guest g own-exposure)"
-must louver vm protect g
-expect "tracking, for the rest of that kernel's life" cr3 "$(status_field g tracking)"
-expect "the same by the dry run" cr3 "$(louver vm protect g --dry-run --json | field tracking)"
+must louver vm protect g --tracking reference
+expect "tracking, for the rest of that kernel's life" roots "$(status_field g tracking)"
+expect "the same by the dry run" roots "$(louver vm protect g --tracking reference --dry-run --json | field tracking)"
 stop_guest g
 
 [ -n "${kernel-}" ] || return 0

@@ -8,20 +8,40 @@ checksum=$(in_guest g checksum)
 expect_exposed g exposure
 expect "the process's own kernel entries" "session=0x5 tables=0x5" "$(in_guest g own-exposure)"
 
-must louver vm protect g
+check_isolation() {
+	expect_isolated g exposure
+	expect "the process's own kernel entries" "session=0x4 tables=0x4" "$(in_guest g own-exposure)"
+	expect "a top-level entry added later" 0x4 "$(in_guest g hotplug)"
+	expect "a freed module page, run by a process" 0x4 "$(in_guest g reuse-module)"
+	expect "the checksum of its text, IDT and LSTAR" "$checksum" "$(in_guest g checksum)"
+	expect_workers g
+}
+
+must louver vm protect g --tracking cr3
 grep -q "Windows.*untested" /tmp/said || fail "no word that Windows is untested: $(cat /tmp/said)"
 expect "mode and tracking" "trap cr3" "$(status_field g mode) $(status_field g tracking)"
-expect_isolated g exposure
-expect "the process's own kernel entries" "session=0x4 tables=0x4" "$(in_guest g own-exposure)"
-expect "a top-level entry added later" 0x4 "$(in_guest g hotplug)"
-expect "a freed module page, run by a process" 0x4 "$(in_guest g reuse-module)"
-expect "the checksum of its text, IDT and LSTAR" "$checksum" "$(in_guest g checksum)"
-expect_workers g
-before=$(status_field g total) rounds=$(($(in_guest g rounds)))
-sleep 1
-# Every vCPU but the first has three workers, and a round has 81 entries and returns.
-expect_range "exits of ours for each round" 162 400 \
-	$((($(status_field g total) - before) / (($(in_guest g rounds) - rounds) * (3 * vcpus - 1))))
+check_isolation
+
+must louver vm protect g
+grep -q "Windows.*untested" /tmp/said || fail "no word that Windows is untested: $(cat /tmp/said)"
+expect "mode and tracking" "gates roots" "$(status_field g mode) $(status_field g tracking)"
+expect "vectors with a gate, while the GDT shares the IDT's page" 0 "$(status_field g vectors)"
+check_isolation
+must in_guest g move-gdt
+sleep 0.1
+expect_range "the same once it has a page of its own" 230 256 "$(status_field g vectors)"
+check_isolation
+
+# Its chores write to its root, run new code and read its text, each of which has to exit.
+must in_guest g chores-off
+sleep 0.2
+before=$(status_field g total) loads=$(traced cr3-writes guest-kernel)
+sleep 0.3
+expect "exits of ours once warm" 0 $(($(status_field g total) - before))
+expect_range "context switches meanwhile" 10 100000 $(($(traced cr3-writes guest-kernel) - loads))
+must in_guest g chores-on
+check_isolation
+expect "mode after all that" gates "$(status_field g mode)"
 must louver vm unprotect g
 expect_exposed g exposure
 expect_workers g

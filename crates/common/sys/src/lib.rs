@@ -1,10 +1,11 @@
-//! Wrappers for the parts of Linux that both `louver lib` and `louver ghost` use. The modules are nearly independent,
-//! and can be read in this order:
+//! Wrappers for the parts of Linux that need `unsafe`, or that several products use. The modules are nearly
+//! independent, and can be read in this order:
 //!
 //! - `memory` and `maps` read a process's memory and its mappings, and `mapping` owns one of this process's.
 //! - `trace` wraps ptrace, and `bpf` builds the seccomp filters that stop a traced thread.
 //! - `process` forks, and `passing` sends descriptors over a socket.
 //! - `locale` checks the variables that choose a time zone or a locale.
+//! - `perf` counts a thread's events.
 
 pub mod bpf;
 pub mod locale;
@@ -12,6 +13,7 @@ pub mod mapping;
 pub mod maps;
 pub mod memory;
 pub mod passing;
+pub mod perf;
 pub mod process;
 pub mod trace;
 

@@ -17,15 +17,18 @@ pub enum VmCommand {
         #[arg(long)]
         mode: Option<ModeChoice>,
         /// How to learn of new kernel page tables
-        #[arg(long, default_value = "reference")]
+        #[arg(long, default_value = "auto")]
         tracking: TrackingChoice,
         /// What each crossing does besides: any of verw, bhb and fence, with commas between, or
         /// none, or auto [default: what this processor needs and this guest lacks]
         #[arg(long, value_name = "LIST", value_parser = str::parse::<Choice>)]
         mitigate: Option<Choice>,
-        /// Report what would happen, and change nothing
+        /// Report what would happen and what it would cost, and change nothing; stock KVM will do
         #[arg(long)]
         dry_run: bool,
+        /// For how long a dry run watches each guest, up to 600
+        #[arg(long, value_name = "SECONDS", default_value_t = 3, requires = "dry_run", value_parser = clap::value_parser!(u64).range(..=600))]
+        sample: u64,
     },
     /// Return a guest to stock KVM's behaviour
     Unprotect(Targets),
@@ -94,9 +97,13 @@ impl From<ModeChoice> for Mode {
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum TrackingChoice {
-    /// Watch Linux's reference table, with no exit; cr3 for any other guest
-    #[value(aliases = ["default", "auto"])]
+    /// reference for a kernel that is known to suit it, and roots for any other
+    #[value(alias = "default")]
+    Auto,
+    /// Watch the table that Linux copies each root from, and trust that no root has more
     Reference,
+    /// Check each root at its first use; this assumes nothing of the guest
+    Roots,
     /// Exit at each change of address space
     Cr3,
     /// The same, but not among a vCPU's last four
@@ -106,13 +113,15 @@ pub enum TrackingChoice {
     L3,
 }
 
-impl From<TrackingChoice> for Tracking {
+impl From<TrackingChoice> for Option<Tracking> {
     fn from(choice: TrackingChoice) -> Self {
         match choice {
-            TrackingChoice::Reference => Self::Reference,
-            TrackingChoice::Cr3 => Self::Cr3,
-            TrackingChoice::Cr3Targets => Self::Cr3Targets,
-            TrackingChoice::L3 => Self::L3,
+            TrackingChoice::Auto => None,
+            TrackingChoice::Reference => Some(Tracking::Reference),
+            TrackingChoice::Roots => Some(Tracking::Roots),
+            TrackingChoice::Cr3 => Some(Tracking::Cr3),
+            TrackingChoice::Cr3Targets => Some(Tracking::Cr3Targets),
+            TrackingChoice::L3 => Some(Tracking::L3),
         }
     }
 }

@@ -6,6 +6,7 @@ use std::io::{Result, Write};
 use louver_discover::VmProcess;
 use louver_vm::forecast::{Forecast, Uncovered};
 use louver_vm::mitigate::{Cover, Report};
+use louver_vm::outlook::{Chance, Outlook};
 use louver_vm::status::{Mode, State, Status};
 use louver_vm::summary::Summary;
 
@@ -184,6 +185,20 @@ impl Render for Forecast {
         }
         if let Some(tracking) = self.tracking {
             writeln!(out, "  tracking  {}", tracking.into_str())?;
+        }
+        if let Some(Outlook { qualifies, why }) = &self.outlook {
+            let verdict = match qualifies {
+                Chance::Likely => "it would probably qualify",
+                Chance::Unlikely => "it would probably be refused",
+                Chance::Unknown => "it may or may not qualify",
+            };
+            writeln!(out, "  outlook   with Louver's modules {verdict}: {why}")?;
+        }
+        if let Some(cost) = &self.cost {
+            writeln!(out, "  cost      {cost}")?;
+        }
+        for unknown in &self.unknown {
+            writeln!(out, "  unknown   {unknown}")?;
         }
         render_mitigations(out, &self.mitigations)?;
         self.uncovered

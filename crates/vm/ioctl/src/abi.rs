@@ -3,10 +3,11 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-pub const API_VERSION: u32 = 5;
+pub const API_VERSION: u32 = 6;
 
 pub const WINDOW: u64 = 0xfee0_1000;
-pub const CODE_PAGES: u64 = 10;
+pub const CODE_PAGES: u64 = 11;
+pub const PAE_BASE: u64 = 0xc000_0000;
 
 pub const HOST_EPT: u32 = 1 << 0;
 pub const HOST_TDP_MMU: u32 = 1 << 1;
@@ -29,7 +30,6 @@ pub const HOST_L3_TRACKER: u32 = 1 << 17;
 
 pub const VCPU_SUPPORTED: u32 = 0;
 pub const VCPU_OFFLINE: u32 = 1;
-pub const VCPU_NO_PAE: u32 = 2;
 pub const VCPU_NESTED: u32 = 3;
 pub const VCPU_LOW_KERNEL: u32 = 4;
 pub const VCPU_UNTRACKED: u32 = 5;
@@ -54,7 +54,8 @@ pub const EXIT_CAUSES: usize = 16;
 pub const TRACK_REFERENCE: u32 = 1;
 pub const TRACK_CR3: u32 = 2;
 pub const TRACK_TARGETS: u32 = 3;
-pub const TRACK_L3: u32 = 4;
+pub const TRACK_ROOTS: u32 = 4;
+pub const TRACK_L3: u32 = 5;
 
 pub const MITIGATE_VERW: u32 = 1 << 0;
 pub const MITIGATE_BHB: u32 = 1 << 1;
@@ -198,5 +199,5 @@ structures! {
     Placed (OUT, 0xfe) { plan: Plan, exit_gates: [u8; MAX_EXITS] }
     Attend (IN, 0xff) { required: u32, answered: u32, action: u32, kernel_changes: u32 }
     Code (IN | OUT, 0xef) { gpa: u64, frames: [u64; 8] }
-    Roots (IN | OUT, 0xee) { gpa: u64, last_entry: u64, count: u32, is_pae: u32, roots: [u64; MAX_ROOTS] }
+    Roots (IN | OUT, 0xee) { gpa: u64, entry: u64, count: u32, levels: u16, slot: u16, roots: [u64; MAX_ROOTS] }
 }

@@ -216,16 +216,17 @@ impl Control {
         Ok(frames)
     }
 
-    /// Some of the pages from `gpa` on that end as a root with this `last_entry` does,
+    /// Some of the pages from `gpa` on that have `entry` at `slot`, as roots with so many `levels` do,
     /// and where to go on. None at the end of the guest's memory.
     pub fn find_roots(
         &self,
         gpa: u64,
-        last_entry: u64,
-        is_pae: bool,
+        levels: u32,
+        (slot, entry): (usize, u64),
     ) -> io::Result<Option<(Vec<u64>, u64)>> {
         let fill = |search: &mut abi::Roots| {
-            (search.gpa, search.last_entry, search.is_pae) = (gpa, last_entry, is_pae.into());
+            (search.gpa, search.entry) = (gpa, entry);
+            (search.levels, search.slot) = (levels as u16, slot as u16);
         };
         let found = unless_absent(self.0.ask(fill))?;
         Ok(found.map(|found| (found.roots[..found.count as usize].to_vec(), found.gpa)))

@@ -58,7 +58,7 @@ fn constants_agree() {
     assert!(compiles(&constants!(
         API_VERSION HOST_EPT HOST_TDP_MMU HOST_UNRESTRICTED_GUEST HOST_DESCRIPTOR_EXITS
         HOST_PLAIN_VMX HOST_VMFUNC HOST_EXECUTE_ONLY HOST_MBEC VCPU_SUPPORTED VCPU_OFFLINE
-        VCPU_NO_PAE VCPU_NESTED VCPU_LOW_KERNEL VCPU_UNTRACKED VCPU_CELL TRACK_TARGETS TRACK_L3
+        VCPU_NESTED VCPU_LOW_KERNEL VCPU_UNTRACKED VCPU_CELL TRACK_TARGETS TRACK_ROOTS TRACK_L3 PAE_BASE
         VECTORS MAX_EXITS MAX_STEPS EXIT_ENTRY EXIT_RETURN EXIT_EXECUTE EXIT_WRITE EXIT_READ
         EXIT_ROOT EXIT_DESCRIPTOR EXIT_VMFUNC EXIT_CAUSES TRACK_REFERENCE TRACK_CR3 PAGE_ABSENT
         PAGE_GUEST PAGE_OURS PAGE_ZERO MAX_PAGES READ_RAM READ_USER_VIEW MAX_HOLD_MS UNPROTECT
@@ -102,7 +102,7 @@ fn layouts_agree() {
         Placed "placed" GET_PLAN { plan exit_gates }
         Attend "attend" ATTEND { required answered action kernel_changes }
         Code "code" GET_CODE { gpa frames }
-        Roots "roots" FIND_ROOTS { gpa last_entry count is_pae roots }
+        Roots "roots" FIND_ROOTS { gpa entry count levels slot roots }
     }));
 }
 

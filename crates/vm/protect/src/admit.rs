@@ -7,13 +7,14 @@
 use std::io;
 
 use louver_ioctl::abi;
-use louver_x86::paging::PAE_LEVELS;
+use louver_x86::paging::{NARROW_LEVELS, PAE_LEVELS};
 
 use crate::memory::{Ram, address_space};
 use crate::mitigate::{self, Choice, Guest, Selection};
 use crate::planner::{self, Planned};
 use crate::status::{Mode, State, Tracking};
 use crate::survey::survey;
+use crate::vetted::Vetted;
 use crate::{Error, Obstacle, Result, Vm, host};
 
 const LEFT_TO_KPTI: &str =
@@ -34,7 +35,8 @@ pub enum Leave {
 pub struct Options {
     /// Without one, a guest that cannot have gates gets trap mode, and the reason.
     pub mode: Option<Mode>,
-    pub tracking: Tracking,
+    /// Without one, `reference` is chosen for the kernels that `vetted` knows, and `roots` for any other.
+    pub tracking: Option<Tracking>,
     pub mitigate: Choice,
     pub leave: Leave,
 }
@@ -49,13 +51,14 @@ pub struct Admitted<'a> {
     ram: Ram<'a>,
     own_kpti: bool,
     insists_on_gates: bool,
+    tracking: Option<Tracking>,
 }
 
 pub fn admit<'a>(vm: &'a Vm, options: &Options) -> Result<Admitted<'a>> {
     if let Some(failure) = vm.host.failure() {
         return Err(failure.into());
     }
-    if options.tracking == Tracking::L3 && vm.host.bits & abi::HOST_L3_TRACKER == 0 {
+    if options.tracking == Some(Tracking::L3) && vm.host.bits & abi::HOST_L3_TRACKER == 0 {
         return Err(Error::NoL3Tracker);
     }
     let survey = survey(vm)?;
@@ -63,6 +66,7 @@ pub fn admit<'a>(vm: &'a Vm, options: &Options) -> Result<Admitted<'a>> {
         vcpu: survey.vcpus.first().copied(),
         own_kpti: survey.has_own_kpti()?,
         insists_on_gates: options.mode == Some(Mode::Gates),
+        tracking: options.tracking,
         ram: survey.ram,
         selection: Selection::default(),
         left: None,
@@ -114,6 +118,35 @@ impl Admitted<'_> {
         Ok((self.own_kpti && may_rely_on_kpti).then_some((State::GuestKpti, LEFT_TO_KPTI)))
     }
 
+    /// The proof that the `reference` tracker suits this kernel, if the choice is ours and there is one.
+    pub fn vet(&self, vm: &Vm) -> Result<Option<Vetted>> {
+        match self.vcpu {
+            // With KPTI on, Linux gives each process that has an LDT a top-level entry of its own.
+            Some(vcpu)
+                if self.tracking.is_none() && !self.own_kpti && vm.has_reference(&vcpu)? =>
+            {
+                Vetted::find(
+                    vm,
+                    &address_space(&self.ram, &vcpu.root, vcpu.levels)?,
+                    &vcpu,
+                )
+            }
+            _ => Ok(None),
+        }
+    }
+
+    pub fn tracking(&self, vetted: Option<&Vetted>) -> Tracking {
+        self.tracking
+            .unwrap_or(vetted.map_or(Tracking::Roots, |_| Tracking::Reference))
+    }
+
+    fn follows_cr3(&self) -> bool {
+        matches!(
+            self.tracking,
+            Some(Tracking::Cr3 | Tracking::Cr3Targets | Tracking::L3)
+        )
+    }
+
     fn gateable_vcpu(&self, vm: &Vm) -> std::result::Result<abi::VcpuState, &'static str> {
         let vcpu = self
             .vcpu
@@ -124,11 +157,17 @@ impl Admitted<'_> {
                 Err(host::FASTER_WITHOUT_GATES)
             }
             _ if self.own_kpti => Err("it runs its own KPTI"),
-            PAE_LEVELS => Err("there are no gates for a 32-bit kernel"),
+            PAE_LEVELS if vcpu.kernel_base != abi::PAE_BASE => {
+                Err("there are no gates for a 32-bit kernel that takes more than the last GiB")
+            }
+            NARROW_LEVELS => Err("there are no gates for a 32-bit kernel without PAE"),
             5 => Err("there are no gates for five-level paging"),
             _ if vcpu.has_cet != 0 => Err("it has turned CET on, which gates do not keep to"),
-            _ if vcpu.copies_root != 0 => Err(
-                "its root page table maps itself, or has kernel entries in its lower half or outside RAM",
+            PAE_LEVELS if self.follows_cr3() => {
+                Err("there are no gates for a 32-bit kernel under this tracker")
+            }
+            _ if vcpu.copies_root != 0 && self.follows_cr3() => Err(
+                "its root page table maps itself, or has kernel entries in its lower half or outside RAM, and this tracker has no gates for that",
             ),
             _ => Ok(vcpu),
         }

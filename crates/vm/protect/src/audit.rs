@@ -148,11 +148,12 @@ fn merge(mut regions: Vec<Region>) -> Vec<Region> {
 }
 
 fn runs_kpti(ram: &Ram, vcpu: &abi::VcpuState) -> Result<bool> {
-    if vcpu.levels != PAE_LEVELS {
+    if vcpu.levels > PAE_LEVELS {
         let user_root = AddressSpace::new(ram, kpti::user_root(vcpu.root.cr3), vcpu.levels)?;
         return Ok(kpti::switches_root(&user_root, vcpu)?);
     }
-    if vcpu.has_views == 0 && kpti::switches_root(&AddressSpace::pae(ram, vcpu.root.pdptes), vcpu)?
+    if vcpu.has_views == 0
+        && kpti::switches_root(&address_space(ram, &vcpu.root, vcpu.levels)?, vcpu)?
     {
         return Err(Error::Unauditable(Obstacle::PaeKpti));
     }

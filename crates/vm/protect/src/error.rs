@@ -108,10 +108,6 @@ pub enum Obstacle {
         "it has memory between 0xfee01000 and 0xfef00000, which a PC keeps for interrupts and Louver needs; move that memory"
     )]
     NoRoom,
-    #[error(
-        "vCPU {0} runs a 32-bit kernel without PAE, whose page tables cannot reach Louver's; boot a PAE or 64-bit kernel"
-    )]
-    NoPae(u32),
     #[error("vCPU {0} runs VMs of its own; stop them, or turn on the guest's own KPTI")]
     Nested(u32),
     #[error(
@@ -144,7 +140,6 @@ impl Obstacle {
         Some(match condition {
             abi::VCPU_SUPPORTED | abi::VCPU_OFFLINE | abi::VCPU_IN_SMM => return None,
             abi::VCPU_NO_ROOM => Self::NoRoom,
-            abi::VCPU_NO_PAE => Self::NoPae(vcpu),
             abi::VCPU_NESTED => Self::Nested(vcpu),
             abi::VCPU_LOW_KERNEL => Self::LowKernel(vcpu),
             abi::VCPU_UNTRACKED => Self::Untracked(vcpu),

@@ -1,40 +1,55 @@
 //! Finds the root page tables of a guest's processes, including those that no vCPU is running.
 //!
 //! All processes of one kernel, its *family*, have the same last entry in their roots, since that maps the kernel. So
-//! the kernel module can search the guest's RAM for pages that end in that entry, with no knowledge of the guest's own
+//! the kernel module can search the guest's RAM for pages that have that entry, with no knowledge of the guest's own
 //! lists. `shared_code` and `survey` use this.
 
 use std::time::{Duration, Instant};
 
 use louver_ioctl::abi;
-use louver_x86::paging::{ADDRESS, Memory, PAE_LEVELS, PAGE_SIZE, PRESENT};
+use louver_x86::paging::{
+    ADDRESS, ENTRIES, Memory, NARROW_LEVELS, PAE_LEVELS, PAGE_SIZE, PRESENT, entry,
+};
 use zerocopy::FromBytes;
 
-use crate::memory::{Ram, address_space};
+use crate::memory::Ram;
 use crate::{Error, Result, Vm};
 
 /// The time allowed for the search of all memory, during which the guest runs.
 const PATIENCE: Duration = Duration::from_secs(600);
+/// Accessed and dirty.
+const FLAGS_OF_USE: u64 = 0x60;
 
 #[derive(Clone, Copy)]
 pub struct Family {
     vcpu: abi::VcpuState,
-    last_link: u64,
+    mark: Mark,
 }
 
-fn last_link(ram: &Ram, vcpu: &abi::VcpuState) -> Result<u64> {
-    let entry = match vcpu.levels {
-        PAE_LEVELS => vcpu.root.pdptes[3],
-        levels => address_space(ram, &vcpu.root, levels)?.last_entry(),
-    };
-    Ok(entry & (ADDRESS | PRESENT))
+/// A slot of the root, and its entry.
+type Mark = (usize, u64);
+
+/// The root's last entry. Without PAE that is seldom in use, so it is the last that is present.
+fn mark(ram: &Ram, vcpu: &abi::VcpuState) -> Result<Option<Mark>> {
+    let is_present = |(_, entry): &Mark| entry & PRESENT != 0;
+    let link = |entry| entry & (ADDRESS | PRESENT);
+    if vcpu.levels == PAE_LEVELS {
+        return Ok(Some((3, link(vcpu.root.pdptes[3]))).filter(is_present));
+    }
+    Ok(ram.page(vcpu.root.cr3 & ADDRESS)?.and_then(|root| {
+        if vcpu.levels != NARROW_LEVELS {
+            return Some((ENTRIES - 1, link(entry(&root, ENTRIES - 1)))).filter(is_present);
+        }
+        let entries = root.as_chunks().0.iter();
+        let entries = entries.map(|it| u64::from(u32::from_le_bytes(*it)) & !FLAGS_OF_USE);
+        entries.enumerate().rfind(is_present)
+    }))
 }
 
 impl Family {
     /// The family of the root that `vcpu` is on. None if that root's last entry is not present.
     pub fn of(ram: &Ram, vcpu: &abi::VcpuState) -> Result<Option<Self>> {
-        let (vcpu, last_link) = (*vcpu, last_link(ram, vcpu)?);
-        Ok((last_link & PRESENT != 0).then_some(Self { vcpu, last_link }))
+        Ok(mark(ram, vcpu)?.map(|mark| Self { vcpu: *vcpu, mark }))
     }
 
     /// The vCPU as it would be on `root`, if that is still one of the family.
@@ -49,14 +64,14 @@ impl Family {
             });
             vcpu.root.pdptes = entries.unwrap_or_default();
         }
-        Ok((last_link(ram, &vcpu)? == self.last_link).then_some(vcpu))
+        Ok((mark(ram, &vcpu)? == Some(self.mark)).then_some(vcpu))
     }
 
     /// Calls `visit` with each resident root. The guest runs on, so any may be freed meanwhile.
     pub fn search(&self, vm: &Vm, mut visit: impl FnMut(u64) -> Result<()>) -> Result<()> {
-        let (deadline, is_pae) = (Instant::now() + PATIENCE, self.vcpu.levels == PAE_LEVELS);
+        let deadline = Instant::now() + PATIENCE;
         let mut next = 0;
-        while let Some((roots, rest)) = vm.control.find_roots(next, self.last_link, is_pae)? {
+        while let Some((roots, rest)) = vm.control.find_roots(next, self.vcpu.levels, self.mark)? {
             for root in roots {
                 if Instant::now() > deadline {
                     return Err(Error::Unresponsive);

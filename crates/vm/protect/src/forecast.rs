@@ -1,15 +1,23 @@
 //! `louver vm protect --dry-run`: says what `protect` would do, and changes nothing.
 //!
 //! It takes the same first steps (`admit`), and has the kernel module try the plan of gates without placing it. So it
-//! can also list the entries and returns that would get no gate, and would cost a VM exit each time.
+//! can also list the entries and returns that would get no gate, and would cost a VM exit each time. First it
+//! samples the guest for its `cost`. On stock KVM there is only that, and the `outlook`.
+
+use std::thread::sleep;
+use std::time::Duration;
 
 use louver_discover::VmProcess;
 use louver_ioctl::abi;
+use louver_x86::paging::PAE_LEVELS;
 use serde::Serialize;
 
 use crate::admit::{Admitted, Options, admit};
 use crate::audit::as_hex;
+use crate::cost::{Cost, Meter};
+use crate::host::Lack;
 use crate::mitigate::{Report, Selection};
+use crate::outlook::{BLIND_SPOTS, Outlook, Watch};
 use crate::planner::return_name;
 use crate::protect::offer;
 use crate::status::{Mode, State, Tracking, warnings};
@@ -44,6 +52,11 @@ pub struct Forecast {
     pub mitigations: Vec<Report>,
     /// Only with gates. In trap mode every crossing traps.
     pub uncovered: Option<Uncovered>,
+    pub cost: Option<Cost>,
+    /// Only on stock KVM.
+    pub outlook: Option<Outlook>,
+    /// What could not be told, and why.
+    pub unknown: Vec<String>,
 }
 
 /// What the gates would leave, or why there would be none.
@@ -100,8 +113,13 @@ fn fill(vm: &Vm, options: &Options, forecast: &mut Forecast) -> Result<()> {
     let has_reference = guest
         .vcpu
         .map_or(Ok(false), |vcpu| vm.has_reference(&vcpu))?;
-    forecast.tracking = Some(match options.tracking {
-        Tracking::Reference if !has_reference => Tracking::Cr3,
+    let needs_copy = guest.vcpu.is_some_and(|vcpu| match vcpu.levels {
+        PAE_LEVELS => vcpu.kernel_base != abi::PAE_BASE,
+        levels => levels != 4,
+    });
+    forecast.tracking = Some(match guest.tracking(guest.vet(vm)?.as_ref()) {
+        Tracking::Reference | Tracking::Roots if needs_copy => Tracking::Cr3,
+        Tracking::Reference if !has_reference => Tracking::Roots,
         wanted => wanted,
     });
     forecast.mitigations = selection.report(vm.host.bits);
@@ -109,15 +127,63 @@ fn fill(vm: &Vm, options: &Options, forecast: &mut Forecast) -> Result<()> {
     Ok(())
 }
 
-/// A refusal is part of the report, not an error.
-pub fn forecast(vm: &Vm, options: &Options) -> Result<Forecast> {
+impl Forecast {
+    fn note<T>(&mut self, told: std::result::Result<T, String>) -> Option<T> {
+        told.map_err(|why| self.unknown.push(why)).ok()
+    }
+
+    fn start_meter(&mut self, sampling: Duration) -> Option<Meter> {
+        let meter = (!sampling.is_zero()).then(|| Meter::start(self.process.pid))?;
+        self.note(meter)
+    }
+
+    fn examine(&mut self, vm: &Vm, options: &Options, sampling: Duration) -> Result<()> {
+        if let Some(meter) = self.start_meter(sampling) {
+            sleep(sampling);
+            let now = vm.control.status()?;
+            let mode = if now.exit_gates > 0 {
+                Mode::Gates
+            } else {
+                Mode::Trap
+            };
+            self.cost = self.note(meter.finish((now.protected != 0).then_some(mode)));
+        }
+        let filled = fill(vm, options, self);
+        if let Some(cost) = &mut self.cost {
+            let may_have_gates = self.mode == Some(Mode::Gates) || options.mode == Some(Mode::Trap);
+            cost.gates = cost.gates.filter(|_| may_have_gates);
+        }
+        filled
+    }
+
+    fn look_from_outside(&mut self, sampling: Duration) {
+        let unseen =
+            |error| format!("what kernel it runs, since KVM's exits cannot be traced: {error}");
+        let watch = self.note(Watch::start(self.process.pid).map_err(unseen));
+        let meter = self.start_meter(sampling);
+        sleep(sampling);
+        self.cost = meter.and_then(|meter| self.note(meter.finish(None)));
+        self.outlook = watch.and_then(|watch| self.note(watch.finish().map_err(unseen)));
+        self.unknown.extend(BLIND_SPOTS.map(str::to_owned));
+    }
+}
+
+/// Samples the guest for that long. A refusal is part of the report, not an error.
+pub fn forecast(process: VmProcess, options: &Options, sampling: Duration) -> Result<Forecast> {
     let mut forecast = Forecast {
-        process: vm.process.clone(),
+        process: process.clone(),
         ..Forecast::default()
     };
-    match fill(vm, options, &mut forecast) {
-        Err(error) if error.is_unsupported() => forecast.refusal = Some(error.to_string()),
-        result => result?,
+    match Vm::open(process) {
+        Ok(vm) => match forecast.examine(&vm, options, sampling) {
+            Err(error) if error.is_unsupported() => forecast.refusal = Some(error.to_string()),
+            result => result?,
+        },
+        Err(Error::Host(lack @ (Lack::StockModules | Lack::Refused | Lack::Kernel(_)))) => {
+            forecast.refusal = Some(lack.to_string());
+            forecast.look_from_outside(sampling);
+        }
+        Err(error) => return Err(error),
     }
     Ok(forecast)
 }

@@ -8,16 +8,15 @@ use std::io;
 
 use iced_x86::{FlowControl, Mnemonic, Register};
 use louver_ioctl::abi;
-use louver_x86::paging::{AddressSpace, Mapping, PAE_LEVELS, PAGE_SIZE};
+use louver_x86::paging::{AddressSpace, Mapping, PAGE_SIZE};
 
 use crate::planner::decode;
 
 /// Whether the system-call entry changes CR3 at once, as KPTI's does.
 pub fn switches_root(space: &AddressSpace, vcpu: &abi::VcpuState) -> io::Result<bool> {
     let mut address = vcpu.own_entry;
-    let bits = if vcpu.levels == PAE_LEVELS { 32 } else { 64 };
     for _ in 0..16 {
-        let Some(instruction) = decode(space, address, bits)? else {
+        let Some(instruction) = decode(space, address)? else {
             break;
         };
         if instruction.mnemonic() == Mnemonic::Mov && instruction.op0_register() == Register::CR3 {
@@ -26,7 +25,7 @@ pub fn switches_root(space: &AddressSpace, vcpu: &abi::VcpuState) -> io::Result<
         address = match instruction.flow_control() {
             FlowControl::Next => instruction.next_ip(),
             // The 32-bit entry skips the change if the kernel's root is loaded already.
-            FlowControl::ConditionalBranch if bits == 32 => instruction.next_ip(),
+            FlowControl::ConditionalBranch if space.bits() == 32 => instruction.next_ip(),
             FlowControl::UnconditionalBranch => instruction.near_branch_target(),
             _ => break,
         };

@@ -8,8 +8,8 @@
 //!
 //! - `host`, `trial` and `check`: what this machine can do.
 //! - `discover`, `vm` and `memory`: reaching a VM.
-//! - `protect`, with `admit`, `survey`, `kpti`, `mitigate` and `planner`: turning protection on. `forecast` is its dry
-//!   run.
+//! - `protect`, with `admit`, `survey`, `kpti`, `vetted`, `mitigate` and `planner`: turning protection on. `forecast` is
+//!   its dry run, with `cost`, `outlook` and `sample`.
 //! - `status` and `summary`: a VM's state.
 //! - `audit`, with `shared_code` and `family`: what user mode can really reach. `evidence` and `flaws` add the
 //!   verdicts.
@@ -18,6 +18,7 @@
 mod admit;
 pub mod audit;
 pub mod check;
+pub mod cost;
 pub mod discover;
 mod error;
 pub mod evidence;
@@ -29,15 +30,18 @@ pub mod kernels;
 mod kpti;
 mod memory;
 pub mod mitigate;
+pub mod outlook;
 mod planner;
 pub mod protect;
 mod release;
 pub mod report;
+mod sample;
 mod shared_code;
 pub mod status;
 pub mod summary;
 mod survey;
 pub mod trial;
+mod vetted;
 mod vm;
 
 /// For `louver-fuzz` alone. None of this is an interface.

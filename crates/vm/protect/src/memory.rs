@@ -9,17 +9,17 @@ use std::io;
 use std::rc::Rc;
 
 use louver_ioctl::{Control, abi};
-use louver_x86::paging::{AddressSpace, Memory, PAE_LEVELS, PAGE_SIZE, Page};
+use louver_x86::paging::{AddressSpace, Memory, NARROW_LEVELS, PAE_LEVELS, PAGE_SIZE, Page};
 
 pub fn address_space<'a>(
     memory: &'a dyn Memory,
     root: &abi::RootRegisters,
     levels: u32,
 ) -> io::Result<AddressSpace<'a>> {
-    if levels == PAE_LEVELS {
-        Ok(AddressSpace::pae(memory, root.pdptes))
-    } else {
-        AddressSpace::new(memory, root.cr3, levels)
+    match levels {
+        NARROW_LEVELS => Ok(AddressSpace::without_pae(memory, root.cr3)),
+        PAE_LEVELS => Ok(AddressSpace::pae(memory, root.pdptes)),
+        _ => AddressSpace::new(memory, root.cr3, levels),
     }
 }
 

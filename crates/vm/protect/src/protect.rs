@@ -9,8 +9,8 @@ use std::io;
 
 use louver_ioctl::{Device, abi};
 
+use crate::admit::{Admitted, admit, refused_plan};
 pub use crate::admit::{Leave, Options};
-use crate::admit::{admit, refused_plan};
 use crate::discover;
 use crate::memory::Ram;
 use crate::status::{Mode, Status, Tracking, status, status_knowing};
@@ -36,7 +36,7 @@ pub(crate) fn offer<T>(
     Ok(answer.unwrap_or(Err(first_refusal)).map_err(refused_plan))
 }
 
-fn isolate(vm: &Vm, tracking: Tracking, mitigations: u32) -> Result<()> {
+fn turn_on(vm: &Vm, tracking: Tracking, mitigations: u32) -> Result<()> {
     vm.control
         .protect(tracking.number(), mitigations)?
         .map_err(|refusal| {
@@ -46,8 +46,18 @@ fn isolate(vm: &Vm, tracking: Tracking, mitigations: u32) -> Result<()> {
         })
 }
 
+fn isolate(vm: &Vm, guest: &Admitted) -> Result<()> {
+    let (vetted, mitigations) = (guest.vet(vm)?, guest.selection.applied);
+    turn_on(vm, guest.tracking(vetted.as_ref()), mitigations)?;
+    // From here on the module itself gives up the reference for another kernel.
+    match vetted {
+        Some(vetted) if !vetted.is_still_there(vm)? => turn_on(vm, Tracking::Roots, mitigations),
+        _ => Ok(()),
+    }
+}
+
 pub fn protect(vm: &Vm, options: &Options) -> Result<Status> {
-    let Options { mode, tracking, .. } = *options;
+    let mode = options.mode;
     let guest = admit(vm, options)?;
     let selection = guest.selection;
     let report = || status_knowing(vm, selection.guest.own);
@@ -59,7 +69,7 @@ pub fn protect(vm: &Vm, options: &Options) -> Result<Status> {
         });
     }
     if mode == Some(Mode::Trap) {
-        isolate(vm, tracking, selection.applied)?;
+        isolate(vm, &guest)?;
         vm.control.remove_gates()?;
         return report();
     }
@@ -72,7 +82,7 @@ pub fn protect(vm: &Vm, options: &Options) -> Result<Status> {
             .map_err(|reason| Error::NoGates(reason.clone()))?;
         offer(vm, &planned.plan, |plan| vm.control.try_plan(plan))?.map_err(Error::NoGates)?;
     }
-    isolate(vm, tracking, selection.applied)?;
+    isolate(vm, &guest)?;
     let placed = match planned {
         Ok(planned) => offer(vm, &planned.plan, |plan| vm.control.set_plan(plan))?,
         Err(reason) => Err(reason),

@@ -45,12 +45,12 @@ pub enum Mode {
     Trap,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, IntoStaticStr)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, IntoStaticStr)]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case", const_into_str)]
 pub enum Tracking {
-    #[default]
     Reference,
+    Roots,
     Cr3,
     Cr3Targets,
     L3,
@@ -76,6 +76,7 @@ impl Tracking {
     pub(crate) fn number(self) -> u32 {
         match self {
             Self::Reference => abi::TRACK_REFERENCE,
+            Self::Roots => abi::TRACK_ROOTS,
             Self::Cr3 => abi::TRACK_CR3,
             Self::Cr3Targets => abi::TRACK_TARGETS,
             Self::L3 => abi::TRACK_L3,
@@ -83,7 +84,13 @@ impl Tracking {
     }
 
     fn of(number: u32) -> Option<Self> {
-        let all = [Self::Reference, Self::Cr3, Self::Cr3Targets, Self::L3];
+        let all = [
+            Self::Reference,
+            Self::Roots,
+            Self::Cr3,
+            Self::Cr3Targets,
+            Self::L3,
+        ];
         all.into_iter().find(|tracking| tracking.number() == number)
     }
 }
@@ -182,7 +189,7 @@ pub(crate) fn warnings(
         warnings.push("it has turned CET on, and such a guest is untested");
     }
     if vcpus.iter().any(|vcpu| vcpu.levels != 4) {
-        warnings.push("with PAE or five-level paging, every kernel but Linux is untested");
+        warnings.push("of 32-bit and five-level kernels, all but Linux and GNU Mach are untested");
     } else if vcpus.first().is_some_and(|vcpu| vcpu.copies_root != 0) {
         warnings.push(
             "its root page table is like those of Windows and the BSDs, and these are untested",
@@ -220,7 +227,7 @@ fn state_of(vm: &Vm, raw: &abi::Status, seen: &Survey) -> Result<State> {
     // The module lets such a kernel run on, but holds the guest at its next process.
     let awaits_hold = matches!(
         seen.obstacle,
-        Some(Obstacle::NoPae(_) | Obstacle::LowKernel(_) | Obstacle::NoRoom)
+        Some(Obstacle::LowKernel(_) | Obstacle::NoRoom)
     ) && !has_views;
 
     Ok(

@@ -36,8 +36,9 @@ pub const CHECKS: [(&str, Check); 10] = [
     ("hidden", Subject::is_hidden_once_protected),
     ("crossings", Subject::crosses),
     ("vmfunc", Subject::survives_vmfunc),
-    ("interrupts", Subject::takes_interrupts),
+    // This aims at each instruction of the gates, so it comes before the storm, which meets one by chance.
     ("exits-in-gates", Subject::leaves_gates),
+    ("interrupts", Subject::takes_interrupts),
     ("new-tables", Subject::hides_new_tables),
     ("own-code", Subject::reads_its_own_code),
     ("cet", Subject::survives_cet),
@@ -59,15 +60,16 @@ pub struct Subject {
     crossings: Vec<Crossing>,
 }
 
-/// The two settings of a mode also differ in their tracker, so that both are tried.
+/// The settings also differ in their tracker, so that each is tried.
 pub fn protect_as(machine: &Machine, Setting { mode, mitigated }: Setting) -> Outcome<()> {
-    let (mitigations, tracking) = match mitigated {
-        true => (Mitigation::ALL.to_vec(), Tracking::Cr3),
-        false => (Vec::new(), Tracking::Reference),
+    let (mitigations, tracking) = match (mitigated, mode) {
+        (true, Mode::Gates) => (Mitigation::ALL.to_vec(), Tracking::Roots),
+        (true, Mode::Trap) => (Mitigation::ALL.to_vec(), Tracking::Cr3),
+        (false, _) => (Vec::new(), Tracking::Reference),
     };
     let options = Options {
         mode: Some(mode),
-        tracking,
+        tracking: Some(tracking),
         mitigate: Choice::Only(mitigations),
         ..Options::default()
     };

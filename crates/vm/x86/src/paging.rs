@@ -1,4 +1,5 @@
-//! Walks a guest's page tables in software, in each mode with 64-bit entries: PAE, and four and five levels.
+//! Walks a guest's page tables in software, in each mode: two levels, which `narrow` makes look like PAE, PAE itself,
+//! and four and five levels.
 //!
 //! An [`AddressSpace`] translates an address, reads through it, or lists all that is mapped. It gets guest-physical
 //! pages from a [`Memory`], so the same walk serves for plain RAM and for the EPT that user mode has. Level 1 is the
@@ -10,6 +11,8 @@ use std::rc::Rc;
 
 pub const PAGE_SIZE: u64 = 4096;
 pub const ENTRIES: usize = 512;
+/// Of 32-bit paging without PAE.
+pub const NARROW_LEVELS: u32 = 2;
 /// PAE counts its four registers as a level.
 pub const PAE_LEVELS: u32 = 3;
 /// Its pages are of 1 GiB.
@@ -124,6 +127,7 @@ pub struct AddressSpace<'a> {
     memory: &'a dyn Memory,
     root: Rc<Page>,
     levels: u32,
+    is_narrow: bool,
 }
 
 impl<'a> AddressSpace<'a> {
@@ -134,6 +138,7 @@ impl<'a> AddressSpace<'a> {
             memory,
             root,
             levels,
+            is_narrow: false,
         })
     }
 
@@ -143,7 +148,29 @@ impl<'a> AddressSpace<'a> {
             // These entries have no rights to withhold.
             root: table_of(pdptes.map(|entry| entry & (ADDRESS | PRESENT) | WRITABLE | USER)),
             levels: PAE_LEVELS,
+            is_narrow: false,
         }
+    }
+
+    pub fn without_pae(memory: &'a dyn Memory, cr3: u64) -> Self {
+        Self {
+            is_narrow: true,
+            ..Self::pae(memory, narrow::pdptes(cr3))
+        }
+    }
+
+    /// The table of that `level` at `address`.
+    fn linked(&self, address: u64, level: u32) -> io::Result<Option<Rc<Page>>> {
+        if self.is_narrow {
+            narrow::widened(self.memory, address, level)
+        } else {
+            self.memory.page(address)
+        }
+    }
+
+    /// The width of the kernel that uses this kind of paging.
+    pub fn bits(&self) -> u32 {
+        if self.levels > PAE_LEVELS { 64 } else { 32 }
     }
 
     /// What lies below `end`, under those entries of the root that are `wanted`.
@@ -169,8 +196,7 @@ impl<'a> AddressSpace<'a> {
             return Ok(None);
         }
         Ok(self
-            .memory
-            .page(link & ADDRESS)?
+            .linked(link & ADDRESS, level)?
             .map(|table| (table, rights.through(link))))
     }
 
@@ -225,11 +251,6 @@ impl<'a> AddressSpace<'a> {
     pub fn supervisor_pages(&self, max_tables: usize) -> Result<Vec<Mapping>, WalkError> {
         self.pages(max_tables, |page| !page.rights.user)
     }
-
-    /// The root's last entry, which all of a kernel's processes share.
-    pub fn last_entry(&self) -> u64 {
-        entry(&self.root, ENTRIES - 1)
-    }
 }
 
 struct Walk<'a> {
@@ -254,7 +275,7 @@ impl Walk<'_> {
         if self.seen.len() >= self.max_tables || self.found.len() > self.max_tables * 16 {
             return Err(WalkError::TooManyTables(std::mem::take(&mut self.found)));
         }
-        match self.space.memory.page(table)? {
+        match self.space.linked(table, level)? {
             Some(table) => self.list(&table, level, base, rights),
             None => Ok(()),
         }
@@ -273,7 +294,7 @@ impl Walk<'_> {
                 .filter(|(_, e)| e & PRESENT != 0)
         };
         let children: Vec<u64> = present()
-            .filter(|(_, e)| !is_leaf(*e, level))
+            .filter(|(_, e)| !is_leaf(*e, level) && !self.space.is_narrow)
             .map(|(_, e)| e & ADDRESS)
             .collect();
         let mut empty = self.space.memory.are_empty(&children)?.into_iter();
@@ -292,5 +313,6 @@ impl Walk<'_> {
     }
 }
 
+mod narrow;
 #[cfg(test)]
 mod tests;

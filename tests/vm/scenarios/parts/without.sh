@@ -8,10 +8,10 @@ without() {
 	echo "without $1:"
 }
 
-# protect_old_without DEFENCE [MODE]
+# protect_old_without DEFENCE [MODE [TRACKER]]
 protect_old_without() {
 	without "$1"
 	boot_old g 1
 	checksum=$(in_guest g checksum)
-	must louver vm protect g --mode "${2:-gates}"
+	must louver vm protect g --mode "${2:-gates}" --tracking "${3:-reference}"
 }

@@ -5,7 +5,7 @@ use std::io;
 
 use iced_x86::{Instruction, Mnemonic, OpKind};
 use louver_ioctl::abi;
-use louver_x86::paging::{AddressSpace, PAE_LEVELS};
+use louver_x86::paging::AddressSpace;
 
 use crate::planner::decode;
 
@@ -23,7 +23,7 @@ fn straight_path(
 ) -> io::Result<Vec<Instruction>> {
     let mut path = Vec::new();
     while path.len() < limit {
-        let Some(instruction) = decode(space, address, 64)? else {
+        let Some(instruction) = decode(space, address)? else {
             break;
         };
         path.push(instruction);
@@ -65,7 +65,7 @@ fn clears_buffers(path: &[Instruction]) -> bool {
 
 /// The mitigations that the guest has itself, as `abi::MITIGATE_*` bits. A 32-bit kernel counts as having none.
 pub fn guests_own(space: &AddressSpace, vcpu: &abi::VcpuState) -> io::Result<u32> {
-    if vcpu.levels == PAE_LEVELS {
+    if space.bits() == 32 {
         return Ok(0);
     }
     let path = straight_path(space, vcpu.lstar, MAX_PATH)?;

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io;
 
-use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic};
+use iced_x86::{CodeSize, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic};
 use louver_x86::paging::{AddressSpace, PAGE_SIZE};
 
 const MAX_LENGTH: usize = 15;
@@ -24,9 +24,10 @@ pub struct Code {
     pub returns: Vec<u64>,
 }
 
-pub fn decode(space: &AddressSpace, address: u64, bits: u32) -> io::Result<Option<Instruction>> {
+pub fn decode(space: &AddressSpace, address: u64) -> io::Result<Option<Instruction>> {
     let bytes = space.read(address, MAX_LENGTH)?;
-    let instruction = Decoder::with_ip(bits, &bytes, address, DecoderOptions::NONE).decode();
+    let instruction =
+        Decoder::with_ip(space.bits(), &bytes, address, DecoderOptions::NONE).decode();
     Ok((!instruction.is_invalid()).then_some(instruction))
 }
 
@@ -37,6 +38,7 @@ pub fn return_name(instruction: &Instruction) -> Option<&'static str> {
         Mnemonic::Sysret => Some("sysretl"),
         Mnemonic::Sysexit => Some("sysexit"),
         Mnemonic::Iretq => Some("iretq"),
+        Mnemonic::Iretd if instruction.code_size() == CodeSize::Code32 => Some("iret"),
         _ => None,
     }
 }
@@ -76,7 +78,7 @@ pub fn explore(
                 continue;
             }
             pages.insert(address / PAGE_SIZE);
-            let Some(instruction) = decode(space, address, 64)? else {
+            let Some(instruction) = decode(space, address)? else {
                 continue;
             };
             code.instructions.insert(address, instruction);

@@ -35,6 +35,8 @@ pub enum PlanError {
     NoRoom,
     #[error("no return to user mode was found that a gate could take over")]
     NoReturns,
+    #[error("its processes can enter its kernel by a call gate, which only trap mode serves")]
+    CallGate,
     #[error("the guest's memory cannot be read: {0}")]
     Io(#[from] io::Error),
 }
@@ -55,17 +57,26 @@ impl Planned {
 }
 
 fn read_handlers(space: &AddressSpace, table: abi::Range) -> io::Result<[u64; idt::VECTORS]> {
-    let size = table.size.min((idt::VECTORS * idt::ENTRY_SIZE) as u64);
+    let entry_size = idt::entry_size(space.bits());
+    let size = table.size.min((idt::VECTORS * entry_size) as u64);
     let bytes = space.read(table.base, size as usize)?;
     let mut handlers = [0; idt::VECTORS];
-    for (handler, entry) in handlers.iter_mut().zip(bytes.as_chunks().0) {
+    for (handler, entry) in handlers.iter_mut().zip(bytes.chunks_exact(entry_size)) {
         *handler = idt::handler(entry).unwrap_or(0);
     }
     Ok(handlers)
 }
 
+/// Whether a 32-bit GDT or LDT has a call gate that is open to user mode.
+fn has_call_gate(space: &AddressSpace, table: abi::Range) -> io::Result<bool> {
+    const OPEN_CALL_GATE: u8 = 0xec;
+    let bytes = space.read(table.base, table.size.min(1 << 16) as usize)?;
+    Ok(bytes.chunks_exact(8).any(|it| it[5] == OPEN_CALL_GATE))
+}
+
 /// An empty entry in the page directory of `code`. The one just below a
-/// kernel's text is best: Linux never uses it, and per-CPU data stays in reach.
+/// kernel's text is best: Linux never uses it, and per-CPU data stays in reach. In 32-bit Linux the first free one
+/// follows the direct map, in a gap that is never used either.
 fn find_room(space: &AddressSpace, code: u64) -> Result<u64, PlanError> {
     let (directory, _) = space
         .table(code, DIRECTORY_LEVEL)?
@@ -79,15 +90,20 @@ fn find_room(space: &AddressSpace, code: u64) -> Result<u64, PlanError> {
 }
 
 pub fn plan(space: &AddressSpace, vcpu: &abi::VcpuState) -> Result<Planned, PlanError> {
+    if space.bits() == 32 && (has_call_gate(space, vcpu.gdt)? || has_call_gate(space, vcpu.ldt)?) {
+        return Err(PlanError::CallGate);
+    }
     let handlers = read_handlers(space, vcpu.idt)?;
+    // SYSCALL is undefined in a 32-bit kernel.
+    let syscall = if space.bits() == 64 { vcpu.lstar } else { 0 };
     let entries = || {
-        [vcpu.lstar, vcpu.sysenter]
+        [syscall, vcpu.sysenter]
             .into_iter()
             .chain(handlers)
             .filter(|entry| *entry != 0)
     };
     let base = find_room(space, entries().next().ok_or(PlanError::NoEntries)?)?;
-    let near = |address: u64| address.abs_diff(base) < REACH;
+    let near = |address: u64| address >= vcpu.kernel_base && address.abs_diff(base) < REACH;
 
     let code = flow::explore(space, entries(), near)?;
     let paths = returns::find(&code);
@@ -99,7 +115,7 @@ pub fn plan(space: &AddressSpace, vcpu: &abi::VcpuState) -> Result<Planned, Plan
     plan.base = base;
     plan.vcpu = vcpu.vcpu;
     let if_near = |entry| if near(entry) { entry } else { 0 };
-    plan.syscall = if_near(vcpu.lstar);
+    plan.syscall = if_near(syscall);
     plan.sysenter = if_near(vcpu.sysenter);
     plan.handlers = handlers.map(if_near);
     for (exit, path) in plan.exits.iter_mut().zip(&paths) {

@@ -6,7 +6,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
-use iced_x86::{Code as Opcode, Instruction, Mnemonic, OpKind, Register};
+use iced_x86::{Code as Opcode, CodeSize, Instruction, Mnemonic, OpKind, Register};
 use louver_ioctl::abi;
 use louver_x86::paging::PAGE_SIZE;
 
@@ -14,33 +14,62 @@ use super::flow::Code;
 
 const JUMP_SIZE: usize = 5;
 
+/// Whether the module's `displaced.c` accepts the instruction's prefixes.
+fn has_plain_prefixes(instruction: &Instruction) -> bool {
+    let (segment, base) = (instruction.segment_prefix(), instruction.memory_base());
+    let suits_width = if instruction.code_size() == CodeSize::Code32 {
+        !matches!(segment, Register::ES | Register::GS)
+            && !base.is_gpr16()
+            && instruction.memory_displ_size() != 2
+    } else {
+        matches!(segment, Register::None | Register::GS)
+            && !base.is_gpr32()
+            && base != Register::EIP
+    };
+    suits_width
+        && !instruction.has_lock_prefix()
+        && !instruction.has_rep_prefix()
+        && !instruction.has_repne_prefix()
+}
+
 /// A subset of what the module's `displaced.c` accepts.
 fn can_displace(instruction: &Instruction) -> bool {
+    use Opcode::*;
+
+    let is_32_bit = instruction.code_size() == CodeSize::Code32;
     let segment = instruction.segment_prefix();
-    if instruction.has_lock_prefix()
-        || instruction.has_rep_prefix()
-        || instruction.has_repne_prefix()
-        || !matches!(segment, Register::None | Register::GS)
-        || instruction.memory_base().is_gpr32()
-        || instruction.memory_base() == Register::EIP
-    {
-        return false;
-    }
-    let on_register = instruction.op0_kind() == OpKind::Register;
-    match instruction.code() {
-        Opcode::Mov_r64_rm64 | Opcode::Mov_r32_rm32 | Opcode::Test_rm8_imm8 => true,
-        Opcode::Swapgs | Opcode::Push_r64 | Opcode::Push_rm64 | Opcode::Pop_r64 => true,
-        Opcode::Nopw | Opcode::Nopd | Opcode::Nop_rm16 | Opcode::Nop_rm32 => true,
-        Opcode::Mov_rm64_r64 | Opcode::Add_rm64_imm8 | Opcode::Sub_rm64_imm8 => on_register,
-        Opcode::Add_rm64_imm32 | Opcode::Sub_rm64_imm32 => on_register,
-        Opcode::Xor_rm64_r64 | Opcode::Xor_rm32_r32 => on_register,
-        Opcode::Popfq => true,
-        Opcode::Verw_r32m16 => instruction.is_ip_rel_memory_operand() && segment == Register::None,
+    let has_memory = instruction.op_kinds().any(|kind| kind == OpKind::Memory);
+    let has_no_register =
+        instruction.memory_base() == Register::None && instruction.memory_index() == Register::None;
+    let is_known = match instruction.code() {
+        Mov_r64_rm64 | Mov_r32_rm32 | Lea_r64_m | Lea_r32_m => true,
+        Test_rm8_imm8 | Test_rm32_imm32 | Swapgs | Popfq | Popfd | Popad => true,
+        Push_r64 | Push_rm64 | Pop_r64 | Push_r32 | Push_rm32 | Pop_r32 => true,
+        Nopw | Nopd | Nop_rm16 | Nop_rm32 => true,
+        Popd_DS | Popd_ES | Popd_FS | Popd_GS => true,
+        Mov_rm64_r64 | Mov_rm32_r32 => !has_memory,
+        Add_rm64_imm8 | Sub_rm64_imm8 | Add_rm64_imm32 | Sub_rm64_imm32 => !has_memory,
+        Add_rm32_imm8 | Sub_rm32_imm8 | Add_rm32_imm32 | Sub_rm32_imm32 => !has_memory,
+        Xor_rm64_r64 | Xor_rm32_r32 | Xor_r64_rm64 | Xor_r32_rm32 => !has_memory,
+        Mov_Sreg_r32m16 => {
+            is_32_bit && matches!(instruction.op0_register(), Register::FS | Register::GS)
+        }
+        Btr_rm32_imm8 => {
+            instruction.memory_base() == Register::ESP
+                && instruction.memory_index() == Register::None
+                && instruction.memory_displ_size() == 0
+        }
+        Verw_r32m16 if is_32_bit => {
+            has_memory && has_no_register && matches!(segment, Register::None | Register::CS)
+        }
+        Verw_r32m16 => instruction.is_ip_rel_memory_operand() && segment == Register::None,
         _ => {
             segment == Register::None
                 && (instruction.is_jmp_short_or_near() || instruction.is_jcc_short_or_near())
+                && instruction.op0_kind() != OpKind::NearBranch16
         }
-    }
+    };
+    is_known && has_plain_prefixes(instruction)
 }
 
 fn can_replace(instruction: &Instruction) -> bool {

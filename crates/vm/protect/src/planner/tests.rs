@@ -146,3 +146,21 @@ fn names_a_return_that_one_way_reaches_without_a_gate() {
         [16]
     );
 }
+
+#[test]
+fn diverts_the_returns_of_windows_and_freebsd() {
+    let load_flags: &[u8] = &[0x4c, 0x8b, 0x9d, 0xf8, 0, 0, 0];
+    let (load_rbp, load_rsp): (&[u8], &[u8]) = (&[0x49, 0x8b, 0xe9], &[0x49, 0x8b, 0xe0]);
+    assert_eq!(
+        paths(&[load_flags, load_rbp, load_rsp, SWAPGS, SYSRETQ]).unwrap(),
+        [[0, 7, 10, 13, 16]]
+    );
+    let load_stack: &[u8] = &[0x48, 0x8b, 0xa4, 0x24, 0xb0, 0, 0, 0];
+    let clear_r8: &[u8] = &[0x45, 0x31, 0xc0];
+    assert_eq!(
+        paths(&[load_stack, clear_r8, SWAPGS, SYSRETQ]).unwrap(),
+        [[0, 8, 11, 14]]
+    );
+    let drop_frame: &[u8] = &[0x48, 0x81, 0xc4, 0xe8, 0, 0, 0];
+    assert_eq!(paths(&[drop_frame, SWAPGS, IRETQ]).unwrap(), [[0, 7, 10]]);
+}

@@ -97,3 +97,25 @@ fn pae_has_32_bit_addresses_and_no_rights_at_its_top() {
     assert!(space.translate(0xc020_0000).unwrap().unwrap().rights.user);
     assert_eq!(space.translate(0x1_c000_0000).unwrap(), None);
 }
+
+#[test]
+fn walks_tables_without_pae() {
+    let mut memory = TestMemory::default();
+    let mut put = |table: u64, slot: u64, entry: u32| {
+        memory.write(table + 4 * slot, &entry.to_le_bytes());
+    };
+    put(0x10_0000, 1, 0x10_1007);
+    put(0x10_1000, 1023, 0x7005);
+    // 4 MiB at 0x1_0040_0000.
+    put(0x10_0000, 768, 0x40_2083);
+    let space = AddressSpace::without_pae(&memory, 0x10_0000);
+    let physical = |address| space.translate(address).unwrap().map(|it| it.physical);
+    assert_eq!(physical(0x7f_f000), Some(0x7000));
+    assert_eq!(physical(0x5f_f000), None);
+    assert_eq!(physical(0xc020_0000), Some(0x1_0060_0000));
+    let pages = space.supervisor_pages(64).unwrap();
+    assert_eq!(
+        Vec::from_iter(pages.iter().map(|it| it.start)),
+        [0xc000_0000, 0xc020_0000]
+    );
+}

@@ -1,5 +1,5 @@
 # shellcheck shell=dash disable=SC2034,SC2016
-# A 32-bit kernel without PAE is refused, and where protection is required none of its processes runs.
+# A kernel among user addresses is refused, and where protection is required none of its processes runs.
 
 # shellcheck source=tests/vm/scenarios/parts/attend.sh
 . /in/scenarios/parts/attend.sh
@@ -8,8 +8,9 @@
 
 write_policy required
 start_daemon
-start_linux g no-pae 1 -m 128
-await_event 'event=held .*without PAE'
+start_test_kernel g low 1
+make_nice g
+await_event 'event=held .*outside the upper half'
 expect "its state" held "$(status_field g state)"
 kill_daemon
 sleep 2
@@ -18,19 +19,17 @@ expect "user instructions outside any view, even with the daemon dead" 0 "$(bare
 echo "When it is only preferred:"
 write_policy preferred
 start_daemon
-await_guest g
-expect "the guest's own check" "$PRESENT" "$(in_guest g "probe exposure")"
+eventually "its process runs" eval '[ "$(bare_instructions)" -gt 0 ]'
 stop_daemon
 must louver vm unprotect g
-expect_refusal 3 "without PAE" louver vm protect g
+expect_refusal 3 "outside the upper half" louver vm protect g
 expect "state after the refusal" unprotected "$(status_field g state)"
 
 echo "A guest that runs already, once protection is required:"
 write_policy required
 start_daemon
-await_event 'event=held .*without PAE'
+await_event 'event=held .*outside the upper half'
 bare=$(bare_instructions)
-echo "probe exposure" 1<>/tmp/g.shell.in
 sleep 2
 expect "user instructions outside any view" "$bare" "$(bare_instructions)"
 

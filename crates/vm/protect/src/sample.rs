@@ -1,0 +1,51 @@
+//! Counts what a running VM does, for the dry run. It uses the host's performance counters and KVM's tracepoint, so the
+//! guest is neither changed nor slowed, and stock KVM will do.
+
+use std::time::Duration;
+use std::{fs, io};
+
+use louver_sys::perf::{Counter, Event};
+use rustix::io::Errno;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+/// One event, in each thread that a process has as the count starts.
+pub struct Tally(Vec<Counter>);
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Total {
+    pub count: u64,
+    /// The processor time of the threads that had any such event.
+    pub busy: Duration,
+}
+
+impl Tally {
+    pub fn start(pid: i32, event: Event) -> io::Result<Self> {
+        // A large VM has more threads than the usual limit has descriptors.
+        let maximum = getrlimit(Resource::Nofile).maximum;
+        let current = maximum;
+        setrlimit(Resource::Nofile, Rlimit { current, maximum })?;
+
+        let mut counters = Vec::new();
+        for thread in fs::read_dir(format!("/proc/{pid}/task"))? {
+            let name = thread?.file_name();
+            let id = name.to_string_lossy().parse().map_err(io::Error::other)?;
+            match Counter::start(id, event) {
+                Err(error) if Errno::from_io_error(&error) == Some(Errno::SRCH) => {}
+                counter => counters.push(counter?),
+            }
+        }
+        Ok(Self(counters))
+    }
+
+    pub fn total(&self) -> io::Result<Total> {
+        self.0.iter().try_fold(Total::default(), |sum, counter| {
+            Ok(match counter.read()? {
+                (0, _) => sum,
+                (count, busy) => Total {
+                    count: sum.count + count,
+                    busy: sum.busy + busy,
+                },
+            })
+        })
+    }
+}
