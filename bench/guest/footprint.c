@@ -20,7 +20,7 @@
 
 static void read_at(int file, void *data, size_t size, off_t offset)
 {
-	if (pread(file, data, size, offset) != size)
+	if (pread(file, data, size, offset) != (ssize_t)size)
 		err(1, "/proc/kcore");
 }
 

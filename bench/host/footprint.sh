@@ -9,6 +9,10 @@ kernel_bytes() {
 	sed -n 's/^kernel //p' $cgroup/memory.stat
 }
 
+ept_bytes() {
+	sed -n 's/^sec_pagetables //p' $cgroup/memory.stat
+}
+
 huge_pages() {
 	cat "/sys/kernel/debug/kvm/$(cat "$guest_files/g.pid")"-*/pages_2m
 }
@@ -23,13 +27,13 @@ boot_in_cgroup() {
 }
 
 measure() {
-	local mib=$1 pages=$2 vcpus=$3 bytes stock pauses
+	local mib=$1 pages=$2 vcpus=$3 bytes epts stock pauses
 	set -- -m "$mib"
 	# Shared memory gets no transparent huge pages.
 	[ "$pages" = huge ] || set -- "$@" -object "memory-backend-memfd,id=ram,size=${mib}M" -machine memory-backend=ram
 	boot_in_cgroup "$@"
 	must g "/bench/meter touch"
-	bytes=$(kernel_bytes) stock=$(huge_pages)
+	bytes=$(kernel_bytes) epts=$(ept_bytes) stock=$(huge_pages)
 
 	must g "/bench/meter pauses"
 	protect g --mode gates --mitigate none
@@ -39,7 +43,7 @@ measure() {
 	# KVM counts the EPT that the guest has left, and both views. Each has all the memory, so this
 	# gives the worse view all that the two have lost.
 	record footprint "\"mib\": $mib, \"vcpus\": $vcpus, \"pages\": \"$pages\", $pauses, \"gained_bytes\": $(($(kernel_bytes) - bytes)), \
-\"stock_huge_pages\": $stock, \"huge_pages\": $(($(huge_pages) - 2 * stock))"
+\"ept_bytes\": $(($(ept_bytes) - epts)), \"stock_huge_pages\": $stock, \"huge_pages\": $(($(huge_pages) - 2 * stock))"
 	stop_guest g
 }
 

@@ -1,2 +1,2 @@
-\set key permute(random_zipfian(0, 9999, 1.001), 10000) + 1
+\set key permute(random_zipfian(0, 9999, 1.0011), 10000) + 1
 UPDATE records SET field = repeat('y', 100) WHERE key = :key;

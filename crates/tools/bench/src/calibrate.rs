@@ -15,7 +15,7 @@ pub fn error(figures: &[Beside], applications: bool) -> Option<f64> {
 }
 
 /// Chooses the cost of an instruction, from a tenth of a cycle to four. `complete` may derive
-/// other costs from it. With nothing to fit to, it stays as published.
+/// other costs from it. With nothing to fit to, it stays as it is.
 pub fn fit(
     records: &Records,
     published: Costs,

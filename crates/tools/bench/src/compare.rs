@@ -85,11 +85,11 @@ pub struct ServerMean {
     pub ratio: f64,
 }
 
-pub fn server_mean(all: &[Comparison], pcid: bool) -> Option<ServerMean> {
+pub fn server_mean(all: &[Comparison], part: &str, pcid: bool) -> Option<ServerMean> {
     let of = |system| {
         let families = SERVERS.map(|family| {
             mean_overhead(all, system, |case| {
-                case.is_main() && case.pcid == pcid && case.family() == family
+                case.part == part && case.pcid == pcid && case.family() == family
             })
         });
         mean(families.into_iter().collect::<Option<Vec<_>>>()?)

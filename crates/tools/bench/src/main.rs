@@ -9,6 +9,7 @@
 
 mod calibrate;
 mod compare;
+mod forecasts;
 mod ghosts;
 mod libraries;
 mod model;

@@ -38,7 +38,8 @@ const fn published(
     kpti_syscall: f64,
 ) -> Published {
     let costs = Costs {
-        instruction: 1.0,
+        // As a whole run fits it. It stands only where the parts to fit to have not run.
+        instruction: 0.55,
         vmfunc,
         cr3_write,
         tlb_refill: 7.0,

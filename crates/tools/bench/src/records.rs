@@ -99,9 +99,20 @@ pub struct Footprint {
     pub all_pauses: f64,
     pub ticks_per_microsecond: f64,
     pub gained_bytes: f64,
+    /// The part of that which is KVM's tables for the two views.
+    pub ept_bytes: f64,
     pub stock_huge_pages: f64,
     /// At least so many, in each view.
     pub huge_pages: f64,
+}
+
+/// What the dry run has said of one round of the plain guest. Each pair is for gates, and for trap mode.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Forecast {
+    pub workload: String,
+    pub round_trips: f64,
+    pub cycles: [f64; 2],
+    pub losses: [f64; 2],
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -116,6 +127,7 @@ enum Record {
     Round(Round),
     Crossings(Crossings),
     Footprint(Footprint),
+    Forecast(Forecast),
     ExitPath(ExitPath),
 }
 
@@ -124,6 +136,7 @@ pub struct Records {
     pub rounds: Vec<Round>,
     pub crossings: Vec<Crossings>,
     pub footprints: Vec<Footprint>,
+    pub forecasts: Vec<Forecast>,
     pub exit_paths: Vec<ExitPath>,
 }
 
@@ -143,6 +156,7 @@ impl Records {
             }
             Record::Crossings(crossings) => self.crossings.push(crossings),
             Record::Footprint(footprint) => self.footprints.push(footprint),
+            Record::Forecast(forecast) => self.forecasts.push(forecast),
             Record::ExitPath(path) => self.exit_paths.push(path),
         }
         Ok(())

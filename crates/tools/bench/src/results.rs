@@ -7,6 +7,7 @@ use strum::IntoStaticStr;
 
 use crate::calibrate::{error, fit, with_measured_kpti};
 use crate::compare::{Comparison, ServerMean, compare, server_mean};
+use crate::forecasts::{Foretold, foretold};
 use crate::model::{Costs, TABLES};
 use crate::paper::{Beside, beside};
 use crate::records::Records;
@@ -34,6 +35,7 @@ pub struct Reckoning {
     pub error_on_operations: Option<f64>,
     pub server_means: Vec<ServerMean>,
     pub paper: Vec<Beside>,
+    pub forecasts: Vec<Foretold>,
     pub comparisons: Vec<Comparison>,
 }
 
@@ -41,7 +43,7 @@ impl Reckoning {
     fn new(records: &Records, name: String, costs: Option<Costs>) -> Self {
         let comparisons = compare(records, costs.as_ref());
         let paper = beside(&comparisons);
-        let means = [false, true].map(|pcid| server_mean(&comparisons, pcid));
+        let means = [false, true].map(|pcid| server_mean(&comparisons, "main", pcid));
         Self {
             name,
             label: costs.map_or(Label::Timed, |_| Label::Modelled),
@@ -50,6 +52,7 @@ impl Reckoning {
             error_on_operations: error(&paper, false),
             server_means: means.into_iter().flatten().collect(),
             paper,
+            forecasts: foretold(records, &comparisons, costs.as_ref()),
             comparisons,
         }
     }

@@ -11,9 +11,10 @@ use crate::records::{Crossings, Records};
 use crate::results::{Reckoning, Results};
 use crate::targets::{Bound, Target, added};
 
-const VARIANTS: [&str; 9] = [
+const VARIANTS: [&str; 10] = [
     "kpti",
     "louver",
+    "roots",
     "cr3",
     "cr3-targets",
     "l3",
@@ -160,7 +161,8 @@ fn crossings(records: &Records) -> Table {
 
 fn exits(records: &Records) -> Table {
     let one = |(workload, papers): (&str, [u64; 3])| {
-        let trackers = ["cr3", "cr3-targets", "l3", "trap"].map(|system| ("trackers", system));
+        let trackers =
+            ["roots", "cr3", "cr3-targets", "l3", "trap"].map(|system| ("trackers", system));
         let columns = [("main", "louver"), ("haswell", "louver")]
             .into_iter()
             .chain(trackers);
@@ -182,6 +184,7 @@ fn exits(records: &Records) -> Table {
             "",
             "reference",
             "without MBEC",
+            "roots",
             "cr3",
             "cr3-targets",
             "l3",

@@ -3,6 +3,8 @@
 
 use serde::Serialize;
 
+use crate::compare::server_mean;
+use crate::forecasts::Foretold;
 use crate::paper;
 use crate::records::{Crossings, Footprint, Records};
 use crate::results::{Label, Reckoning};
@@ -58,7 +60,7 @@ pub fn added(records: &Records, system: &str, kind: impl Fn(&Crossings) -> f64) 
         records
             .crossings
             .iter()
-            .filter(move |one| one.system == system)
+            .filter(move |one| one.system == system && one.kernel != "pae")
     };
     let difference = |ours: &Crossings| {
         let guest = (&ours.processor, &ours.kernel, ours.pcid);
@@ -69,7 +71,7 @@ pub fn added(records: &Records, system: &str, kind: impl Fn(&Crossings) -> f64) 
     of(system).filter_map(difference).collect()
 }
 
-fn crossings(records: &Records) -> [Target; 4] {
+fn crossings(records: &Records) -> [Target; 5] {
     let in_table3 = |name: &str| paper::EXITS.iter().any(|(workload, _)| *workload == name);
     let rounds = records.rounds.iter();
     let ours = rounds.filter(|round| round.system == "louver" && in_table3(&round.case.workload));
@@ -89,6 +91,11 @@ fn crossings(records: &Records) -> [Target; 4] {
             added(records, "louver", |one| one.syscall),
         ),
         at_most(
+            "The same under the roots tracker",
+            26.0,
+            added(records, "roots", |one| one.syscall),
+        ),
+        at_most(
             "Instructions added to an interrupt or fault from user mode",
             40.0,
             from_user.concat(),
@@ -103,8 +110,7 @@ fn crossings(records: &Records) -> [Target; 4] {
 
 fn footprint(records: &Records, timed: bool) -> [Target; 4] {
     let all = || records.footprints.iter();
-    // Several vCPUs take turns on the lab's processors, which their guest cannot tell from a pause.
-    let alone = || all().filter(|one| one.vcpus == 1.0);
+    let alone = || all().filter(|one| one.vcpus <= 2.0);
     let pause = |what: &str, ticks: fn(&Footprint) -> f64| {
         if timed {
             let milliseconds = alone().map(|one| ticks(one) / one.ticks_per_microsecond / 1000.0);
@@ -136,6 +142,69 @@ fn footprint(records: &Records, timed: bool) -> [Target; 4] {
             Label::Counted,
             Bound::AtLeast(95.0),
             large.map(|one| 100.0 * one.huge_pages / one.stock_huge_pages),
+        ),
+    ]
+}
+
+/// How the pauses and the host's own memory grow from a guest with 2 vCPUs and 256 MiB.
+fn growth(records: &Records) -> [Target; 4] {
+    let shape = |vcpus, mib| {
+        let mut all = records.footprints.iter();
+        all.find(|one| (one.vcpus, one.mib) == (vcpus, mib) && one.pages == "huge")
+    };
+    let of = |what: &str, most, larger: Option<&Footprint>, figure: fn(&Footprint) -> f64| {
+        let both = larger.zip(shape(2.0, 256.0));
+        at_most(
+            &format!("{what}, as a multiple of that with 2 vCPUs and 256 MiB"),
+            most,
+            both.map(|(larger, small)| figure(larger) / figure(small)),
+        )
+    };
+    type Measure = fn(&Footprint) -> f64;
+    let (pauses, own): (Measure, Measure) =
+        (|it| it.all_pauses, |it| it.gained_bytes - it.ept_bytes);
+    [
+        of("Pauses with 16 vCPUs", 8.0, shape(16.0, 256.0), pauses),
+        of(
+            "Memory beyond the EPTs with 16 vCPUs",
+            8.0,
+            shape(16.0, 256.0),
+            own,
+        ),
+        // The host's own interrupts, and the guest's own layout, differ by that much between runs.
+        of("Pauses with 8 GiB", 1.25, shape(2.0, 8192.0), pauses),
+        of(
+            "Memory beyond the EPTs with 8 GiB",
+            1.25,
+            shape(2.0, 8192.0),
+            own,
+        ),
+    ]
+}
+
+fn other_guests(reckoning: &Reckoning) -> [Target; 2] {
+    let Reckoning {
+        name,
+        label,
+        comparisons,
+        ..
+    } = reckoning;
+    let gaps = comparisons
+        .iter()
+        .filter(|one| matches!(one.case.family(), "redis" | "apache"))
+        .filter_map(|one| Some(100.0 * (one.overhead("roots")? - one.overhead("louver")?)));
+    [
+        target(
+            format!("{name}: mean server overhead with PAE, as a share of its KPTI's"),
+            *label,
+            Bound::AtMost(0.2),
+            server_mean(comparisons, "pae", false).map(|mean| mean.ratio),
+        ),
+        target(
+            format!("{name}: points that Redis and Apache lose under roots, beyond reference"),
+            *label,
+            Bound::AtMost(1.0),
+            gaps,
         ),
     ]
 }
@@ -188,6 +257,17 @@ pub fn targets(records: &Records, reckonings: &[Reckoning], timed: bool) -> Vec<
     let mut targets = Vec::from(crossings(records));
     targets.extend(footprint(records, timed));
     targets.push(exit_path(records));
+    targets.extend(growth(records));
     targets.extend(reckonings.iter().flat_map(against_kpti));
+    targets.extend(reckonings.iter().flat_map(other_guests));
+    // The dry run's published costs are those of the first table.
+    targets.extend(reckonings.first().map(|reckoning| {
+        target(
+            "The forecast's error, as a share of the loss",
+            reckoning.label,
+            Bound::AtMost(0.2),
+            reckoning.forecasts.iter().map(Foretold::error),
+        )
+    }));
     targets
 }

@@ -75,7 +75,7 @@ fn each_count_has_its_cost() {
     ];
     let records = records([counted(round("redis", "plain", true), &counts)]);
     let cycles = TABLES.map(|table| cost(&[&records.rounds[0]], Some(&table.costs)));
-    assert_eq!(cycles, [2284.0, 2119.0]);
+    assert_eq!(cycles, [2282.65, 2117.65]);
 }
 
 #[test]
