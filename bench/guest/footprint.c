@@ -1,8 +1,8 @@
 /* What a guest does so that the host's memory and pauses can be measured. */
-#include <elf.h>
 #include <err.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <link.h>
 #include <poll.h>
 #include <stdio.h>
 #include <sys/mman.h>
@@ -24,12 +24,12 @@ static void read_at(int file, void *data, size_t size, off_t offset)
 		err(1, "/proc/kcore");
 }
 
-/* This reaches the kernel's own memory too. */
+/* This reaches the kernel's own memory too. /proc/kcore has the kernel's word size, which is this program's. */
 static void read_each_huge_page(void)
 {
 	int core = open("/proc/kcore", O_RDONLY);
-	Elf64_Ehdr header;
-	Elf64_Phdr segment;
+	ElfW(Ehdr) header;
+	ElfW(Phdr) segment;
 	char byte;
 
 	read_at(core, &header, sizeof(header), 0);
