@@ -19,6 +19,11 @@ class Process(Case):
         for name in ("d/c", "d/last"):
             self.assertEqual(*[((it / name).read_bytes(), (it / name).stat().st_mode) for it in (self.home, other)])
 
+    def test_blocked_calls_do_not_notice_the_worker(self):
+        expected = self.assert_ok(self.native(TOY, "blocked_calls"))
+        self.assertEqual([expected.count(it) for it in ("whole", "timed out", "handled: short")], [5, 3, 1])
+        self.assertEqual(self.assert_ok(self.ghost("toy", "blocked_calls")), expected)
+
     def test_threads_fork_and_exec(self):
         expected = self.assert_ok(self.native(TOY, "family", TOY))
         self.assertEqual(self.assert_ok(self.ghost("toy", "family", "/usr/bin/toy")), expected)

@@ -25,6 +25,7 @@
 
 #include "../../lab/guest/probe/counts.h"
 #include "../lib/fixtures/cases.h"
+#include "../lib/fixtures/blocked.h"
 
 #define PAGE 4096L
 #define RW (PROT_READ | PROT_WRITE)
@@ -250,6 +251,10 @@ CASE(wait_calmly)
 	return epoll_wait(waiter, &event, 1, -1);
 }
 
+/* It has no effect, but wakes a thread that is traced. */
+static void disturb(pthread_t victim) { pthread_kill(victim, SIGWINCH); }
+
+CASE(blocked_calls) { return check_blocked_calls(); }
 CASE(can_reserve) { return mmap(NULL, 64L << 30, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) != MAP_FAILED; }
 CASE(one_byte) { return read(0, &(char){ 0 }, 1); }
 

@@ -3,10 +3,12 @@
 //!
 //! - `memory` and `maps` read a process's memory and its mappings, and `mapping` owns one of this process's.
 //! - `trace` wraps ptrace, and `bpf` builds the seccomp filters that stop a traced thread.
+//! - `blocking` finishes a system call that a monitor has cut short.
 //! - `process` forks, and `passing` sends descriptors over a socket.
 //! - `locale` checks the variables that choose a time zone or a locale.
 //! - `perf` counts a thread's events.
 
+pub mod blocking;
 pub mod bpf;
 pub mod locale;
 pub mod mapping;

@@ -138,7 +138,7 @@ impl Findings {
     fn follow(&mut self, first: Tracee) -> io::Result<c_int> {
         let (mut events, mut has_started) = (Events::default(), false);
         events.watched = Some(first);
-        while let Some((tracee, event)) = events.next(false)? {
+        while let Some((tracee, event)) = events.next(None)? {
             if let Some(status) = events.end_of_watched {
                 return Ok(status);
             }

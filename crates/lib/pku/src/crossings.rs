@@ -10,6 +10,7 @@ use louver_monitor::broker::Broker;
 use louver_monitor::life::{Life, Outside, Stopped};
 use louver_monitor::memory::Reach;
 use louver_monitor::{Briefing, PATIENCE_TO_END};
+use louver_sys::trace::events::Event;
 use louver_sys::trace::stop::NO_SYSCALL;
 use louver_sys::trace::tracee::{Registers, Tracee};
 
@@ -171,8 +172,8 @@ impl Turn<'_> {
         Ok(Verdict::Go)
     }
 
-    pub fn on_pause(&mut self, whose: Whose) -> Result<Verdict> {
-        self.stop.hide_interruption();
+    pub fn on_pause(&mut self, event: Event, whose: Whose) -> Result<Verdict> {
+        self.carry_on(event, whose)?;
         if std::mem::take(&mut self.thread.expects_to_die) {
             self.live_on()?;
         }

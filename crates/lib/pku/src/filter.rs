@@ -1,12 +1,14 @@
 //! The seccomp filter that the launcher installs before it runs the program. Of x86-64's calls it refuses none itself,
 //! and only chooses those that stop for the monitor. From the region that holds the protected libraries, that is all
-//! but `HARMLESS`. From elsewhere, it is those that `program` lists, and those that make code or come near the region.
+//! but `HARMLESS`. From elsewhere, it is those that `program` lists, those that make code or come near the region,
+//! and waits whose timeouts the monitor must keep.
 
 use std::io;
 
 use libc::*;
 use louver_crossing::keys::REGION;
 use louver_sys::bpf::{self, *};
+use louver_sys::trace::resumer::stop_timed_waits;
 
 use crate::program;
 use louver_monitor::kernel::HARMLESS;
@@ -58,6 +60,7 @@ fn build() -> Code {
         for_each([SYS_mmap, SYS_mprotect], executable),
         for_each(program::ON_RANGES, check_range()),
         for_each([SYS_ioctl], ioctl),
+        stop_timed_waits(),
         for_each([SYS_setsockopt], option),
         for_each(
             program::EXAMINED

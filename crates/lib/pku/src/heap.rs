@@ -9,6 +9,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use libc::*;
 use louver_crossing::{control, keys};
 use louver_sys::memory::Memory;
+use louver_sys::trace::tracee::Tracee;
 use louver_sys::{PAGE, errno};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
@@ -22,20 +23,20 @@ use louver_monitor::{EXECUTE, READ, WRITE, pages, vital};
 const SCRATCH: u64 = keys::BOOKS + PAGE / 2;
 const KEPT_FLAGS: u64 = (MAP_TYPE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_SYNC) as u64;
 
-impl Turn<'_> {
-    /// A copy of one of the stopped thread's descriptors.
-    pub fn descriptor(&self, number: u64) -> Result<OwnedFd> {
-        let thread = pidfd_open(
-            Pid::from_raw(self.stop.tracee.0).ok_or(errno(ESRCH))?,
-            PidfdFlags::from_bits_retain(PIDFD_THREAD),
-        )?;
-        Ok(pidfd_getfd(
-            thread,
-            number as i32,
-            PidfdGetfdFlags::empty(),
-        )?)
-    }
+/// A copy of one of a thread's descriptors.
+pub fn descriptor(tracee: Tracee, number: u64) -> Result<OwnedFd> {
+    let thread = pidfd_open(
+        Pid::from_raw(tracee.0).ok_or(errno(ESRCH))?,
+        PidfdFlags::from_bits_retain(PIDFD_THREAD),
+    )?;
+    Ok(pidfd_getfd(
+        thread,
+        number as i32,
+        PidfdGetfdFlags::empty(),
+    )?)
+}
 
+impl Turn<'_> {
     /// Adds each descriptor that the process gains to `opened`.
     fn pass_file(&mut self, domain: usize, file: &OwnedFd, opened: &mut Vec<u64>) -> Result<u64> {
         const CONTROL_SIZE: u64 = 24;
@@ -52,7 +53,7 @@ impl Turn<'_> {
         let [pair] = tracee.words(scratch)?;
         let (near, far) = (pair & 0xffff_ffff, pair >> 32);
         opened.extend([near, far]);
-        control::send(self.descriptor(far)?, b"", Some(file.as_fd()))?;
+        control::send(descriptor(self.stop.tracee, far)?, b"", Some(file.as_fd()))?;
 
         // A msghdr with room for one descriptor.
         let control = scratch + 64;

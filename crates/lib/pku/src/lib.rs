@@ -6,8 +6,9 @@
 //! Read `space` and `monitor` first, for the state and the loop. `filter` picks the calls that stop, `program` and
 //! `library` decide them, and `boot` and `heap` lay memory out. `code` and `faults` keep code from changing its own
 //! rights, with `installed` to save copying it, and `patches`, `strays` and `readers` to let it run at full speed.
-//! `signals` and `crossings` deal with calls that are interrupted.
+//! `signals`, `crossings` and `blocked` deal with calls that are interrupted.
 
+mod blocked;
 mod boot;
 mod code;
 mod crossings;

@@ -34,15 +34,20 @@ struct Monitor {
     deferring: HashSet<Tracee>,
     /// Those to be stopped again in a moment.
     swept: HashSet<Tracee>,
+    /// Those whose calls have a timeout that the monitor keeps.
+    timed: HashSet<Tracee>,
 }
 
 impl Turn<'_> {
     fn on_call(&mut self, whose: Whose) -> io::Result<Verdict> {
         let verdict = match whose {
-            _ if self.before_reader()? => Verdict::Go,
+            _ if self.before_reader(whose)? => Verdict::Go,
             Whose::Program => self.on_programs_call()?,
             Whose::Domain(domain) => self.on_domains_call(domain)?,
         };
+        if whose == Whose::Program && !matches!(verdict, Verdict::Wait | Verdict::Retry) {
+            self.thread.resumer.after_trap(&mut self.stop);
+        }
         let may_fail = !self.thread.suspects.is_empty() && self.stop.has_call_ahead();
         Ok(if may_fail && matches!(verdict, Verdict::Go) {
             Verdict::Follow
@@ -57,14 +62,16 @@ impl Turn<'_> {
             self.live_on()?;
         }
         self.after_reader()?;
-        self.on_pause(whose)
+        self.on_pause(Event::Syscall, whose)
     }
 
     fn decide(&mut self, event: Event) -> io::Result<Verdict> {
         if event == Event::Exec {
             return self.on_exec().map(|()| Verdict::Go);
         }
-        match (event, self.whose()?) {
+        let whose = self.whose()?;
+        self.note_halt(whose);
+        match (event, whose) {
             (Event::Clone { .. }, _) => Ok(Verdict::Go),
             (_, Whose::Domain(domain)) if self.must_be_evicted(domain) && !self.is_exiting() => {
                 // A fault is the library's, and ends with it.
@@ -78,7 +85,7 @@ impl Turn<'_> {
             (Event::Trap, whose) => self.on_call(whose),
             (Event::Signal(signal), whose) => self.on_signal(whose, signal),
             (Event::Syscall, whose) => self.on_return(whose),
-            (_, whose) => self.on_pause(whose),
+            (_, whose) => self.on_pause(event, whose),
         }
     }
 }
@@ -95,9 +102,10 @@ impl Monitor {
                 threads,
                 still,
                 deferring,
+                halted,
                 ..
             } = &mut *space.borrow_mut();
-            [threads, still, deferring]
+            [threads, still, deferring, halted]
                 .into_iter()
                 .for_each(|set| _ = set.remove(&tracee));
         }
@@ -158,6 +166,9 @@ impl Monitor {
         if turn.thread.deferral.is_some() {
             self.deferring.insert(tracee);
         }
+        if turn.thread.resumer.deadline().is_some() {
+            self.timed.insert(tracee);
+        }
         if turn.sweep()? {
             self.swept.insert(tracee);
         }
@@ -170,6 +181,9 @@ impl Monitor {
             turn.space.still.insert(tracee);
         }
         match verdict {
+            Verdict::Go if turn.thread.resumer.is_active() => {
+                return turn.stop.resume(Until::Syscall, 0);
+            }
             Verdict::Go => return turn.stop.resume(Until::Event, 0),
             Verdict::Deliver(signal) => return turn.stop.resume(Until::Event, signal),
             Verdict::Follow | Verdict::FollowToEnd => return turn.stop.resume(Until::Syscall, 0),
@@ -249,13 +263,31 @@ impl Monitor {
         });
     }
 
+    /// Interrupts each call whose time is up. Returns how long it is until the next one's.
+    fn keep_time(&mut self) -> Option<Duration> {
+        let mut deadlines = Vec::new();
+        self.timed.retain(|tracee| {
+            let Some((Thread { resumer, .. }, _)) = self.threads.get(tracee) else {
+                return false;
+            };
+            if resumer.is_due() {
+                _ = tracee.interrupt();
+            }
+            deadlines.extend(resumer.deadline());
+            resumer.deadline().is_some()
+        });
+        let next = deadlines.into_iter().min()?;
+        Some(next.duration_since(Instant::now()).max(MOMENT / 10))
+    }
+
     fn run(&mut self) {
         let mut last_tick = Instant::now();
         loop {
             let is_impatient =
                 self.waiting.len() + self.deferring.len() + self.swept.len() + self.unclaimed.len()
                     > 0;
-            match self.events.next(is_impatient) {
+            let times = [self.keep_time(), is_impatient.then_some(MOMENT)];
+            match self.events.next(times.into_iter().flatten().min()) {
                 Err(error) if error.kind() != io::ErrorKind::Interrupted => return,
                 Ok(Some((tracee, event))) => {
                     let outcome = self.handle(tracee, event);
@@ -293,6 +325,7 @@ pub fn attend() -> Result<(), String> {
         waiting: HashMap::new(),
         deferring: HashSet::new(),
         swept: HashSet::new(),
+        timed: HashSet::new(),
     };
     if launcher.hear("the launcher").is_ok() {
         launcher.say(&Tracee(pid).seize().map_err(cannot("trace the program")));

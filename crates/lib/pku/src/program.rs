@@ -10,6 +10,7 @@ use louver_crossing::keys::request;
 use louver_sys::errno;
 
 use crate::code::{Source, areas};
+use crate::heap::descriptor;
 use crate::installed::RootsFile;
 use crate::space::{Turn, Verdict, is_near_region};
 use louver_monitor::{EXECUTE, READ, pages};
@@ -96,7 +97,11 @@ impl Turn<'_> {
         arguments[2] = access & !EXECUTE | READ;
         let source = if flags & MAP_ANONYMOUS as u64 == 0 {
             self.halt_others()?;
-            Source::NewMapping(self.descriptor(file).ok().and_then(RootsFile::of))
+            Source::NewMapping(
+                descriptor(self.stop.tracee, file)
+                    .ok()
+                    .and_then(RootsFile::of),
+            )
         } else {
             Source::Memory
         };

@@ -12,10 +12,12 @@ use louver_monitor::ranges::Ranges;
 use louver_sys::PAGE;
 use louver_sys::bpf::*;
 use louver_sys::memory::Memory;
+use louver_sys::trace::resumer::call_of;
 
+use crate::blocked::Rights;
 use crate::code::{Area, areas};
 use crate::signals::SCRATCH;
-use crate::space::Turn;
+use crate::space::{Turn, Whose};
 
 /// These may do part of their work and stop at such a page. The first have a buffer and its length, and the others a
 /// list of buffers, which no filter can look into.
@@ -109,45 +111,6 @@ impl Turn<'_> {
         Ok(is_installed)
     }
 
-    /// Each start and length that the thread's call is about to write out. Another thread may change a list meanwhile,
-    /// which harms only that call.
-    #[allow(non_upper_case_globals)]
-    fn buffers_to_write(&self) -> Vec<[u64; 2]> {
-        let (tracee, [_, start, count, ..]) = (self.stop.tracee, self.stop.arguments());
-        let list = |[start, count]: [u64; 2]| {
-            let bytes = tracee.read_some(
-                start,
-                size_of::<iovec>() * count.min(UIO_MAXIOV as u64) as usize,
-            );
-            Vec::from_iter(
-                bytes
-                    .as_chunks()
-                    .0
-                    .as_chunks()
-                    .0
-                    .iter()
-                    .map(|pair| pair.map(u64::from_le_bytes)),
-            )
-        };
-        let message = |index: u64| {
-            let place =
-                index * size_of::<mmsghdr>() as u64 + std::mem::offset_of!(msghdr, msg_iov) as u64;
-            tracee
-                .words(start.wrapping_add(place))
-                .map(list)
-                .unwrap_or_default()
-        };
-        match self.stop.registers.orig_rax as i64 {
-            SYS_sendmsg => message(0),
-            SYS_sendmmsg => (0..count.min(UIO_MAXIOV as u64))
-                .flat_map(message)
-                .collect(),
-            number if GATHERS.contains(&number) => list([start, count]),
-            number if WRITES.contains(&number) => vec![[start, count]],
-            _ => Vec::new(),
-        }
-    }
-
     fn hidden_pages(&self, buffers: impl IntoIterator<Item = [u64; 2]>) -> Vec<u64> {
         // A call can name a million buffers, all over the same pages.
         let mut read = Ranges::default();
@@ -171,12 +134,16 @@ impl Turn<'_> {
     }
 
     /// As a call starts. Returns whether it must start anew.
-    pub fn before_reader(&mut self) -> Result<bool> {
+    pub fn before_reader(&mut self, whose: Whose) -> Result<bool> {
         self.thread.suspects.clear();
         if self.space.code.patches.is_empty() {
             return Ok(false);
         }
-        let pages = self.hidden_pages(self.buffers_to_write());
+        let call = call_of(&self.stop.registers);
+        let pages = match WRITES.contains(&call.number) || GATHERS.contains(&call.number) {
+            true => self.hidden_pages(call.buffers(&Rights(self.stop.tracee, whose))),
+            false => Vec::new(),
+        };
         if !pages.is_empty() {
             return self.reveal_to_call(&pages).map(|()| true);
         }

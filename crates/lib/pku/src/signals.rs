@@ -7,6 +7,8 @@ use std::time::Instant;
 
 use louver_crossing::keys::{self, MONITOR_KEY, PROGRAM_RIGHTS};
 use louver_sys::memory::Memory;
+use louver_sys::trace::events::Event;
+use louver_sys::trace::resumer::is_ignored;
 use louver_sys::trace::stop::{FAULTS, all_but_faults, bit, is_fatal_by_default};
 use louver_sys::{PAGE, errno};
 
@@ -23,19 +25,22 @@ fn is_stack_near_region([start, flags, size]: [u64; 3]) -> bool {
     flags as i32 & libc::SS_DISABLE == 0 && is_near_region(start, size)
 }
 
+/// Whether the signal would end the process. A wrong answer costs only time, or a call that is cut short.
+fn is_fatal(signal: i32, dispositions: Option<[u64; 2]>) -> bool {
+    let [caught, ignored] = dispositions.unwrap_or_default();
+    (caught | ignored) & bit(signal) == 0 && is_fatal_by_default(signal)
+}
+
 impl Turn<'_> {
-    /// Whether the signal would end the process. A wrong answer costs only time, or a call that is cut short.
-    fn is_fatal(&self, signal: i32) -> bool {
-        let status =
-            std::fs::read(format!("/proc/{}/status", self.stop.tracee.0)).unwrap_or_default();
-        let is_taken = String::from_utf8_lossy(&status).lines().any(|line| {
-            let set = line
-                .strip_prefix("SigCgt:")
-                .or_else(|| line.strip_prefix("SigIgn:"));
-            set.and_then(|set| u64::from_str_radix(set.trim(), 16).ok())
-                .is_some_and(|set| set & bit(signal) != 0)
-        });
-        !is_taken && is_fatal_by_default(signal)
+    /// The masks of the signals that the process catches, and of those that it ignores.
+    fn dispositions(&self) -> Option<[u64; 2]> {
+        let status = std::fs::read(format!("/proc/{}/status", self.stop.tracee.0)).ok()?;
+        let status = String::from_utf8_lossy(&status);
+        let mask = |label: &str| {
+            let digits = status.lines().find_map(|line| line.strip_prefix(label))?;
+            u64::from_str_radix(digits.trim(), 16).ok()
+        };
+        Some([mask("SigCgt:")?, mask("SigIgn:")?])
     }
 
     pub fn post_notices(&self) -> Result<()> {
@@ -55,7 +60,7 @@ impl Turn<'_> {
             .tracee
             .set_mask(mask | all_but_faults() | bit(signal))?;
         if self.thread.deferral.is_none() && !self.thread.is_librarys {
-            let until = Instant::now() + patience(self.is_fatal(signal));
+            let until = Instant::now() + patience(is_fatal(signal, self.dispositions()));
             self.thread.deferral = Some(Deferral { mask, until });
             self.space.deferring.insert(self.stop.tracee);
             self.post_notices()?;
@@ -77,7 +82,12 @@ impl Turn<'_> {
         if self.space.is_guarded && is_near_region(self.stop.registers.rsp, 0) {
             return Err(io::Error::other("its stack points into a domain"));
         }
-        if !self.open_domains().is_empty() && self.is_fatal(signal) {
+        let dispositions = self.dispositions();
+        if dispositions.is_some_and(|[caught, ignored]| is_ignored(signal, caught, ignored)) {
+            return self.on_pause(Event::Signal(signal), Whose::Program);
+        }
+        self.thread.resumer.on_signal(&mut self.stop.registers);
+        if !self.open_domains().is_empty() && is_fatal(signal, dispositions) {
             self.thread.expects_to_die = true;
             if !self.may_end()? {
                 return Ok(Verdict::Wait);
@@ -86,8 +96,6 @@ impl Turn<'_> {
         if self.thread.expects_to_die {
             self.stop.tracee.interrupt()?;
         }
-        // An ignored signal wakes only a thread that is traced.
-        self.stop.hide_interruption();
         Ok(Verdict::Deliver(signal))
     }
 

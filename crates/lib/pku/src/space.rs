@@ -12,6 +12,7 @@ use louver_monitor::Briefing;
 use louver_monitor::life::Life;
 use louver_monitor::memory::{MARGIN, Reach, heap};
 use louver_monitor::ranges::Ranges;
+use louver_sys::trace::resumer::Resumer;
 use louver_sys::trace::stop::Stop;
 use louver_sys::trace::tracee::{Extended, Registers, Tracee};
 
@@ -49,6 +50,8 @@ pub struct Space {
     /// Those that will stop before they run any more of the program.
     pub still: HashSet<Tracee>,
     pub deferring: HashSet<Tracee>,
+    /// Those that have been halted, and have not had their turns since.
+    pub halted: HashSet<Tracee>,
     pub code: Code,
     pub domains: [Life; KEYED_DOMAINS],
     /// What is unused of each domain's heap.
@@ -76,6 +79,7 @@ pub struct Thread {
     /// The rewritten pages that its system call may fail on.
     pub suspects: Vec<u64>,
     pub deferral: Option<Deferral>,
+    pub resumer: Resumer,
     /// Where it was in a domain, when signals could wait no longer.
     pub suspended: Vec<(usize, Registers, Extended)>,
 }
@@ -160,7 +164,9 @@ impl Turn<'_> {
         let own = self.stop.tracee;
         self.space.is_unsafe = true;
         let running = self.space.threads.difference(&self.space.still).copied();
-        self.stop.events.halt(running.filter(|each| *each != own))
+        let others = running.filter(|each| *each != own);
+        self.space.halted.extend(others.clone());
+        self.stop.events.halt(others)
     }
 
     /// Lets the thread have an errno. Any other error ends its process.

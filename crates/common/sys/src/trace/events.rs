@@ -7,15 +7,11 @@
 
 use std::collections::VecDeque;
 use std::io::{self, Result};
+use std::time::Duration;
 use std::{mem, ptr};
 
 use super::tracee::{Tracee, Until};
 use crate::errno;
-
-const TICK: libc::timespec = libc::timespec {
-    tv_sec: 0,
-    tv_nsec: 1_000_000,
-};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
@@ -75,7 +71,7 @@ fn child_signal() -> libc::sigset_t {
 }
 
 impl Events {
-    /// For a tracer that will call `next` with `is_impatient`. This blocks SIGCHLD, so that `sigtimedwait` can wait for
+    /// For a tracer that will call `next` with a `patience`. This blocks SIGCHLD, so that `sigtimedwait` can wait for
     /// it.
     pub fn with_timeouts() -> Self {
         // SAFETY: `SIG_DFL` installs no code of ours as a handler. (It is set because the launcher may have had SIGCHLD
@@ -111,17 +107,20 @@ impl Events {
         Ok(Some((tracee, decode(tracee, status))))
     }
 
-    /// The next event, with queued ones first. If `is_impatient` and there is none, it returns None within a
-    /// millisecond.
-    pub fn next(&mut self, is_impatient: bool) -> Result<Option<(Tracee, Event)>> {
+    /// The next event, with queued ones first. If there is none, it returns None within `patience`.
+    pub fn next(&mut self, patience: Option<Duration>) -> Result<Option<(Tracee, Event)>> {
         if let Some(kept) = self.queue.pop_front() {
             return Ok(Some(kept));
         }
-        let found = self.pull(if is_impatient { libc::WNOHANG } else { 0 })?;
-        if found.is_none() {
+        let found = self.pull(patience.map_or(0, |_| libc::WNOHANG))?;
+        if let (None, Some(patience)) = (found, patience) {
+            let time = libc::timespec {
+                tv_sec: patience.as_secs().cast_signed(),
+                tv_nsec: patience.subsec_nanos().into(),
+            };
             // SAFETY: `sigtimedwait` only reads the set and the timeout, which both live through the call, and accepts
             // a null for the signal's details.
-            unsafe { libc::sigtimedwait(&child_signal(), ptr::null_mut(), &TICK) };
+            unsafe { libc::sigtimedwait(&child_signal(), ptr::null_mut(), &time) };
         }
         Ok(found)
     }

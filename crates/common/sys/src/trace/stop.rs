@@ -90,8 +90,7 @@ impl<'a> Stop<'a> {
     }
 
     pub fn arguments(&self) -> [u64; 6] {
-        let all = &self.registers;
-        [all.rdi, all.rsi, all.rdx, all.r10, all.r8, all.r9]
+        super::resumer::call_of(&self.registers).arguments
     }
 
     /// Whether the thread's own system call is still to run when it is resumed.
@@ -178,10 +177,6 @@ impl<'a> Stop<'a> {
     pub fn rewind(&mut self) {
         self.registers.rip -= 2;
         self.answer(self.registers.orig_rax);
-    }
-
-    pub fn hide_interruption(&mut self) {
-        hide_interruption(&mut self.registers);
     }
 
     pub fn unblock_signals(&mut self) -> Result<()> {

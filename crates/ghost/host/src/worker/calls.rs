@@ -171,6 +171,7 @@ impl Call<'_, '_> {
             SYS_mremap => self.remap(b, c, d),
             SYS_brk => self.move_break(a),
             SYS_fork | SYS_clone => self.fork(),
+            SYS_epoll_wait | SYS_epoll_pwait | SYS_rt_sigtimedwait => Ok(Verdict::Run),
             other => {
                 let name = syscalls::Sysno::new(other as usize)
                     .map_or(other.to_string(), |it| it.to_string());
@@ -209,6 +210,9 @@ impl Launch<'_> {
             Err(error) => call
                 .stop
                 .answer(-i64::from(error.raw_os_error().unwrap_or(EIO)) as u64),
+        }
+        if let Some(thread) = call.launch.threads.get_mut(&tracee) {
+            thread.resumer.after_trap(&mut call.stop);
         }
         call.stop.resume(call.launch.until(tracee), 0)
     }

@@ -7,6 +7,7 @@
 
 use libc::*;
 use louver_sys::bpf::*;
+use louver_sys::trace::resumer::stop_timed_waits;
 
 use crate::manifest::{Channel, Use};
 
@@ -68,6 +69,8 @@ const WORKERS_OWN: &[c_long] = &[
     SYS_seccomp,
     SYS_rseq,
     SYS_statx,
+    SYS_pidfd_open,
+    SYS_pidfd_getfd,
 ];
 
 const CLONE_FLAGS: c_int = CSIGNAL
@@ -185,6 +188,10 @@ pub fn for_ghost(rules: &Use, is_stdin_lazy: bool) -> Code {
         (
             &[SYS_poll, SYS_ppoll, SYS_select, SYS_pselect6],
             trap_if(may_wait_for_input && !rules.duplicates_stdin),
+        ),
+        (
+            &[SYS_epoll_wait, SYS_epoll_pwait, SYS_rt_sigtimedwait],
+            stop_timed_waits(),
         ),
         (NATIVE, allow()),
         (&[SYS_dup, SYS_dup2, SYS_dup3], on_lazy(0)),

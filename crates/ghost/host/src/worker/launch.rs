@@ -10,14 +10,17 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 use std::{io, thread};
 
 use louver_protocol::wire::FromHost;
 use louver_sys::trace::events::{Event, Events};
-use louver_sys::trace::stop::{self, NO_SYSCALL, bit};
+use louver_sys::trace::resumer::{Resumer, is_ignored};
+use louver_sys::trace::stop::{NO_SYSCALL, bit};
 use louver_sys::trace::tracee::{Tracee, Until};
 
 use super::Worker;
+use super::blocked::Alarm;
 use super::commit::Space;
 use super::daemon::Daemon;
 use super::farewell::Farewell;
@@ -33,6 +36,7 @@ use crate::orders::{Note, Report, Start};
 
 const MAX_DENIALS: usize = 32;
 const WORKERS_ID: u32 = 1;
+const MOMENT: Duration = Duration::from_millis(1);
 /// A stop from which a thread only has to be resumed.
 const NO_SIGNAL: Event = Event::Signal(0);
 
@@ -41,6 +45,7 @@ pub struct Thread {
     /// It has forked or been forked, so its pages are shared.
     pub must_commit: bool,
     pub is_in_vfork: bool,
+    pub resumer: Resumer,
     /// The guest's signals, until its next system call.
     held: HashSet<i32>,
 }
@@ -57,6 +62,7 @@ pub struct Launch<'a> {
     pub reserve: Reserve<'a>,
     pub swap: Swap,
     pub seats: Seats,
+    pub alarm: Alarm,
     pub pressure: Arc<Pressure>,
     /// Those that have stopped before their parent has reported them.
     early: HashSet<Tracee>,
@@ -66,19 +72,13 @@ pub struct Launch<'a> {
     pub has_heard_of_loss: bool,
 }
 
-/// The worker's own stops must not make a call fail with EINTR.
-fn hide_interruption(tracee: Tracee) -> io::Result<()> {
-    let mut registers = tracee.registers()?;
-    stop::hide_interruption(&mut registers);
-    tracee.set_registers(&registers)
-}
-
 impl Thread {
     pub fn new(space: Rc<Space>, must_commit: bool) -> Self {
         Self {
             space,
             must_commit,
             is_in_vfork: false,
+            resumer: Resumer::default(),
             held: HashSet::new(),
         }
     }
@@ -110,7 +110,7 @@ impl Launch<'_> {
         match self
             .threads
             .get(&tracee)
-            .is_some_and(|it| it.must_commit || !it.held.is_empty())
+            .is_some_and(|it| it.must_commit || !it.held.is_empty() || it.resumer.is_active())
         {
             true => Until::Syscall,
             false => Until::Event,
@@ -143,14 +143,15 @@ impl Launch<'_> {
     fn screen(&mut self, tracee: Tracee, signal: i32) -> io::Result<i32> {
         let about = tracee.signal_info()?;
         let is_workers = about.code <= libc::SI_USER && about.address as u32 == WORKERS_ID;
-        if is_workers && signal == libc::SIGSTOP {
-            return hide_interruption(tracee).map(|()| 0);
+        let [caught, ignored] =
+            ["SigCgt:", "SigIgn:"].map(|it| self.worker.jail.status(tracee, it, 16));
+        let (caught, ignored) = (caught?, ignored?);
+        if is_workers && signal == libc::SIGSTOP || is_ignored(signal, caught, ignored) {
+            return self.let_carry_on(tracee, Event::Pause).map(|()| 0);
         }
+        self.let_carry_on(tracee, Event::Signal(signal))?;
         let is_guests = is_workers && about.code == libc::SI_USER;
-        if is_guests
-            && tracee.registers()?.orig_rax == NO_SYSCALL
-            && self.worker.jail.status(tracee, "SigCgt:", 16)? & bit(signal) != 0
-        {
+        if is_guests && tracee.registers()?.orig_rax == NO_SYSCALL && caught & bit(signal) != 0 {
             self.threads
                 .get_mut(&tracee)
                 .map(|thread| thread.held.insert(signal));
@@ -223,13 +224,11 @@ impl Launch<'_> {
                 if event == Event::Syscall {
                     thread.held.drain().for_each(|signal| tracee.signal(signal));
                 }
-                if event == Event::Pause {
-                    hide_interruption(tracee)?;
-                }
                 thread.is_in_vfork = false;
                 if std::mem::take(&mut thread.must_commit) {
                     return self.commit_after_fork(events, tracee, event);
                 }
+                self.let_carry_on(tracee, event)?;
             }
             (Event::Signal(sent @ 1..), _) => signal = self.screen(tracee, sent)?,
             (Event::GroupStop, _) => return tracee.resume(Until::Continued, 0),
@@ -246,6 +245,7 @@ impl Launch<'_> {
             bell.map_or(0, |(tracee, _)| tracee.0),
             std::sync::atomic::Ordering::SeqCst,
         );
+        self.keep_time()?;
         self.tend_seats(events)?;
         self.relieve(events)
     }
@@ -256,7 +256,7 @@ impl Launch<'_> {
         events.watched = Some(first);
         events.deaths = Some(Vec::new());
         thread::scope(|scope| {
-            while let Ok(next) = events.next(self.seats.is_waiting()) {
+            while let Ok(next) = events.next(self.seats.is_waiting().then_some(MOMENT)) {
                 // ESRCH is a thread that has been killed, which says so itself.
                 if let Some(error) = self
                     .step(&mut events, next)
@@ -301,6 +301,7 @@ pub fn attend(worker: &Worker, start: Start, [line, swap]: [OwnedFd; 2], pressur
         threads: HashMap::new(),
         reserve: Reserve::new(daemon, worker.manifest.demand_paging),
         swap: Swap::new(swap.into()),
+        alarm: Alarm::default(),
         seats: Seats::new(start.needs_seat),
         pressure,
         early: HashSet::new(),

@@ -10,9 +10,10 @@
 //! - `calls` dispatches system calls to `paths`, `opening`, `descriptors`, `file_calls`, `closing`, `locks` and
 //!   `sockets`.
 //! - `guest`, `stand_ins` and `guest_file` keep the guest's files, and `vault` and `drafts` the sealed ones.
-//! - `commit`, `reserve` and `swap` manage memory, and `seats` the cache, with the help of `daemon`, `pressure` and
-//!   `pause`.
+//! - `commit`, `reserve` and `swap` manage memory, and `seats` the cache, with the help of `daemon`, `pressure`,
+//!   `pause` and `blocked`.
 
+mod blocked;
 mod calls;
 mod closing;
 mod commit;

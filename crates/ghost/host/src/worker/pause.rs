@@ -17,6 +17,7 @@ impl Launch<'_> {
     /// None runs before the launch has returned to its loop. Returns one thread of each process that can lend itself.
     pub fn pause(&mut self, events: &mut Events) -> Result<Vec<Tracee>> {
         self.seats.unpark(events);
+        (self.threads.values_mut()).for_each(|it| it.resumer.is_disturbed = true);
         events.halt(
             self.threads
                 .iter()
@@ -28,7 +29,13 @@ impl Launch<'_> {
             .values()
             .filter(|it| it.is_in_vfork || it.must_commit || it.space.gadget.get().is_none());
         let mut seen = HashSet::<_>::from_iter(busy.map(|it| Rc::as_ptr(&it.space)));
-        let can_lend = |tracee| matches!(events.peek(tracee), Some(Event::Pause | Event::Trap));
+        // A thread whose call is being finished for it stops at that call's end instead.
+        let can_lend = |tracee: Tracee| match events.peek(tracee) {
+            Some(Event::Syscall) if self.threads[&tracee].resumer.is_active() => {
+                tracee.is_leaving_syscall().unwrap_or(false)
+            }
+            event => matches!(event, Some(Event::Pause | Event::Trap)),
+        };
         Ok(self
             .threads
             .iter()
@@ -39,7 +46,7 @@ impl Launch<'_> {
 
     /// Has `work` make calls with a paused thread, which is still paused afterwards. `work` must make at least one.
     pub fn borrow(
-        &self,
+        &mut self,
         events: &mut Events,
         tracee: Tracee,
         work: impl FnOnce(&mut Stop) -> Result<()>,
@@ -51,7 +58,8 @@ impl Launch<'_> {
         work(&mut stop)?;
         match event {
             Event::Trap => stop.rewind(),
-            _ => stop.hide_interruption(),
+            Event::Syscall => self.carry_on(tracee, event, &mut stop.registers)?,
+            _ => {}
         }
         // On its way out of that stop, the kernel restarts the call that it was in.
         tracee.interrupt()?;

@@ -116,7 +116,7 @@ impl Launch<'_> {
     }
 
     /// Flushes the cache lines of a paused process, by way of its thread `tracee`.
-    pub fn flush(&self, events: &mut Events, tracee: Tracee) -> Result<()> {
+    pub fn flush(&mut self, events: &mut Events, tracee: Tracee) -> Result<()> {
         if !self.seats.is_used {
             return Ok(());
         }

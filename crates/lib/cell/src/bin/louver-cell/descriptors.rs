@@ -124,7 +124,7 @@ impl Descriptors {
 }
 
 impl Cell {
-    /// Waits until no thread is in a call on descriptors. Calls that are blocked in one start anew afterwards.
+    /// Waits until no thread is in a call on descriptors. Calls that are blocked in one go on afterwards.
     pub fn take_descriptors(&self) -> SoleUse<'_> {
         let mut sole = SoleUse {
             descriptors: &self.descriptors,

@@ -173,11 +173,13 @@ impl Control {
         CURRENT.set(Some((Arc::into_raw(self.clone()), exit_flag)));
     }
 
-    /// Whatever comes after this stops the thread anew.
-    pub fn acknowledge(&self, exit_flag: &AtomicU8) {
-        if self.needs_attention.swap(false, SeqCst) {
+    /// Returns whether a signal or a kick has come. Whatever comes after this stops the thread anew.
+    pub fn acknowledge(&self, exit_flag: &AtomicU8) -> bool {
+        let has_come = self.needs_attention.swap(false, SeqCst);
+        if has_come {
             exit_flag.store(0, SeqCst);
         }
+        has_come
     }
 
     pub fn caught_signal(&self) -> Option<i32> {

@@ -11,10 +11,11 @@
 //! - The VM: `stub`, `vcpu`, `machine`, `tables` and `space`.
 //! - The program's start: `image` and `vdso`.
 //! - Its system calls: `program`, `shapes`, `nested`, `descriptors`, `mappings`, `clones` and `ends`.
-//! - Signals: `interrupts`, `signals` and `frames`.
+//! - Signals: `interrupts`, `signals`, `frames` and `blocked`.
 //! - Libraries: `domains` and `crossings`.
 #![no_main]
 
+mod blocked;
 mod clones;
 mod crossings;
 mod descriptors;

@@ -11,6 +11,7 @@ use libc::*;
 use louver_crossing::keys::request;
 use louver_crossing::say;
 use louver_monitor::kernel::ARCH_SET_FS;
+use louver_sys::blocking::Call;
 use louver_sys::errno;
 
 use crate::shapes;
@@ -134,6 +135,30 @@ impl Thread {
         )
     }
 
+    /// For the calls that the host's kernel makes.
+    #[allow(non_upper_case_globals)]
+    fn pass_on(&self, Call { number, arguments }: Call) -> Result<u64> {
+        let [first, second, third, fourth, ..] = arguments;
+        match number {
+            SYS_readv | SYS_writev | SYS_preadv | SYS_pwritev | SYS_preadv2 | SYS_pwritev2 => {
+                self.transfer(number, arguments)
+            }
+            SYS_sendmsg => self.send(first, second, third),
+            SYS_sendmmsg => self.send_many(arguments),
+            SYS_recvmsg => self.receive(first, second, third),
+            SYS_pselect6 => self.select_with_mask(arguments),
+            SYS_close_range => self.close_range(first, second, third),
+            _ => {
+                let link = match number {
+                    SYS_readlink => self.read_own_link([first, second, third]),
+                    SYS_readlinkat => self.read_own_link([second, third, fourth]),
+                    _ => None,
+                };
+                link.unwrap_or_else(|| self.pass_plain(number, arguments, pointer))
+            }
+        }
+    }
+
     #[allow(non_upper_case_globals)]
     pub fn on_programs_call(&mut self) -> Result<()> {
         let (number, arguments) = self.task.frame.call();
@@ -176,22 +201,7 @@ impl Thread {
             SYS_set_robust_list => Ok(0),
             SYS_prctl if first as i32 == PR_SET_DUMPABLE => Ok(0),
 
-            SYS_readv | SYS_writev | SYS_preadv | SYS_pwritev | SYS_preadv2 | SYS_pwritev2 => {
-                self.transfer(number, arguments)
-            }
-            SYS_sendmsg => self.send(first, second, third),
-            SYS_sendmmsg => self.send_many(arguments),
-            SYS_recvmsg => self.receive(first, second, third),
-            SYS_pselect6 => self.select_with_mask(arguments),
-            SYS_close_range => self.close_range(first, second, third),
-            _ => {
-                let link = match number {
-                    SYS_readlink => self.read_own_link([first, second, third]),
-                    SYS_readlinkat => self.read_own_link([second, third, fourth]),
-                    _ => None,
-                };
-                link.unwrap_or_else(|| self.pass_plain(number, arguments, pointer))
-            }
+            _ => self.see_through(Call { number, arguments }, Self::pass_on),
         };
         self.answer(outcome)
     }
