@@ -6,12 +6,20 @@
 # shellcheck source=bench/host/rounds.sh
 . "$inputs/host/rounds.sh"
 
+# A dry run sleeps once all its counters are open.
+is_counting() {
+	stat -c %N "/proc/$1/fd/"* 2>/dev/null | grep -q perf_event && grep -q nanosleep "/proc/$1/wchan"
+}
+
 # The dry run watches one more round, and the idle guest around that.
 foretell() {
 	local watcher report="$guest_files/forecast"
 	louver vm protect g1 --dry-run --json --sample $((3 * scale)) >"$report" &
 	watcher=$!
-	sleep 0.5
+	until is_counting $watcher; do
+		kill -0 $watcher || fail "the dry run has failed"
+		sleep 0.01
+	done
 	run_once "$1" >/dev/null
 	kill -0 $watcher || fail "the round has outlasted the dry run"
 	wait $watcher

@@ -29,6 +29,27 @@ must louver vm protect g --dry-run --sample 1
 expect_said "would lose about [0-9]+% with gates, and about [0-9]+% in trap mode, modelled from this host's self-test"
 stop_guest g
 
+# busy_milliseconds WHETHER-POLLING-IS-INCLUDED
+busy_milliseconds() {
+	expect "the dry run's status" 0 "$(dry_run g)" >&2
+	expect "whether it counts polling" "$1" "$(field includes_polling </tmp/said)" >&2
+	field busy_seconds </tmp/said | awk '{ print int(1000 * $1) }'
+}
+
+echo "A guest that mostly idles, while KVM polls:"
+for setting in ns ns_grow_start; do
+	echo 100000000 >/sys/module/kvm/parameters/halt_poll_$setting
+done
+guest_patience=300 boot_linux g 6.1 1
+must in_guest g "mkfifo /tmp/silent && { while :; do read -t 0.05 <>/tmp/silent; done & }"
+busy_milliseconds false >/tmp/busy
+expect_range "milliseconds of work in a second" 1 400 "$(cat /tmp/busy)"
+must umount /sys/kernel/debug
+busy_milliseconds true >/tmp/busy
+expect_range "the same without debugfs" 600 2000 "$(cat /tmp/busy)"
+must mount -t debugfs none /sys/kernel/debug
+stop_guest g
+
 echo "On stock KVM:"
 eventually "the modules are free" grep -qx 0 /sys/module/kvm_intel/refcnt
 use_modules /in/stock

@@ -9,7 +9,7 @@ use louver_sys::perf::Event;
 use serde::Serialize;
 
 use crate::host;
-use crate::sample::{Tally, Total};
+use crate::sample::{Tally, Total, time_polled};
 use crate::status::Mode;
 use crate::trial::{Timings, Trial};
 
@@ -47,6 +47,8 @@ pub struct Cost {
     pub round_trips: u64,
     /// The processor time in which it has made them.
     pub busy_seconds: f64,
+    /// That time holds KVM's polling in halts, which could not be read. Each loss is then the least that it can be.
+    pub includes_polling: bool,
     pub basis: Basis,
     /// None for a guest that cannot have gates.
     pub gates: Option<Price>,
@@ -106,6 +108,7 @@ impl Tariff {
         Cost {
             round_trips: seen.count,
             busy_seconds: seen.busy.as_secs_f64(),
+            includes_polling: false,
             basis: self.basis,
             gates: self.gates.map(price),
             trap: price(self.trap),
@@ -117,6 +120,8 @@ impl Tariff {
 pub struct Meter {
     tariff: Tariff,
     tally: Tally,
+    pid: i32,
+    polled: Option<Duration>,
 }
 
 impl Meter {
@@ -131,16 +136,25 @@ impl Meter {
             tariff: Tariff::of_this_host()
                 .ok_or("the cost, until this host has passed `louver vm self-test`")?,
             tally: Tally::start(pid, Event::InGuestsUserMode(FAR_BRANCHES)).map_err(uncounted)?,
+            pid,
+            polled: time_polled(pid),
         })
     }
 
     pub fn finish(self, present: Option<Mode>) -> Result<Cost, String> {
-        match self.tally.total().map_err(uncounted)? {
-            seen if seen.busy == Duration::ZERO => Err(
+        let polled =
+            (time_polled(self.pid).zip(self.polled)).map(|(now, then)| now.saturating_sub(then));
+        let mut seen = self.tally.total().map_err(uncounted)?;
+        seen.busy = seen.busy.saturating_sub(polled.unwrap_or_default());
+        if seen.busy == Duration::ZERO {
+            return Err(
                 "the cost, since no process of the guest's has run meanwhile; try again while it works".into(),
-            ),
-            seen => Ok(self.tariff.apply(seen, present)),
+            );
         }
+        Ok(Cost {
+            includes_polling: polled.is_none(),
+            ..self.tariff.apply(seen, present)
+        })
     }
 }
 
@@ -171,7 +185,14 @@ impl Display for Cost {
             Basis::SelfTest => "this host's self-test",
             Basis::Published => "published costs",
         };
-        write!(out, "{} in trap mode, modelled from {basis}", self.trap)
+        write!(out, "{} in trap mode, modelled from {basis}", self.trap)?;
+        if self.includes_polling {
+            write!(
+                out,
+                "; more if it idles, since debugfs does not show how long KVM polls for it"
+            )?;
+        }
+        Ok(())
     }
 }
 

@@ -49,3 +49,20 @@ impl Tally {
         })
     }
 }
+
+/// For how long KVM has polled in the halts of a process's vCPUs. That is processor time in which the guest was idle.
+pub fn time_polled(pid: i32) -> Option<Duration> {
+    let prefix = format!("{pid}-");
+    let vm = (fs::read_dir("/sys/kernel/debug/kvm").ok()?.flatten())
+        .find(|it| it.file_name().to_string_lossy().starts_with(&prefix))?;
+    let read = |name: &str| -> Option<u64> {
+        fs::read_to_string(vm.path().join(name))
+            .ok()?
+            .trim()
+            .parse()
+            .ok()
+    };
+    Some(Duration::from_nanos(
+        read("halt_poll_success_ns")? + read("halt_poll_fail_ns")?,
+    ))
+}
