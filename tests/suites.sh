@@ -74,10 +74,11 @@ medium() {
 	start pae in_lab pae vcpus=1 pae
 	start pae-skylake-2vcpu in_lab pae vcpus=2 pae --cpu skylake --cpus 2
 	start pae-cr3 in_lab trap-only "kernel=pae vcpus=1 feature=pae tracking=cr3" pae
+	start call-gates with_controls call-gates "" hostile-pae --cpu skylake
 	start no-pae in_lab trap-only "kernel=no-pae vcpus=1 feature=" no-pae
 	start mach in_lab mach kernel=mach mach
 	start slow-paths in_lab slow-paths "" 6.1 --cpu skylake --host giant --memory 8192
-	start forecast with_controls forecast "" old --counters
+	start forecast with_controls forecast "" "old 6.1" --counters
 	debian 6.1 skylake Y plain
 	start variants-6.12 in_lab variants kernel=6.12 6.12
 	start windows-shaped in_lab windows-shaped vcpus=2 "windows-shaped old"
@@ -87,7 +88,7 @@ medium() {
 }
 
 long() {
-	local kernel cpu letters backend modules_of_results="test_compiled test_copies test_files test_sequences test_surroundings"
+	local kernel cpu letters backend modules_of_results="test_blocked test_compiled test_copies test_files test_sequences test_surroundings"
 	# shellcheck disable=SC2034
 	deadline=7200
 	medium

@@ -17,3 +17,5 @@
 
 #define FIRST_PARAMETER	0x1111
 #define LAST_PARAMETER	0x2222
+/* In EBX: the next call through the gate is to be interrupted. */
+#define WITH_INTERRUPT	2

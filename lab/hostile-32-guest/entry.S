@@ -19,19 +19,7 @@ start:
 	call set_up
 	jmp leave
 
-/* Sixteen bytes for each vector. */
-	.balign 16
-event_stubs:
-	.set vector, 0
-	.rept 256
-	.if vector != 8 && (vector < 10 || vector > 14) && vector != 17
-	push $0
-	.endif
-	push $vector
-	jmp event
-	.balign 16
-	.set vector, vector + 1
-	.endr
+#include "../old-guest/stubs.inc"
 
 event:
 	push %es
@@ -66,7 +54,11 @@ process:
 	jz process
 	push $FIRST_PARAMETER
 	push $LAST_PARAMETER
-	lcall $GATE_SELECTOR, $0
+	cmp $WITH_INTERRUPT, %ebx
+	jne 1f
+	/* The interrupt that is pending comes after the next instruction. */
+	sti
+1:	lcall $GATE_SELECTOR, $0
 	int $0x80
 	jmp process
 	.balign PAGE

@@ -9,6 +9,9 @@
 #define KERNEL_HUGE	0xe3
 #define USER_LINK	0x27
 #define READ_LENGTH	7
+#define SELF_VECTOR	0x40
+#define INTERRUPTS_ON	0x200
+#define IOPL_3		0x3000
 
 #define PAGE_ALIGNED	__attribute__((aligned(PAGE)))
 #define PHYSICAL(x)	((uint32_t)(x) - KERNEL_BASE)
@@ -42,7 +45,7 @@ static char process_stack[PAGE] PAGE_ALIGNED;
 extern char event_stubs[], gate_entry[], process[], stack_top[], text_end[];
 
 static uint32_t chaos;
-static int owes_answer, bad_segments;
+static int owes_answer, bad_segments, awaits_interrupt;
 
 static uint8_t in(uint16_t port)
 {
@@ -50,6 +53,11 @@ static uint8_t in(uint16_t port)
 
 	asm volatile("inb %1, %0" : "=a"(value) : "d"(port));
 	return value;
+}
+
+static void write_msr(uint32_t number, uint32_t value)
+{
+	asm volatile("wrmsr" : : "c"(number), "a"(value), "d"(0));
 }
 
 static void print(const char *text)
@@ -177,7 +185,7 @@ static void misbehave(struct frame *frame)
 		frame->ds = random() % 0x80;
 		break;
 	case 6:
-		asm volatile("wrmsr" : : "c"(0x176), "a"(odd_address()), "d"(0));
+		write_msr(0x176, odd_address());
 		break;
 	case 7:
 		load_space(PHYSICAL(&spaces[random() % 2]), KERNEL_BASE);
@@ -190,6 +198,16 @@ static void misbehave(struct frame *frame)
 		if (random() % 8 == 0)
 			tss[1 + random() % 2] = odd_address();
 	}
+}
+
+/* Turns the x2APIC on, masks the PIC's line, and sends an interrupt that stays pending. */
+static void interrupt_self(void)
+{
+	write_msr(0x1b, 0xfee00d00);
+	write_msr(0x80f, 0x1ff);
+	write_msr(0x835, 0x10000);
+	write_msr(0x83f, SELF_VECTOR);
+	awaits_interrupt = 1;
 }
 
 static void obey(struct frame *frame)
@@ -216,6 +234,11 @@ static void obey(struct frame *frame)
 		gdt[GATE_SELECTOR / 8] = gate(gate_entry, 0xec02);
 		frame->ebx = 1;
 	}
+	if (letter == 'i') {		/* interrupted-gate, after gate */
+		interrupt_self();
+		frame->eflags |= IOPL_3;
+		frame->ebx = WITH_INTERRUPT;
+	}
 	if (letter == 'c') {		/* chaos SEED */
 		answer(number, 0);
 		chaos = number;
@@ -228,7 +251,7 @@ static void serve_call(struct frame *frame)
 	static unsigned int calls;
 
 	if (owes_answer) {
-		answer(frame->eax, bad_segments);
+		answer(frame->eax, bad_segments || awaits_interrupt);
 		owes_answer = frame->ebx = 0;
 	}
 	if (chaos)
@@ -244,6 +267,10 @@ void handle_event(struct frame *frame)
 	} else if (frame->vector == 14 && frame->cs == USER_CS && frame->eip == PROCESS + 2) {
 		frame->eax = frame->error_code;
 		frame->eip += READ_LENGTH;
+	} else if (frame->vector == SELF_VECTOR && frame->eip == (uint32_t)gate_entry) {
+		write_msr(0x80b, 0);
+		frame->eflags &= ~(INTERRUPTS_ON | IOPL_3);
+		awaits_interrupt = 0;
 	} else if (frame->vector == 13 && frame->cs == KERNEL_CS && frame->eip < (uint32_t)text_end) {
 		/* The POP of a bad DS runs again. A fault in the kernel pushes no stack, so its operand follows the flags. */
 		frame->esp = USER_DS;

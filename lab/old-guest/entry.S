@@ -42,19 +42,7 @@ sysexit_return:
 	sysexitl
 #endif
 
-/* Sixteen bytes for each vector. */
-	.balign 16
-event_stubs:
-	.set vector, 0
-	.rept 256
-	.if vector != 8 && (vector < 10 || vector > 14) && vector != 17
-	push $0
-	.endif
-	push $vector
-	jmp event
-	.balign 16
-	.set vector, vector + 1
-	.endr
+#include "stubs.inc"
 
 #if !WINDOWS_SHAPED
 event:

@@ -13,6 +13,22 @@ static void emit_call(struct emitter *e, unsigned int offset)
 	louver_emit_relative(e, CALL, 1, e->gates->address + offset);
 }
 
+/*
+ * The VMFUNC of a 32-bit event's gate. APICv can deliver an interrupt just after a process's call
+ * through a call gate, and the stack then holds two frames. So the view's index is worked out
+ * from ESP, and with any more on the stack VMFUNC exits, for unwind.c to move all of it.
+ */
+static void switch_if_frame_is_alone(struct emitter *e, unsigned int vector)
+{
+	u32 esp = e->gates->address + LOUVER_SCRATCH + PAGE_SIZE - louver_frame_words(vector) * sizeof(u32);
+	u32 to_index = LOUVER_KERNEL_VIEW - esp;
+
+	emit_literal(e, "\xb8\0\0\0\0");		/* mov $0, %eax */
+	emit_literal(e, "\x8d\x8c\x24");		/* lea to_index(%esp), %ecx */
+	louver_emit(e, &to_index, sizeof(to_index));
+	emit_literal(e, "\x0f\x01\xd4");		/* vmfunc */
+}
+
 /* Repeats the processor's pushes on the stack that the real TSS names now. */
 static void move_event_frame(struct emitter *e, unsigned int vector)
 {
@@ -95,7 +111,10 @@ static int emit_entry(struct louver_gates *gates, unsigned int entry)
 
 	louver_emit_save(&e);
 	WARN_ON_ONCE(e.offset != start + LOUVER_ENTRY_SAVED);
-	louver_emit_vmfunc(&e, LOUVER_KERNEL_VIEW);
+	if (entry < LOUVER_VECTORS && louver_is_32_bit(&gates->plan))
+		switch_if_frame_is_alone(&e, entry);
+	else
+		louver_emit_vmfunc(&e, LOUVER_KERNEL_VIEW);
 	/* The subroutine ends with a fence of its own. */
 	if (gates->mitigations & LOUVER_MITIGATE_BHB)
 		clear_history(&e, entry);

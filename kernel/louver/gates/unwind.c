@@ -32,6 +32,14 @@ static void restore_flags(struct louver_vcpu *lv, unsigned long saved, unsigned 
 	vmx_set_rflags(lv->vcpu, (vmx_get_rflags(lv->vcpu) & ~mask) | (saved & mask));
 }
 
+/* How many bytes a 32-bit vCPU has on the scratch page's stack, or zero if it is on another. */
+static unsigned int scratch_depth(struct louver_vcpu *lv)
+{
+	u32 size = lv->gates->address + LOUVER_SCRATCH + PAGE_SIZE - kvm_rsp_read(lv->vcpu);
+
+	return louver_has_32_bit_gates(lv) && size <= PAGE_SIZE ? array_index_nospec(size, PAGE_SIZE + 1) : 0;
+}
+
 /* Moves the @size bytes that the processor has pushed on the scratch page to the kernel's stack. */
 static void move_frame(struct louver_vcpu *lv, unsigned int size)
 {
@@ -60,7 +68,8 @@ static void roll_forward(struct louver_vcpu *lv, unsigned int offset)
 	if (progress >= LOUVER_ENTRY_SAVED)
 		restore_registers(lv);
 	if (entry < LOUVER_VECTORS) {
-		move_frame(lv, louver_frame_words(entry) * louver_word_size(&lv->gates->plan));
+		/* A call gate's frame may lie under the event's. */
+		move_frame(lv, scratch_depth(lv) ?: louver_frame_words(entry) * louver_word_size(&lv->gates->plan));
 	} else if (lv->gates->mitigations & LOUVER_MITIGATE_BHB) {
 		if (progress >= LOUVER_ENTRY_SAVED_RSP)
 			kvm_rsp_write(lv->vcpu, stored(lv, private->rsp));
@@ -144,11 +153,6 @@ bool louver_unwind(struct louver_vcpu *lv)
  */
 void louver_finish_far_call(struct louver_vcpu *lv)
 {
-	u32 size;
-
-	if (!lv->event_gates || vmx_get_cpl(lv->vcpu))
-		return;
-	size = lv->gates->address + LOUVER_SCRATCH + PAGE_SIZE - kvm_rsp_read(lv->vcpu);
-	if (size && size <= PAGE_SIZE)
-		move_frame(lv, array_index_nospec(size, PAGE_SIZE + 1));
+	if (lv->event_gates && !vmx_get_cpl(lv->vcpu) && scratch_depth(lv))
+		move_frame(lv, scratch_depth(lv));
 }

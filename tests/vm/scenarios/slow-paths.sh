@@ -32,3 +32,11 @@ must in_guest g "probe faults 500 && probe processes 20"
 expect_range "fast faults while its dirty pages are logged" 20 1000000 $(($(kvm_stat g pf_fast) - before))
 expect_isolated g "probe exposure"
 expect_clean_log g
+stop_guest g
+
+echo "With a dirty ring, MMIO takes KVM's whole page fault:"
+guest_accelerator=kvm,dirty-ring-size=1024 boot_linux g 6.1 1
+must louver vm protect g --mode gates
+log_dirty_pages g
+expect_range "instructions of a process's MMIO" 1 1000000 "$(device_read)"
+expect_isolated g "probe exposure"
