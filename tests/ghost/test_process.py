@@ -21,7 +21,7 @@ class Process(Case):
 
     def test_blocked_calls_do_not_notice_the_worker(self):
         expected = self.assert_ok(self.native(TOY, "blocked_calls"))
-        self.assertEqual([expected.count(it) for it in ("whole", "timed out", "handled: short")], [5, 3, 1])
+        self.assertEqual([expected.count(it) for it in ("whole", "timed out", "short")], [5, 3, 3])
         self.assertEqual(self.assert_ok(self.ghost("toy", "blocked_calls")), expected)
 
     def test_threads_fork_and_exec(self):

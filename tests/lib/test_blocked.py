@@ -5,7 +5,7 @@ from harness import WORK, Case
 EXPECTED = [
     *(f"{call}: whole" for call in ("write", "writev", "send", "sendmsg", "recv")),
     *(f"{call}: timed out" for call in ("epoll_wait", "sigtimedwait", "read")),
-    "handled: short",
+    *(f"{cause}: short" for cause in ("left pipe", "left socket", "handled")),
     "0",
 ]
 

@@ -19,6 +19,8 @@ use crate::errno;
 const MEMORY_DEVICES: u32 = 1;
 /// The kernel's own errors for a call that it would start anew.
 const RESTARTS: std::ops::RangeInclusive<i32> = 512..=516;
+/// How long a call whose time has run out gets for its last attempt.
+const LAST_LOOK: Duration = Duration::from_millis(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Call {
@@ -54,6 +56,8 @@ pub struct Progress {
     piece: Option<u64>,
     /// When it began, or last moved a byte.
     since: Instant,
+    /// The latest attempt began after the time had run out.
+    is_last: bool,
 }
 
 pub enum Next {
@@ -115,7 +119,9 @@ impl Call {
     /// The call that moves the next bytes after `done`, and how many. None if it has moved all, or may be short anyway.
     /// It takes one buffer at a time, so that no list has to be written into the thread's memory.
     fn rest(&self, done: u64, caller: &impl Caller) -> Option<(Self, u64)> {
-        let [first, second, third, fourth, ..] = self.arguments;
+        let [first, second, third, fourth, _, sixth] = self.arguments;
+        // Natively a send that has moved any bytes raises no SIGPIPE.
+        let to_send = |flags: u64| flags & !(MSG_FASTOPEN as u64) | MSG_NOSIGNAL as u64;
         let file = || caller.file(first);
         let is_stream = || matches!(file(), Some(File::Socket { is_stream, .. }) if is_stream);
         let awaits_all = |flags: u64| flags as i32 & (MSG_WAITALL | MSG_PEEK) == MSG_WAITALL;
@@ -131,9 +137,13 @@ impl Call {
             }
             SYS_getrandom => (SYS_getrandom, third),
             SYS_read | SYS_readv if matches!(file()?, File::Endless) => (SYS_read, 0),
-            SYS_write | SYS_writev | SYS_pwritev2 if file().is_some() => (SYS_write, 0),
-            SYS_sendto => (SYS_sendto, fourth & !(MSG_FASTOPEN as u64)),
-            SYS_sendmsg => (SYS_sendto, third & !(MSG_FASTOPEN as u64)),
+            SYS_pwritev2 if sixth != 0 => return None,
+            SYS_write | SYS_writev | SYS_pwritev2 => match file()? {
+                File::Socket { .. } => (SYS_sendto, to_send(0)),
+                _ => (SYS_write, 0),
+            },
+            SYS_sendto => (SYS_sendto, to_send(fourth)),
+            SYS_sendmsg => (SYS_sendto, to_send(third)),
             SYS_recvfrom if awaits_all(fourth) && is_stream() => (SYS_recvfrom, fourth),
             SYS_recvmsg if awaits_all(third) && has_no_control() && is_stream() => {
                 (SYS_recvfrom, third)
@@ -153,11 +163,18 @@ impl Call {
         Some((Self { number, arguments }, size))
     }
 
+    /// Which argument is its timeout, if that is a count of milliseconds.
+    fn milliseconds(&self) -> Option<usize> {
+        match self.number {
+            SYS_poll => Some(2),
+            SYS_epoll_wait | SYS_epoll_pwait => Some(3),
+            _ => None,
+        }
+    }
+
     /// How long it waits at most, if it would start that time anew, and the errno after that, or 0.
     fn timeout(&self, caller: &impl Caller) -> Option<(Duration, i32)> {
         let [first, second, third, fourth, ..] = self.arguments;
-        let milliseconds =
-            |count: u64| Some(Duration::from_millis((count as i32).try_into().ok()?));
         let time = |address: u64| {
             let [seconds, nanoseconds] = pairs(caller, address, 1).pop()?;
             Duration::from_secs(seconds).checked_add(Duration::from_nanos(nanoseconds))
@@ -168,8 +185,10 @@ impl Call {
             _ => None,
         };
         Some(match self.number {
-            SYS_poll => (milliseconds(third)?, 0),
-            SYS_epoll_wait | SYS_epoll_pwait => (milliseconds(fourth)?, 0),
+            _ if self.milliseconds().is_some() => {
+                let count = self.arguments[self.milliseconds()?] as i32;
+                (Duration::from_millis(count.try_into().ok()?), 0)
+            }
             SYS_epoll_pwait2 => (time(fourth)?, 0),
             // A sleep that has written what is left over its own argument needs no help.
             SYS_nanosleep if first != second => (time(first)?, 0),
@@ -203,6 +222,7 @@ impl Progress {
             done: 0,
             piece: None,
             since,
+            is_last: false,
         }
     }
 
@@ -210,6 +230,10 @@ impl Progress {
     pub fn total(&self, outcome: Result<u64>) -> Result<u64> {
         match (self.done, outcome) {
             (0, outcome) => outcome,
+            // A socket tells of these only once, and the next read would find a clean end.
+            (_, Err(error)) if matches!(error.raw_os_error(), Some(ECONNRESET | ETIMEDOUT)) => {
+                Err(error)
+            }
             (done, outcome) => Ok(done + outcome.unwrap_or(0)),
         }
     }
@@ -224,7 +248,7 @@ impl Progress {
         let is_interruption = |number: i32| number == EINTR || RESTARTS.contains(&number);
         match outcome {
             Ok(count @ 1..) if was_disturbed || self.piece == Some(count) => {
-                (self.done, self.since) = (self.done + count, Instant::now());
+                (self.done, self.since, self.is_last) = (self.done + count, Instant::now(), false);
             }
             // Linux has freed the descriptor whatever `close` returns.
             Err(error)
@@ -240,12 +264,25 @@ impl Progress {
             (attempt, self.piece) = (rest, Some(size));
         }
         let timeout = self.call.timeout(caller);
-        match timeout.and_then(|(time, error)| Some((self.since.checked_add(time)?, error))) {
-            Some((deadline, 0)) if deadline <= Instant::now() => Next::Return(Ok(0)),
-            Some((deadline, error)) if deadline <= Instant::now() => {
-                Next::Return(self.total(Err(errno(error))))
+        let Some((deadline, error)) =
+            timeout.and_then(|(time, error)| Some((self.since.checked_add(time)?, error)))
+        else {
+            return Next::Attempt(attempt, None);
+        };
+        let left = deadline.duration_since(Instant::now());
+        if let Some(index) = self.call.milliseconds() {
+            attempt.arguments[index] = left.as_micros().div_ceil(1000) as u64;
+            return Next::Attempt(attempt, None);
+        }
+        match (left.is_zero(), self.is_last, error) {
+            (false, ..) => Next::Attempt(attempt, Some(deadline)),
+            // What it waits for may have come while it was stopped.
+            (true, false, _) => {
+                self.is_last = true;
+                Next::Attempt(attempt, Some(Instant::now() + LAST_LOOK))
             }
-            end => Next::Attempt(attempt, end.map(|(deadline, _)| deadline)),
+            (true, true, 0) => Next::Return(Ok(0)),
+            (true, true, _) => Next::Return(self.total(Err(errno(error)))),
         }
     }
 }

@@ -54,6 +54,7 @@ impl Turn<'_> {
                 resumer.on_return(registers, &caller);
             }
             (Event::Syscall, _) => resumer.on_entry(registers),
+            (Event::Signal(libc::SIGPIPE), _) => {}
             _ => resumer.on_pause(registers, &caller),
         }
         Ok(())

@@ -164,6 +164,8 @@ impl Turn<'_> {
     pub fn go_back(&mut self) -> Result<Verdict> {
         let (domain, registers, extended) = (self.thread.suspended.pop())
             .ok_or_else(|| io::Error::other("it has no call to go back to"))?;
+        // It is about to have the domain's rights, and must not get the registers of a call of the program's.
+        self.thread.resumer = Default::default();
         self.stop.registers = registers;
         self.stop.tracee.set_extended(extended)?;
         if self.space.domains[domain].has_crashed() {

@@ -214,7 +214,10 @@ impl Monitor {
             _ if !self.threads.contains_key(&tracee) => {
                 return Ok(_ = self.unclaimed.insert(tracee, (event, Instant::now())));
             }
-            Event::GroupStop => return tracee.resume(Until::Continued, 0),
+            Event::GroupStop => {
+                self.timed.remove(&tracee);
+                return tracee.resume(Until::Continued, 0);
+            }
             Event::Clone { .. } => self.claim_child(tracee)?,
             _ => {}
         }

@@ -146,7 +146,7 @@ impl Meter {
             (time_polled(self.pid).zip(self.polled)).map(|(now, then)| now.saturating_sub(then));
         let mut seen = self.tally.total().map_err(uncounted)?;
         seen.busy = seen.busy.saturating_sub(polled.unwrap_or_default());
-        if seen.busy == Duration::ZERO {
+        if seen.count == 0 || seen.busy == Duration::ZERO {
             return Err(
                 "the cost, since no process of the guest's has run meanwhile; try again while it works".into(),
             );

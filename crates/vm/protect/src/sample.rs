@@ -9,13 +9,27 @@ use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 /// One event, in each thread that a process has as the count starts.
-pub struct Tally(Vec<Counter>);
+pub struct Tally(Vec<(Counter, IsVcpu)>);
+
+type IsVcpu = bool;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Total {
     pub count: u64,
-    /// The processor time of the threads that had any such event.
+    /// The processor time of the vCPUs' threads, and of any other that had such an event.
     pub busy: Duration,
+}
+
+fn has_run_a_guest(pid: i32, thread: i32) -> bool {
+    /// The place of `guest_time` among the fields that follow the thread's name.
+    const GUEST_TIME: usize = 40;
+    let stat = fs::read(format!("/proc/{pid}/task/{thread}/stat")).unwrap_or_default();
+    let fields = stat.rsplit(|byte| *byte == b')').next().unwrap_or_default();
+    (fields
+        .trim_ascii()
+        .split(|byte| *byte == b' ')
+        .nth(GUEST_TIME))
+    .is_some_and(|it| it != b"0")
 }
 
 impl Tally {
@@ -31,22 +45,24 @@ impl Tally {
             let id = name.to_string_lossy().parse().map_err(io::Error::other)?;
             match Counter::start(id, event) {
                 Err(error) if Errno::from_io_error(&error) == Some(Errno::SRCH) => {}
-                counter => counters.push(counter?),
+                counter => counters.push((counter?, has_run_a_guest(pid, id))),
             }
         }
         Ok(Self(counters))
     }
 
     pub fn total(&self) -> io::Result<Total> {
-        self.0.iter().try_fold(Total::default(), |sum, counter| {
-            Ok(match counter.read()? {
-                (0, _) => sum,
-                (count, busy) => Total {
-                    count: sum.count + count,
-                    busy: sum.busy + busy,
-                },
+        self.0
+            .iter()
+            .try_fold(Total::default(), |sum, (counter, is_vcpu)| {
+                Ok(match counter.read()? {
+                    (0, _) if !is_vcpu => sum,
+                    (count, busy) => Total {
+                        count: sum.count + count,
+                        busy: sum.busy + busy,
+                    },
+                })
             })
-        })
     }
 }
 

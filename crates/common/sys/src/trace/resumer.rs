@@ -30,6 +30,8 @@ struct Resumption {
     /// As the call first returned.
     own: Registers,
     deadline: Option<Instant>,
+    /// The thread has entered its attempt, so an interrupt would end that.
+    has_begun: bool,
 }
 
 /// The part of a seccomp filter that stops each of these waits if it has a timeout. Linux tells nobody how much of that
@@ -73,7 +75,7 @@ impl Resumer {
 
     /// When the tracer must interrupt the thread.
     pub fn deadline(&self) -> Option<Instant> {
-        self.active.as_ref()?.deadline
+        self.active.as_ref().filter(|it| it.has_begun)?.deadline
     }
 
     pub fn is_due(&self) -> bool {
@@ -97,6 +99,7 @@ impl Resumer {
     /// At a call's start.
     pub fn on_entry(&mut self, registers: &Registers) {
         self.check_place(registers);
+        self.active.iter_mut().for_each(|it| it.has_begun = true);
     }
 
     /// When the tracer has decided a call that the filter has stopped.
@@ -119,17 +122,17 @@ impl Resumer {
     pub fn on_return(&mut self, registers: &mut Registers, caller: &impl Caller) {
         self.check_place(registers);
         // Otherwise the tracer has had the thread start the call anew, or has answered it.
-        if registers.orig_rax != NO_SYSCALL {
-            self.go_on(registers, outcome(registers.rax), caller);
+        if registers.orig_rax == NO_SYSCALL {
+            return;
         }
-    }
-
-    fn go_on(&mut self, registers: &mut Registers, last: Result<u64>, caller: &impl Caller) {
+        let last = outcome(registers.rax);
         let (call, was_due) = (call_of(registers), self.is_due());
         let was_disturbed = std::mem::take(&mut self.is_disturbed);
         let mut resumption = match self.active.take() {
             Some(resumption) => resumption,
-            None if self.expired == Some((call, registers.rax)) => return,
+            // SYSCALL has left its return address in RCX. So the kernel has put this thread back to restart its call.
+            None if registers.rcx != registers.rip => return,
+            None if self.expired.take() == Some((call, registers.rax)) => return,
             // The kernel itself restarts a call with any other error, and keeps its time.
             None if registers.rax == -EINTR as u64 || was_disturbed && last.is_ok() => {
                 let began = self.began.take_if(|(trapped, _)| *trapped == call);
@@ -137,6 +140,7 @@ impl Resumer {
                     progress: Progress::new(call, began.map_or_else(Instant::now, |it| it.1)),
                     own: *registers,
                     deadline: None,
+                    has_begun: false,
                 })
             }
             None => return,
@@ -148,28 +152,27 @@ impl Resumer {
                 self.expired = was_due.then_some((call_of(registers), registers.rax));
             }
             // Nothing is left to keep track of.
-            Next::Attempt(_, None) if outcome(registers.rax).is_err() => {
+            Next::Attempt(attempt, None) if attempt == call_of(registers) => {
                 hide_interruption(registers);
             }
             Next::Attempt(Call { number, arguments }, deadline) => {
                 let all = registers;
                 [all.rdi, all.rsi, all.rdx, all.r10, all.r8, all.r9] = arguments;
                 (all.rip, all.rax, all.orig_rax) = (all.rip - 2, number as u64, NO_SYSCALL);
-                resumption.deadline = deadline;
+                (resumption.deadline, resumption.has_begun) = (deadline, false);
                 self.active = Some(resumption);
             }
         }
     }
 
-    /// At a stop that the tracer has asked for, or at a signal that it discards.
+    /// At a stop that the tracer has asked for, or at a signal that it discards. Not at SIGPIPE, which a call raises as
+    /// it ends of itself.
     pub fn on_pause(&mut self, registers: &mut Registers, caller: &impl Caller) {
         self.check_place(registers);
         self.is_disturbed = true;
         // An active one has not begun its attempt, or that would have returned first.
         if self.active.is_none() {
             self.on_return(registers, caller);
-        } else if self.is_due() {
-            self.go_on(registers, Err(errno(EINTR)), caller);
         }
     }
 

@@ -147,7 +147,10 @@ impl Launch<'_> {
             ["SigCgt:", "SigIgn:"].map(|it| self.worker.jail.status(tracee, it, 16));
         let (caught, ignored) = (caught?, ignored?);
         if is_workers && signal == libc::SIGSTOP || is_ignored(signal, caught, ignored) {
-            return self.let_carry_on(tracee, Event::Pause).map(|()| 0);
+            if signal != libc::SIGPIPE {
+                self.let_carry_on(tracee, Event::Pause)?;
+            }
+            return Ok(0);
         }
         self.let_carry_on(tracee, Event::Signal(signal))?;
         let is_guests = is_workers && about.code == libc::SI_USER;

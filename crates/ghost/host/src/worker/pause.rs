@@ -55,11 +55,13 @@ impl Launch<'_> {
         let gadget = Gadget::Plain(self.threads[&tracee].space.gadget.get().unwrap_or(0));
         let mut stop = Stop::new(tracee, event, gadget, events)?;
         stop.block_signals()?;
+        // This reads the thread's memory, which `work` may take away.
+        if event == Event::Syscall {
+            self.carry_on(tracee, event, &mut stop.registers)?;
+        }
         work(&mut stop)?;
-        match event {
-            Event::Trap => stop.rewind(),
-            Event::Syscall => self.carry_on(tracee, event, &mut stop.registers)?,
-            _ => {}
+        if event == Event::Trap {
+            stop.rewind();
         }
         // On its way out of that stop, the kernel restarts the call that it was in.
         tracee.interrupt()?;
