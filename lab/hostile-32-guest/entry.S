@@ -39,10 +39,12 @@ leave:
 	add $8, %esp
 	iret
 
-/* Returns the difference of its two parameters. */
+/* Returns the difference of its two parameters, and of its stack pointer from where that should be. */
 gate_entry:
 	mov 8(%esp), %eax
 	sub 12(%esp), %eax
+	add %esp, %eax
+	sub $stack_top - 6 * 4, %eax
 	lret $8
 
 	.section .process, "a"

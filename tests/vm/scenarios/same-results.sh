@@ -49,7 +49,7 @@ run_all() {
 	done | tee "$1"
 }
 
-guest_options="pti=off vsyscall=emulate"
+guest_options="pti=off vsyscall=emulate iomem=relaxed"
 boot_with_tools g "$kernel" "$vcpus" -m 512 -no-hpet -global kvm-pit.lost_tick_policy=discard
 # The kernel reports each NMI of unknown cause.
 must in_guest g "dmesg -n 1 && insmod /spare/*msr.ko && ip link set lo up"
