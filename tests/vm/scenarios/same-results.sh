@@ -52,7 +52,7 @@ run_all() {
 guest_options="pti=off vsyscall=emulate iomem=relaxed"
 boot_with_tools g "$kernel" "$vcpus" -m 512 -no-hpet -global kvm-pit.lost_tick_policy=discard
 # The kernel reports each NMI of unknown cause.
-must in_guest g "dmesg -n 1 && insmod /spare/*msr.ko && ip link set lo up"
+must in_guest g "echo 0 >/proc/sys/kernel/printk && insmod /spare/*msr.ko && ip link set lo up"
 must in_guest g "mkdir /dev/pts /dev/shm && mount -t devpts pts /dev/pts && mount -t tmpfs shm /dev/shm"
 names=$("list_$suite" | grep -E "${only:-.}")
 run_all /tmp/unprotected
