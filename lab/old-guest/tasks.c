@@ -134,6 +134,9 @@ void handle_event(struct registers *registers)
 			break;
 		if (WINDOWS_SHAPED)
 			do_windows_chores();
+		/* Its switches can take longer than a tick, and the next task would then never run. */
+		if (HOSTILE && this_cpu()->ticks++ % 2)
+			break;
 		switch_to(this_cpu(), &current()->rsp, (this_cpu()->current + 1) % TASKS_PER_CPU);
 		break;
 	default:

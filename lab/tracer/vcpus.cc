@@ -59,12 +59,24 @@ bool enables_pebs(BX_CPU_C &cpu)
     return false;
 }
 
+// The user view has the pages of the GDT and the LDT, even if a kernel has put one over its text.
+bool is_in_descriptors(BX_CPU_C &cpu, u64 address)
+{
+    const auto is_among = [address](u64 base, u64 limit) {
+        return base >> 12 <= address >> 12 && address >> 12 <= (base + limit) >> 12;
+    };
+    const auto &ldt = cpu.ldtr.cache;
+
+    return is_among(cpu.gdtr.base, cpu.gdtr.limit) ||
+           (ldt.valid != 0 && is_among(ldt.u.segment.base, ldt.u.segment.limit_scaled));
+}
+
 bool maps_kernel_page(BX_CPU_C &cpu, u64 address)
 {
     const Walk walk = walk_guest(cpu, address);
 
     return address >= 1ULL << (cpu.long_mode() ? 63 : 31) && walk.mapped &&
-           (walk.rights & USER) == 0 && walk_ept(cpu, walk.guest).rights != 0;
+           (walk.rights & USER) == 0 && !is_in_descriptors(cpu, address) && walk_ept(cpu, walk.guest).rights != 0;
 }
 
 } // namespace
