@@ -4,7 +4,7 @@ DEBS ?= build/deb
 
 LOUVER := target/release/louver
 BUILT := target/release/all-built
-HELPERS := liblouver_runtime.so louver-host louver-cell louver-proxy
+HELPERS := liblouver_runtime.so liblouver_watcher.so louver-host louver-cell louver-proxy
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 
 .PHONY: all demo demo-lib demo-ghost check test test-long bench deb fuzz lint install uninstall clean

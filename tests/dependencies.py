@@ -14,11 +14,11 @@ from collections.abc import Iterator
 ROOT = pathlib.Path(__file__).resolve().parent.parent
 PRODUCTS = {"vm", "lib", "ghost"}
 # What runs in a guest or in a protected library's caller.
-UNTRUSTED = {"ghost/proxy", "lib/runtime"}
+UNTRUSTED = {"ghost/proxy", "lib/runtime", "lib/watcher"}
 # Within `lib`, a crate may use only those of the rows above its own.
 LIB_LAYERS = [
-    {"manifest", "author"}, {"marshal"}, {"crossing"}, {"compiler"}, {"runtime", "domain", "monitor"}, {"pku", "cell"},
-    {"launcher"},
+    {"manifest", "author"}, {"marshal"}, {"crossing"}, {"compiler", "watcher"},
+    {"runtime", "domain", "monitor"}, {"pku", "cell"}, {"launcher"},
 ]
 MODULE = ROOT / "kernel/louver"
 # A file of the module may call into its own folder and those before it. The last is the top folder itself.

@@ -88,7 +88,7 @@ medium() {
 }
 
 long() {
-	local kernel cpu letters backend modules_of_results="test_blocked test_compiled test_copies test_files test_sequences test_surroundings"
+	local kernel cpu letters backend modules_of_results="test_blocked test_compiled test_copies test_files test_interfaces test_sequences test_surroundings"
 	# shellcheck disable=SC2034
 	deadline=7200
 	medium

@@ -34,8 +34,7 @@ print("\\n" + json.dumps(outcomes))
 def pkcs11_without_data():
     """Each test makes a token of its own, beside files that its program reads."""
     manifest = WORK / "pkcs11.toml"
-    shipped = (WORK / "share/louver/manifests/pkcs11.toml").read_text()
-    manifest.write_text(shipped.replace("\ndata =", "\n# data ="))
+    manifest.write_text('version = 1\nname = "pkcs11"\nextends = "pkcs11"\ndata = []\n')
     return manifest
 
 

@@ -1,9 +1,9 @@
-"""SQLite's own tests of its shell, which needs a back end that shares its memory."""
+"""SQLite's own tests of its shell. Each back end but `process` has them with `sqlite-compat`."""
 
 import re
 
 import outside
-from harness import launcher, plain
+from harness import BACKEND, launcher, plain
 
 
 def outcomes_in(output):
@@ -16,7 +16,7 @@ def outcomes_in(output):
 class Shell(outside.Comparison):
     def test_shell(self):
         outcomes, said = [{}, {}], ""
-        for wrapper, outcome in zip([[], launcher(["sqlite-compat"])], outcomes):
+        for wrapper, outcome in zip([[], launcher(["sqlite" if BACKEND == "process" else "sqlite-compat"])], outcomes):
             tree = outside.copy_of("shell")
             for script in sorted(tree.glob("shell*.test")):
                 result = plain(*wrapper, "./testfixture", script.name, cwd=tree, env={"HOME": tree})

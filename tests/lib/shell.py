@@ -1,4 +1,4 @@
-"""The sqlite3 shell, which needs a back end that shares its memory."""
+"""The sqlite3 shell with `sqlite-compat`, which needs a back end that shares its memory."""
 
 from harness import AS_USER, LOUVER, Case, crossings, directory, plain, protected, run
 
@@ -42,16 +42,19 @@ pragma integrity_check;
 
 class Shell(Case):
     maxDiff = None
+    manifest = "sqlite-compat"
 
     def test_behaves_as_unprotected(self):
         expected = plain("sqlite3", "a.db", input=SCRIPT, stdin=None, cwd=directory())
-        result = protected("sqlite3", "a.db", protect=["sqlite-compat"], input=SCRIPT, stdin=None, cwd=directory())
+        result = protected("sqlite3", "a.db", protect=[self.manifest], input=SCRIPT, stdin=None, cwd=directory())
         self.assertEqual(expected.stdout.splitlines()[-2:], ["200", "ok"], expected.stderr)
         said = [line for line in result.stderr.splitlines() if "back end" not in line and "served" not in line]
         self.assertEqual((said, result.returncode), (expected.stderr.splitlines(), expected.returncode))
         self.assertEqual(result.stdout, expected.stdout)
         self.assertGreater(crossings(result.stderr), 1000)
 
+
+class Compat(Case):
     def test_is_refused_by_the_process_back_end(self):
         command = [LOUVER, "lib", "run", "--backend", "process", "--protect", "sqlite-compat", "--", "sqlite3"]
         self.assert_says(run(*command, **AS_USER), 3, "the process back end is not available")

@@ -184,8 +184,18 @@ for old in 0, 1, 5:
 
 class Streams(Case):
     def test_zlib(self):
-        whole, error = self.assert_same(PYTHON, "-c", TEXT + ZLIB, protect=[WORK / "zlib.toml"])
+        whole, error = self.assert_same(PYTHON, "-c", TEXT + ZLIB, protect=["zlib"])
         self.assertEqual((whole.split()[1:], error[-22:]), (["True", "True", "b'rest'"], "incorrect header check"))
+
+    def test_zlib_keeps_a_header_without_a_name(self):
+        script = """if True:
+            from ctypes import *
+            zlib = CDLL("libz.so.1")
+            stream, header, out = (c_long * 14)(), (c_int * 20)(0, 0, 0, 0, 0, 7), (c_char * 99)()
+            zlib.deflateInit2_(stream, 6, 8, 31, 8, 0, b"1", 112)
+            stream[3], stream[4] = addressof(out), 99
+            print(zlib.deflateSetHeader(stream, header), zlib.deflate(stream, 4), out[9])"""
+        self.assertEqual(self.assert_same(PYTHON, "-c", script, protect=["zlib"]), [r"0 1 b'\x07'"])
 
     def test_lzma(self):
         self.assertIn("True b'rest'", self.assert_same(PYTHON, "-c", TEXT + LZMA, protect=[WORK / "lzma.toml"])[0])
@@ -194,7 +204,7 @@ class Streams(Case):
         self.assertIn("True", self.assert_same(PYTHON, "-c", TEXT + ZSTD, protect=[WORK / "zstd.toml"])[0])
 
     def test_state_is_a_token_of_one_kind_that_ends(self):
-        result = protected(PYTHON, "-c", FORGED_STREAM, protect=[WORK / "zlib.toml"])
+        result = protected(PYTHON, "-c", FORGED_STREAM, protect=["zlib"])
         self.assert_prints(result, "-2 0 0", -2)
         for kind in "inflater", "deflater":
             self.assertIn(f"is not an open {kind}", result.stderr)
@@ -229,7 +239,7 @@ class Undeclared(Case):
     def test_module_that_is_loaded_later_is_checked_then(self):
         fewer = WORK / "fewer.toml"
         whole = (WORK / "share/louver/manifests/sqlite.toml").read_text()
-        fewer.write_text(whole.replace("\nsqlite3_total_changes =", "\n#"))
+        fewer.write_text(whole.replace("\nsqlite3_total_changes =", "\n#").replace('"sqlite3_total_changes"', "0"))
         result = protected(PYTHON, "-c", "import sqlite3", protect=[fewer], options=["--quiet"])
         self.assert_says(result, 0, "aborts if it calls that: sqlite3_total_changes\n")
 

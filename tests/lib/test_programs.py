@@ -166,7 +166,7 @@ class Python(Case):
         for refusal, code in RULES.items():
             with self.subTest(refusal):
                 self.assert_prints(plain(PYTHON, "-c", RULE_BREAKER, code), "done")
-                result = protected(PYTHON, "-c", RULE_BREAKER, code, protect=["sqlite"])
+                result = protected(PYTHON, "-c", RULE_BREAKER, code, protect=["sqlite"], as_root=True)
                 self.assert_says(result, 0, refusal)
                 self.assert_prints(result, "refused")
 
@@ -184,25 +184,26 @@ class Python(Case):
             self.assert_prints(plain(PYTHON, "-c", script, sql))
 
 
-class Nginx(Case):
-    def prepare(self):
-        place, tokens = directory(mode=0o755), directory()
-        (tokens / "conf").write_text(f"directories.tokendir = {tokens}\n")
-        (place / "openssl.cnf").write_text(ENGINE)
-        kinds = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
-        temporary = " ".join(f"{kind}_temp_path {place};" for kind in kinds)
-        (place / "nginx.conf").write_text(NGINX.format(place=place, temporary=temporary))
-        env = {"SOFTHSM2_CONF": tokens / "conf", "OPENSSL_CONF": place / "openssl.cnf"}
-        for command in [
-            "openssl req -config /dev/null -x509 -newkey rsa -nodes -subj /CN=web -keyout key -out certificate.pem",
-            "softhsm2-util --init-token --free --label web --pin 1234 --so-pin 1234",
-            "softhsm2-util --import key --token web --label tls --id 01 --pin 1234",
-            "rm key",
-        ]:
-            done = plain(*command.split(), cwd=place, env={"SOFTHSM2_CONF": tokens / "conf"})
-            self.assertEqual(done.returncode, 0, done.stderr)
-        return place, tokens, env
+def prepare_nginx():
+    place, tokens = directory(mode=0o755), directory()
+    (tokens / "conf").write_text(f"directories.tokendir = {tokens}\n")
+    (place / "openssl.cnf").write_text(ENGINE)
+    kinds = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
+    temporary = " ".join(f"{kind}_temp_path {place};" for kind in kinds)
+    (place / "nginx.conf").write_text(NGINX.format(place=place, temporary=temporary))
+    env = {"SOFTHSM2_CONF": tokens / "conf", "OPENSSL_CONF": place / "openssl.cnf"}
+    for command in [
+        "openssl req -config /dev/null -x509 -newkey rsa -nodes -subj /CN=web -keyout key -out certificate.pem",
+        "softhsm2-util --init-token --free --label web --pin 1234 --so-pin 1234",
+        "softhsm2-util --import key --token web --label tls --id 01 --pin 1234",
+        "rm key",
+    ]:
+        done = plain(*command.split(), cwd=place, env={"SOFTHSM2_CONF": tokens / "conf"})
+        assert done.returncode == 0, done.stderr
+    return place, tokens, env
 
+
+class Nginx(Case):
     def ask(self, place):
         raw = socket.socket(socket.AF_UNIX)
         connection = http.client.HTTPConnection("web")
@@ -236,7 +237,7 @@ class Nginx(Case):
         return said
 
     def test_two_workers_with_their_key_in_softhsm(self):
-        place, tokens, env = self.prepare()
+        place, tokens, env = prepare_nginx()
         self.assertEqual(self.serve([], place, env, **AS_USER), "")
         run("chown", "-R", LIBRARY_USER.pw_name, tokens)
         said = self.serve(launcher(["pkcs11"], ["--data", tokens], as_root=True), place, env)

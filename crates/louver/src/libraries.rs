@@ -15,6 +15,7 @@ pub fn run(command: LibCommand, json: bool) -> louver_lib::Result<Verdict> {
                 share: launch.share,
                 user: launch.user,
                 library_user: launch.library_user,
+                capabilities: launch.capabilities,
                 is_quiet: launch.quiet,
                 counts_calls: launch.stats,
             };
@@ -33,10 +34,21 @@ pub fn run(command: LibCommand, json: bool) -> louver_lib::Result<Verdict> {
             headers,
             includes,
             defines,
+            check,
+            watch: _,
+            command,
         } => {
             let includes = includes.iter().map(|path| format!("-I{path}"));
             let options = includes.chain(defines.iter().map(|name| format!("-D{name}")));
-            let draft = louver_lib::draft::draft(&library, &headers, &Vec::from_iter(options))?;
+            let headers = louver_lib::draft::Headers {
+                files: headers,
+                options: options.collect(),
+            };
+            if check {
+                let found = louver_lib::draft::check(library.as_ref(), &headers)?;
+                return Ok(show(&found, json, good_if(found.differences.is_empty())));
+            }
+            let draft = louver_lib::draft::draft(&library, &headers, &command)?;
             show(&Draft { manifest: draft }, json, Verdict::Good)
         }
         LibCommand::Monitor => louver_lib::be_monitor().map(|()| Verdict::Good)?,

@@ -38,12 +38,22 @@ pub enum Flaw {
     Damaged(#[from] object::Error),
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Export {
     pub name: String,
     pub version: Option<String>,
     /// An older form, which only programs that were linked against it get.
     pub is_superseded: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Variable {
+    pub export: Export,
+    pub size: u64,
+    /// Where the file has its first value. Otherwise that is zeros.
+    pub offset: Option<u64>,
+    /// The loader neither relocates it, nor lets it be written.
+    pub is_constant: bool,
 }
 
 #[derive(Debug, Default)]
@@ -53,6 +63,7 @@ pub struct Library {
     /// Lists of directories, as the loader takes them.
     pub run_paths: Vec<String>,
     pub functions: Vec<Export>,
+    pub variables: Vec<Variable>,
     pub manifest: Option<Vec<u8>>,
 }
 
@@ -174,6 +185,19 @@ impl<'a> Elf<'a> {
         (self.loads.iter()).find_map(|each| each.data_range(LE, self.bytes, address, size).ok()?)
     }
 
+    fn variable(&self, export: Export, address: u64, size: u64) -> Variable {
+        let holds = |each: &&&ProgramHeader64<LE>| {
+            matches!(each.data_range(LE, self.bytes, address, size), Ok(Some(_)))
+        };
+        let load = self.loads.iter().find(holds);
+        Variable {
+            export,
+            size,
+            offset: load.map(|it| it.p_offset(LE) + (address - it.p_vaddr(LE))),
+            is_constant: load.is_some_and(|it| it.p_flags(LE) & elf::PF_W == 0),
+        }
+    }
+
     /// The strings of the dynamic section's entries with these tags.
     fn texts(&self, tags: &[u32]) -> Result<Vec<String>, Flaw> {
         let sections = self.header.sections(LE, self.bytes)?;
@@ -233,12 +257,24 @@ impl<'a> Elf<'a> {
             }
             let name = text(symbols.symbol_name(LE, symbol)?)?;
             let version = versions.version_index(LE, index);
-            if matches!(symbol.st_type(), elf::STT_FUNC | elf::STT_GNU_IFUNC) {
-                library.functions.push(Export {
-                    name,
+            let export = || -> Result<Export, Flaw> {
+                Ok(Export {
+                    name: name.clone(),
                     version: (versions.version(version)?.map(|it| text(it.name()))).transpose()?,
                     is_superseded: version.is_hidden(),
-                });
+                })
+            };
+            if matches!(symbol.st_type(), elf::STT_FUNC | elf::STT_GNU_IFUNC) {
+                library.functions.push(export()?);
+            } else if name != MANIFEST_SYMBOL
+                && symbol.st_type() == elf::STT_OBJECT
+                && symbol.st_size(LE) > 0
+            {
+                library.variables.push(self.variable(
+                    export()?,
+                    symbol.st_value(LE),
+                    symbol.st_size(LE),
+                ));
             } else if name == MANIFEST_SYMBOL && library.manifest.is_none() {
                 let bytes = self.object(symbol.st_value(LE), symbol.st_size(LE));
                 library.manifest =

@@ -35,3 +35,12 @@ pub fn close_all_but(kept: &[RawFd]) {
         unsafe { libc::close_range(pair[0] as u32 + 1, pair[1] as u32 - 1, 0) };
     }
 }
+
+/// For a helper, which ends by itself once its program has. A service manager sends these to all of a service's
+/// processes at once, and the program still needs its library as it shuts down.
+pub fn outlast_program() {
+    for signal in [libc::SIGTERM, libc::SIGHUP, libc::SIGINT, libc::SIGQUIT] {
+        // SAFETY: SIG_IGN installs no handler.
+        unsafe { libc::signal(signal, libc::SIG_IGN) };
+    }
+}

@@ -225,7 +225,7 @@ impl Compiler<'_> {
             .signature
             .result
             .as_ref()
-            .and_then(Type::loan_length)
+            .and_then(Type::early_measure)
         {
             let done = self.out.label();
             self.measure_by_call(*function, arguments, call.arguments, done);

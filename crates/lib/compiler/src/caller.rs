@@ -12,7 +12,7 @@ use dynasmrt::DynamicLabel;
 use dynasmrt::x64::Rq::{self, *};
 use louver_crossing::Permits;
 use louver_crossing::keys::{self, gate, outcome};
-use louver_manifest::{Manifest, Member, Place as Passed, Type};
+use louver_manifest::{Manifest, Member, Place as Passed, Type, Venue};
 use louver_marshal::copy::notes::Note;
 use louver_marshal::memory::At;
 
@@ -165,17 +165,29 @@ impl Compiler {
         }
     }
 
-    /// Puts the arguments in the frame. Returns where each register is that any of the function's signatures uses.
-    fn save_arguments(&mut self, call: &Call, variants: &[Entry]) -> Vec<(Passed, Place)> {
+    /// Puts the arguments in the frame. Returns where each register is that any of the function's signatures uses,
+    /// since the general path may take one that is not compiled.
+    fn save_arguments(&mut self, call: &Call) -> Vec<(Passed, Place)> {
         let own = call.entry.signature.argument_places.iter().copied();
         let mut saved =
             Vec::from_iter(own.zip((0..).map(|index| call.arguments.base.plus(8 * index))));
-        for signature in variants.iter().map(|it| it.signature) {
+        for signature in self.manifest.functions[call.entry.function].signatures() {
             let hidden = signature
                 .result_places
                 .is_none()
                 .then_some(Passed::Integer(0));
-            for place in signature.argument_places.iter().copied().chain(hidden) {
+            // A manifest need not list the arguments of one that is local.
+            let unlisted = ((0..ARGUMENTS.len())
+                .map(Passed::Integer)
+                .chain((0..8).map(Passed::Float)))
+            .filter(|_| signature.venue == Venue::Local);
+            for place in signature
+                .argument_places
+                .iter()
+                .copied()
+                .chain(hidden)
+                .chain(unlisted)
+            {
                 if !matches!(place, Passed::Stack(_))
                     && saved.iter().all(|(other, _)| *other != place)
                 {
@@ -356,7 +368,7 @@ impl Compiler {
             let (declined, next) = (self.out.label(), self.out.label());
             self.out.used = used;
             let mut call = self.out.start_call(entry, declined);
-            let saved = self.save_arguments(&call, variants);
+            let saved = self.save_arguments(&call);
             if index + 1 < variants.len() {
                 self.out.check_members(call.arguments, next);
             }

@@ -57,16 +57,17 @@ fn is_lent_to_callbacks(manifest: &Manifest, kind: usize) -> bool {
             Type::Struct(definition) => {
                 (definition.variants.iter().flat_map(|it| &it.members)).any(|it| has(&it.ty, kind))
             }
-            Type::Buffer(buffer) => buffer.sent.iter().any(|it| has(it, kind)),
+            Type::Buffer(buffer) => {
+                matches!(&buffer.alias, Some(Reference::Handle(it)) if it.kinds.contains(&kind))
+                    || buffer.sent.iter().any(|it| has(it, kind))
+            }
             Type::Reference(Reference::Handle(handle)) => handle.kinds.contains(&kind),
             _ => false,
         }
     }
-    (manifest
-        .callbacks
-        .iter()
-        .flat_map(|it| &it.signature.arguments.members))
-    .any(|it| has(&it.ty, kind))
+    let passed = (manifest.callbacks.iter().flat_map(|it| &it.signatures))
+        .flat_map(|it| &it.arguments.members);
+    manifest.kinds[kind].is_borrowed || passed.into_iter().any(|it| has(&it.ty, kind))
 }
 
 impl Emitter {

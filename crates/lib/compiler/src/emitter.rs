@@ -13,7 +13,7 @@ use std::io;
 use dynasmrt::x64::Rq::{self, *};
 use dynasmrt::x64::X64Relocation;
 use dynasmrt::{AssemblyOffset, DynamicLabel, DynasmApi, VecAssembler};
-use louver_manifest::{Amount, Buffer, Count, Member, Number, Record, Struct, Type};
+use louver_manifest::{Amount, Buffer, Count, Formula, Member, Number, Record, Struct, Type};
 use louver_marshal::copy::notes::Site;
 use louver_sys::PAGE;
 use louver_sys::mapping::Mapping;
@@ -460,6 +460,7 @@ impl Emitter {
         let (member, at) = match amount {
             Amount::Fixed(value) => return self.load_constant(RDX, value.cast_unsigned()),
             Amount::Member(index) => scope.member(*index),
+            Amount::Formula(formula) => return self.formula(formula, scope),
             Amount::Call(..) => unreachable!("only a loan in a reply has such a length"),
         };
         let (ty, at) = match &member.ty {
@@ -476,6 +477,35 @@ impl Emitter {
             unreachable!("a length is a number")
         };
         self.load_number(RDX, at, number);
+    }
+
+    /// Leaves a negative number if it has no value, and changes no other register.
+    fn formula(&mut self, formula: &Formula, scope: Scope) {
+        let (none, done) = (self.label(), self.label());
+        self.amount(&Amount::Member(formula.member), scope);
+        emit!(self; test rdx, rdx; js =>done; add rdx, formula.plus; js =>done);
+        if let Some(times) = &formula.times {
+            emit!(self; push rdx);
+            self.amount(times, scope);
+            emit!(self; test rdx, rdx; js >negative; imul rdx, [rsp]; jo >negative);
+            emit!(self; lea rsp, [rsp + 8]; jmp >multiplied; negative:; pop rdx; jmp =>none; multiplied:);
+        }
+        if formula.over > 1 {
+            emit!(self
+                ; push rax
+                ; push rcx
+                ; mov rax, rdx
+                ; xor edx, edx
+                ; mov ecx, formula.over.into()
+                ; div rcx
+                ; test rdx, rdx
+                ; mov rdx, rax
+                ; pop rcx
+                ; pop rax
+                ; jnz =>none
+            );
+        }
+        emit!(self; jmp =>done; =>none; mov rdx, -1; =>done);
     }
 
     /// Jumps unless RDX elements fit in a run, and turns RDX into their size. Their number goes to `count`.

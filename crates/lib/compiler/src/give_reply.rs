@@ -202,8 +202,9 @@ impl Compiler<'_> {
 
     fn give_handle(&mut self, call: &Call, claims: &Claims, handle: &Handle, scope: Scope) {
         let (done, to, otherwise) = (self.out.label(), self.out.next(8), call.otherwise);
-        emit!(self.out; xor eax, eax; test rsi, rsi; jz =>done; mov edx, handle.kinds[0] as i32);
-        if let Action::Makes { parents } = &handle.action {
+        let kind = louver_marshal::board::kind_of_new(handle);
+        emit!(self.out; xor eax, eax; test rsi, rsi; jz =>done; mov edx, kind as i32);
+        if let Action::Makes { parents, .. } = &handle.action {
             emit!(self.out; xor ecx, ecx);
             for parent in parents.iter().rev().map(|index| scope.member(*index).1) {
                 for claimed in claims.handles.iter().filter(|it| it.argument == parent) {

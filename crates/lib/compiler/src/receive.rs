@@ -151,6 +151,10 @@ impl Compiler<'_> {
         let from = self.out.next(number.size);
         self.out.load_number(RAX, from, number);
         self.out.check(number, call.otherwise);
+        if number.cleared != 0 {
+            self.out.load_constant(RDX, !number.cleared.cast_unsigned());
+            emit!(self.out; and rax, rdx);
+        }
         if let Some(forced) = &number.forced {
             self.out.amount(forced, scope);
             self.out.store(at, RDX, number.size);

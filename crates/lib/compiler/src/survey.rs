@@ -8,7 +8,7 @@ use louver_crossing::Permits;
 use louver_crossing::channel::ROOM;
 use louver_manifest::{
     Action, Amount, Body, Buffer, Count, Handle, Life, Manifest, Member, Place, Reference,
-    Signature, Type,
+    Signature, Type, Venue,
 };
 use louver_marshal::copy::{NARROWEST_BLANK, is_plain};
 
@@ -76,10 +76,7 @@ pub(crate) fn is_raw(buffer: &Buffer) -> bool {
 }
 
 pub(crate) fn is_exclusive(handle: &Handle) -> bool {
-    matches!(
-        handle.action,
-        Action::Changes | Action::ChangesUnmarked | Action::Frees { .. }
-    )
+    handle.action.is_exclusive()
 }
 
 fn signatures(manifest: &Manifest) -> impl Iterator<Item = (usize, &[Signature])> {
@@ -115,6 +112,11 @@ impl Survey {
                 self.runs = most;
             }
             Type::Buffer(buffer) => {
+                let is_wide =
+                    matches!(buffer.count, Count::Terminated) && buffer.element_size() > 1;
+                (!(is_wide || buffer.is_tag || buffer.is_needed || buffer.start.is_some())
+                    && ty.outer_length().is_none())
+                .then_some(())?;
                 let is_one = matches!(buffer.count, Count::One);
                 let is_loop = !is_one && !is_raw(buffer);
                 (depth < MAX_NESTED_BUFFERS || !(is_one || is_loop)).then_some(())?;
@@ -135,6 +137,7 @@ impl Survey {
                 is_argument.then_some(())?;
                 (self.runs, self.is_rare) = (self.runs + 1, true);
             }
+            Type::Reference(Reference::Disposer { .. } | Reference::Output) => return None,
             _ => {}
         }
         Some(())
@@ -148,13 +151,19 @@ impl Survey {
                     .try_for_each(|member| self.returned(&member.ty))?;
             }
             Type::Number(number) => {
-                self.is_rare |=
-                    number.is_exposed || (number.measures_loan && number.size < NARROWEST_BLANK)
+                self.is_rare |= number.is_exposed
+                    || number.is_const
+                    || (number.measures_loan && number.size < NARROWEST_BLANK)
             }
-            Type::Reference(Reference::Handle(handle)) => {
-                self.makes |= handle.action != Action::Uses
-            }
-            Type::Reference(Reference::Loan(loan)) if loan.life != Life::Given => {
+            Type::Reference(Reference::Handle(handle)) => match handle.action {
+                Action::Uses => {}
+                Action::Makes {
+                    may_exist: false, ..
+                } => self.makes = true,
+                _ => self.is_rare = true,
+            },
+            Type::Reference(Reference::Loan(loan)) if loan.life == Life::Reserved => return None,
+            Type::Reference(Reference::Loan(loan)) if loan.life != Life::Given && !loan.is_wide => {
                 (self.runs, self.has_loan) = (self.runs + 1, true);
                 self.is_rare |=
                     matches!(&loan.length, Some(Amount::Call(_, arguments)) if arguments.len() > 6);
@@ -179,7 +188,11 @@ impl<'m> Surveyor<'m> {
         let is_concurrent = |kind: &usize| self.manifest.kinds[*kind].concurrent;
         let mut kinds = handle.kinds.iter();
         match handle.action {
-            Action::Shares => false,
+            Action::Shares
+            | Action::Holds
+            | Action::Releases
+            | Action::Moves(_)
+            | Action::Stuns(_) => false,
             _ if is_exclusive(handle) => {
                 !kinds.any(|it| is_concurrent(it) || self.shared_kinds.contains(it))
             }
@@ -202,6 +215,7 @@ impl<'m> Surveyor<'m> {
             .any(|it| matches!(it.action, Action::Frees { .. }));
         let has_one_lender = used.len() <= 1 || !used[0].is_nullable;
         let is_whole = !survey.is_rare
+ && !self.manifest.makes_taker(signature)
             && used.len() <= MAX_HANDLES
             && used.iter().all(|it| self.is_simple(it))
             && used.iter().filter(|it| is_exclusive(it)).count() <= 1
@@ -239,7 +253,8 @@ fn fits_registers(signature: &Signature) -> bool {
             .any(|place| matches!(place, Place::Stack(_)))
 }
 
-/// The signatures to compile, in the manifest's order. A function has all of its own here, or none.
+/// The signatures to compile, in the manifest's order. A function has its first few here, up to one that only the general
+/// path knows.
 pub fn entries(manifest: &Manifest, permits: Permits) -> Vec<Entry<'_>> {
     let all_handles = signatures(manifest)
         .flat_map(|(_, all)| all)
@@ -253,15 +268,20 @@ pub fn entries(manifest: &Manifest, permits: Permits) -> Vec<Entry<'_>> {
     };
     let mut entries = Vec::new();
     for (function, all) in signatures(manifest) {
-        let own: Option<Vec<_>> = all
-            .iter()
-            .map(|signature| surveyor.entry(function, signature))
-            .collect();
+        // Only a call that is declined gets the chance of a variant that runs in the caller.
+        let must_decline = manifest.functions[function].runs_locally();
+        let own = all.iter().map_while(|signature| {
+            let is_usual = signature.venue == Venue::Domain
+                && (signature.doubt.is_none() || permits.trusts_caller)
+                && !manifest.has_variables(function);
+            let entry = is_usual.then(|| surveyor.entry(function, signature))?;
+            entry.filter(|it| it.is_whole || !must_decline)
+        });
         let is_in_registers = permits.calls_in_registers
             && !manifest.serial
             && !manifest.functions[function].is_optional
             && matches!(all, [only] if fits_registers(only));
-        for entry in own.into_iter().flatten() {
+        for entry in own {
             entries.push(Entry {
                 number: entries.len() + 1,
                 is_in_registers,

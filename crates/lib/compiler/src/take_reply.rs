@@ -129,7 +129,11 @@ impl Compiler {
             .out
             .cold(move |this| emit!(this; xor eax, eax; inc rcx; jz =>done; jmp =>otherwise));
         emit!(self.out; mov rcx, [rbx + length.1]; cmp rcx, share; ja =>unusual);
-        if let Some(amount @ (Amount::Fixed(_) | Amount::Member(_))) = &loan.length {
+        if let Some(amount) = loan
+            .length
+            .as_ref()
+            .filter(|it| !matches!(it, Amount::Call(..)))
+        {
             self.out.amount(amount, scope);
             emit!(self.out; cmp rcx, rdx; jne =>otherwise);
         }

@@ -6,7 +6,7 @@
 //! the messages. For a library in another process, `control` hands the channels out. For one whose *domain*, the memory
 //! that the program cannot reach, is in the caller's own address space, `keys` has the layout, and `switch` enters and
 //! leaves it. `passage` leads from one such domain to another. `files` has its way to the files. `pace` says how long
-//! to spin for another process. `environ` stands by itself.
+//! to spin for another process. `environ` and `watching` stand by themselves.
 #![allow(unsafe_code)]
 
 pub mod channel;
@@ -18,6 +18,7 @@ mod pace;
 pub mod passage;
 pub mod stub;
 pub mod switch;
+pub mod watching;
 
 use std::time::Duration;
 
@@ -43,6 +44,8 @@ pub struct Permits {
     pub calls_in_registers: bool,
     /// It reads no variable and no zone, and uses no stream, so a compiled call need not look at any of them.
     pub is_self_contained: bool,
+    /// The library is not to resist a hostile caller, so the manifest allows what is `trusting` or `guessed`.
+    pub trusts_caller: bool,
     /// There are other protected libraries, which it might call.
     pub has_neighbours: bool,
     pub counts_calls: bool,

@@ -8,6 +8,7 @@ use std::sync::atomic::AtomicPtr;
 
 use louver_marshal::memory::At;
 use louver_marshal::wire::Result;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::Permits;
@@ -31,13 +32,18 @@ pub struct StubHeader {
     pub gates: i64,
     pub jumps: i64,
     pub targets: i64,
-    /// `StubSettings`, as JSON.
+    /// `StubSettings`, or the orders of a watcher, as JSON.
     pub settings: i64,
     pub settings_size: u64,
+    /// The real library's file, if the manifest runs any of it in the caller.
+    pub image: i64,
+    pub image_size: u64,
+    /// The address of each of the manifest's variables, which the loader may have moved into the program.
+    pub variables: i64,
 }
 
 impl StubHeader {
-    pub fn settings(&self) -> Result<StubSettings> {
+    pub fn settings<T: DeserializeOwned>(&self) -> Result<T> {
         let base = std::ptr::from_ref(self).expose_provenance() as u64;
         // SAFETY: `settings_size` bytes must be readable there. The only headers are those that the launcher writes
         // into stubs, with the offset and size of the settings in the same file, which is mapped while `self` is.

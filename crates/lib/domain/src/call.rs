@@ -8,7 +8,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::atomic::Ordering::Relaxed;
 
-use louver_manifest::{Body, Signature, Type};
+use louver_manifest::{Action, Body, Handle, Reference, Signature, Type};
 use louver_marshal::board::Claim;
 use louver_marshal::copy::Copier;
 use louver_marshal::floats::FloatMode;
@@ -19,14 +19,22 @@ use louver_marshal::wire::{MALFORMED, MAX_BYTES, Put, Reader, Result, TOO_LARGE,
 
 use crate::instance::Instance;
 use crate::references::LibrarySide;
+use crate::reservations::{self, Fills};
 use crate::streams::Streams;
 use crate::surroundings::Told;
 use crate::worker::{self, DESK, Worker};
-use crate::{exposed, stdio};
+use crate::{exposed, stdio, variables};
 
 const MAX_DEPTH: u32 = 200;
 
 pub type Call<'w> = Copier<'static, LibrarySide<'w>>;
+
+/// What a call brings beside its arguments. A compiled one brings nothing.
+#[derive(Default)]
+pub struct Luggage {
+    fills: Fills,
+    variables: variables::Values,
+}
 
 pub fn serve(instance: &'static Instance, worker: &Worker, call: &[u8], reply: &mut Vec<u8>) {
     let outcome = try_call(instance, worker, &mut Reader(call), reply);
@@ -53,13 +61,13 @@ pub fn start(message: &mut Vec<u8>, tag: u8, worker: &Worker) {
     worker.printed.borrow_mut().send(message);
 }
 
-fn check_callbacks(worker: &Worker, function: usize) -> Result<()> {
-    let forbids = |allowed: &Vec<usize>| !allowed.contains(&function);
+fn check_callbacks(instance: &Instance, worker: &Worker, function: usize) -> Result<()> {
+    let forbids = |allowed: &[usize]| !allowed.contains(&function);
     let under_way = worker.callbacks.borrow();
-    match under_way
-        .iter()
-        .find(|each| each.may_call.as_ref().is_some_and(forbids))
-    {
+    match under_way.iter().find(|each| {
+        each.may_call(instance.permits.trusts_caller)
+            .is_some_and(forbids)
+    }) {
         Some(callback) => Err(format!("the callback `{}` may not call it", callback.name)),
         None => Ok(()),
     }
@@ -126,10 +134,65 @@ fn enter(instance: &Instance, worker: &Worker, uses: &[Use]) -> Result<Claim> {
     Ok(claim)
 }
 
-fn leave(instance: &Instance, uses: &[Use], claim: Claim) {
-    let mut shared = instance.lock();
-    uses.iter().for_each(|used| shared.handles.release(*used));
+/// Gives the handles back, but for those that the call `holds`. `parent_of` has a call's outcome: it gives the handle in
+/// an argument, if the call has succeeded. It is None if the library has not run.
+fn leave(
+    instance: &Instance,
+    worker: &Worker,
+    (uses, claim): (&[Use<'static>], Claim),
+    parent_of: Option<&dyn Fn(usize) -> Option<u64>>,
+) {
+    let (mut shared, mut held) = (instance.lock(), worker.held.borrow_mut());
+    for used in uses {
+        if let Action::Moves(parent) = used.ty.action {
+            shared
+                .handles
+                .release_moved(*used, parent_of.and_then(|it| it(parent)));
+        }
+    }
+    for used in uses {
+        match used.ty.action {
+            Action::Moves(_) => continue,
+            Action::Holds if parent_of.is_some() => {
+                held.push(*used);
+                continue;
+            }
+            Action::Releases if parent_of.is_some() => {
+                let place = held.iter().rposition(|it| it.token == used.token);
+                place.inspect(|place| shared.handles.release(held.remove(*place)));
+            }
+            _ => {}
+        }
+        shared.handles.release(*used);
+    }
     instance.dismiss(&shared, claim);
+}
+
+/// Calls the library. An iterator is called again until it gives an object that the caller has.
+///
+/// # Safety
+/// The library must have the function, and the arguments must be valid for it.
+unsafe fn call_library(instance: &Instance, function: usize, values: &Values) {
+    loop {
+        // SAFETY: by this function's contract. The manifest, which is trusted, gives the function this signature, and
+        // says that an iterator takes its own result.
+        unsafe { values.call(instance.library.functions[function]) };
+        let (
+            Some(Type::Reference(Reference::Handle(Handle {
+                kinds,
+                action: Action::Follows(previous),
+                ..
+            }))),
+            found @ 1..,
+        ) = (&values.signature.result, values.result().word())
+        else {
+            return;
+        };
+        if instance.lock().handles.token_at(kinds[0], found).is_some() {
+            return;
+        }
+        values.arguments().member(*previous).1.set_word(found);
+    }
 }
 
 fn try_call(
@@ -148,8 +211,14 @@ fn try_call(
     if library.functions[function] == 0 {
         return Err("this version of the library lacks it".into());
     }
-    check_callbacks(worker, function)?;
+    check_callbacks(instance, worker, function)?;
     let signature = from.choice(signatures)?;
+    if !signature.crosses() {
+        return Err(MALFORMED.into());
+    }
+    if let Some(doubt) = signature.doubt.filter(|_| !instance.permits.trusts_caller) {
+        return Err(doubt.refusal().into());
+    }
     let told = Told::read(from)?;
     FloatMode(from.word()? as u32).adopt();
     if signature.has_path {
@@ -162,8 +231,12 @@ fn try_call(
         values.arguments().base,
     );
     call.receive_call(from)?;
+    let luggage = Luggage {
+        variables: variables::Values::read(instance, function, from)?,
+        fills: Fills::read(from),
+    };
     adopt(instance, worker, told)?;
-    run(instance, worker, function, &values, call, reply)
+    run(instance, worker, (function, luggage), &values, call, reply)
 }
 
 /// Writes the reply to a call that has returned `result` and set `errno`. `before` is how all else has gone since then.
@@ -192,7 +265,7 @@ pub fn write_reply(
 pub fn run(
     instance: &'static Instance,
     worker: &Worker,
-    function: usize,
+    (function, luggage): (usize, Luggage),
     values: &Values<'static>,
     mut call: Call,
     reply: &mut Vec<u8>,
@@ -205,23 +278,47 @@ pub fn run(
     }
     if call.side.is_spent {
         call.side.uses.clear();
-        return write_reply(&mut call, signature, (values.result(), 0), Ok(()), reply);
+        write_reply(&mut call, signature, (values.result(), 0), Ok(()), reply)?;
+        variables::send(instance, function, reply);
+        return Ok(());
+    }
+    let is_held = |used: &Use| worker.held.borrow().iter().any(|it| it.token == used.token);
+    if uses
+        .iter()
+        .any(|it| it.ty.action == Action::Releases && !is_held(it))
+    {
+        return Err("this thread does not hold it".into());
+    }
+    let manifest = &instance.library.manifest;
+    let is_in_callback = !worker.callbacks.borrow().is_empty();
+    if is_in_callback && !instance.permits.trusts_caller && manifest.makes_taker(signature) {
+        return Err(
+            "its result needs a handle to itself, which a call that is under way may be using"
+                .into(),
+        );
     }
     let claim = enter(instance, worker, &uses)?;
-    (streams.move_in(instance)).inspect_err(|_| leave(instance, &uses, claim))?;
+    if manifest.reserves {
+        let only_reads = manifest.functions[function].only_reads;
+        reservations::settle(instance, worker, &uses, &luggage.fills, only_reads);
+    }
+    (luggage
+        .variables
+        .store(instance, |text| call.side.copy_of(text)))
+    .and_then(|()| streams.move_in(instance))
+    .inspect_err(|_| leave(instance, worker, (&uses, claim), None))?;
     call.side.hand_over_gifts();
     call.side.measure_early(signature, values.arguments());
     set_errno(0);
-    // SAFETY: the function must have this signature and get valid arguments. Both callers have checked that the library
-    // has it, and the manifest, which is trusted, gives it this signature. Each pointer that the manifest declares is
+    // SAFETY: both callers have checked that the library has the function. Each pointer that the manifest declares is
     // to this side's own copy or thunk, or to an open handle's object, which `enter` keeps other calls from freeing.
     exposed::wanted(signature.exposes_result(), || unsafe {
-        values.call(instance.library.functions[function])
+        call_library(instance, function, values)
     });
-    let (errno, flushed) = (errno(), stdio::flush(worker));
+    let (errno, flushed, is_ok) = (errno(), stdio::flush(worker), values.is_ok());
+    call.side.is_ok = is_ok;
+    call.side.stun();
     if uses.iter().any(Use::is_exclusive) {
-        let is_ok = !matches!(signature.result, Some(Type::Number(_)))
-            || values.result().word() as u32 == 0;
         let (mut shared, mut releases) = (instance.lock(), worker.releases.borrow_mut());
         uses.iter()
             .for_each(|used| shared.handles.settle(*used, is_ok, &mut releases));
@@ -229,7 +326,18 @@ pub fn run(
     // The side's own `uses` lack the streams, which lend nothing: their library's messages are constants, which callers
     // read after a stream's end.
     let moved = streams.move_out(instance, worker).and(flushed);
-    let written = write_reply(&mut call, signature, (values.result(), errno), moved, reply);
-    leave(instance, &uses, claim);
+    let mut outputs = std::mem::take(&mut call.side.outputs)
+        .into_iter()
+        .enumerate();
+    let sent =
+        moved.and_then(|()| outputs.try_for_each(|(index, it)| it.send(index, instance, worker)));
+    let written = write_reply(&mut call, signature, (values.result(), errno), sent, reply);
+    variables::send(instance, function, reply);
+    let parent_of = |index| {
+        call.side
+            .token_in(values.arguments(), index)
+            .filter(|_| is_ok)
+    };
+    leave(instance, worker, (&uses, claim), Some(&parent_of));
     written
 }

@@ -6,6 +6,7 @@
 
 use std::arch::naked_asm;
 
+use louver_crossing::channel::Closed;
 use louver_marshal::board::owner_of;
 use louver_marshal::copy::Copier;
 use louver_marshal::frame::{Frame, Values};
@@ -78,15 +79,29 @@ pub fn address(instance: &Instance, kind: usize, number: u64) -> Result<u64> {
     Ok((thunks as *const () as usize + index * THUNK_SIZE) as u64)
 }
 
-fn try_callback(
+/// `exchange` replaces the message with the caller's answer.
+pub fn try_callback(
     instance: &'static Instance,
     worker: &Worker,
     frame: &mut Frame,
     (kind, number): (usize, u64),
+    exchange: impl FnOnce(&mut Vec<u8>) -> std::result::Result<(), Closed>,
 ) -> Result<()> {
     refuse_anothers(instance, number)?;
     let callback = &instance.library.manifest.callbacks[kind];
-    let signature = &callback.signature;
+    let fits = |signature| {
+        let values = Values::new(signature);
+        values.take_arguments(frame);
+        values.arguments().misfit().is_none()
+    };
+    let variant = match &callback.signatures[..] {
+        [_] => 0,
+        all => all
+            .iter()
+            .position(fits)
+            .ok_or("none of its variants allows its arguments")?,
+    };
+    let signature = &callback.signatures[variant];
     let values = Values::new(signature);
     values.take_arguments(frame);
     let mut copier = Copier::for_callback(
@@ -98,10 +113,15 @@ fn try_callback(
     stdio::flush(worker)?;
     call::start(&mut message, tag::CALLBACK, worker);
     message.word(number);
+    message.push(variant as u8);
     copier.send_call(&mut message)?;
     worker.callbacks.borrow_mut().push(callback);
-    let answered = exposed::wanted(false, || worker.exchange(instance, &mut message));
+    let borrowed_before = worker.borrowed.borrow().len();
+    let answered = exposed::wanted(false, || exchange(&mut message));
     worker.callbacks.borrow_mut().pop();
+    for token in worker.borrowed.borrow_mut().drain(borrowed_before..) {
+        (instance.lock().handles).give_back(token, &mut worker.releases.borrow_mut());
+    }
     answered.map_err(|_| "its caller has ended")?;
 
     let mut from = Reader(&message);
@@ -109,6 +129,9 @@ fn try_callback(
         return Err(MALFORMED.into());
     }
     copier.receive_reply(signature.result.as_ref(), values.result(), &mut from)?;
+    copier.side.is_ok = values.is_ok();
+    copier.side.settle_objects(&mut from)?;
+    copier.side.hand_over_gifts();
     values.give_result(frame);
     Ok(())
 }
@@ -122,7 +145,9 @@ extern "C" fn call_back(frame: &mut Frame, index: u32) {
     drop(shared);
     let done = WORKER.try_with(|worker| match worker.has_caller() {
         true => Some(worker::within_call(|| {
-            try_callback(instance, worker, frame, callback)
+            try_callback(instance, worker, frame, callback, |it| {
+                worker.exchange(instance, it)
+            })
         })),
         false => None,
     });

@@ -144,7 +144,14 @@ impl callee::Instance for Instance {
             );
             call.take_notes(notes);
             call.side.take_over(values.arguments())?;
-            call::run(self, worker, entry.function, &values, call, reply)
+            call::run(
+                self,
+                worker,
+                (entry.function, Default::default()),
+                &values,
+                call,
+                reply,
+            )
         });
         self.send_reply();
     }

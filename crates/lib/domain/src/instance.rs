@@ -20,6 +20,8 @@ use louver_marshal::board::{Board, Claim, Thread};
 use louver_marshal::handles::Handles;
 
 use crate::Library;
+use crate::disposals::Disposal;
+use crate::reservations::Reservations;
 use crate::streams::Home;
 use crate::surroundings::Surroundings;
 use crate::worker::{self, DESK, WORKER};
@@ -56,6 +58,11 @@ pub struct Shared {
     pub retained: HashMap<Vec<u8>, u64>,
     /// The library's own copy of each open stream's struct, by its address.
     pub homes: HashMap<u64, Home>,
+    /// By its address, each copy of a buffer that the library has yet to let go of.
+    pub disposals: HashMap<u64, Disposal>,
+    pub reservations: Reservations,
+    /// By its variable's index, the string that the caller has last sent.
+    pub texts: HashMap<usize, Option<Vec<u8>>>,
     pub surroundings: Surroundings,
     pub desks: HashMap<Thread, OthersDesk>,
     /// One thread needs the library to itself, to fork or to clean up.
@@ -277,6 +284,9 @@ impl Instance {
             scratch: HashMap::new(),
             retained: HashMap::new(),
             homes: HashMap::new(),
+            disposals: HashMap::new(),
+            reservations: Reservations::default(),
+            texts: HashMap::new(),
             surroundings: Surroundings::of_launch(),
             desks: HashMap::new(),
             is_held: false,

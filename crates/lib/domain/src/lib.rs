@@ -7,7 +7,8 @@
 //! process (`keyed`), on a second libc, whose loader runs the program in `bin/louver-host`.
 //!
 //! Read `instance` and `worker` first, then `call`, which serves one call with the help of `references`, `streams`,
-//! `stdio` and `surroundings`. Most calls go to code from `louver_compiler` instead, for which `compiled` does what is
+//! `stdio` and `surroundings`. `disposals`, `objects`, `outputs`, `reservations` and `variables` each serve the types
+//! of that name. Most calls go to code from `louver_compiler` instead, for which `compiled` does what is
 //! rare. `callback` is the way back into the program. Then read `process`, or `keyed` with `introductions`, or
 //! `detached`, which serves calls with no process around it. `exposed`, `probe` and `threads` are small helpers.
 #![allow(unsafe_code)]
@@ -16,17 +17,22 @@ mod call;
 mod callback;
 mod compiled;
 mod detached;
+mod disposals;
 pub mod exposed;
 mod instance;
 pub mod introductions;
 pub mod keyed;
+mod objects;
+mod outputs;
 pub mod probe;
 mod process;
 mod references;
+mod reservations;
 mod stdio;
 mod streams;
 mod surroundings;
 mod threads;
+mod variables;
 mod worker;
 
 use std::collections::HashMap;
@@ -34,8 +40,9 @@ use std::ffi::{CStr, CString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use louver_manifest::{Entry, Manifest};
+use louver_manifest::{Entry, Find, Manifest};
 use louver_marshal::frame::call_with_words;
+use louver_marshal::memory::At;
 use louver_marshal::wire::Result;
 
 pub use detached::Detached;
@@ -48,6 +55,8 @@ pub struct Library {
     /// The address of each of the manifest's functions, in their order. An optional one that the library lacks has 0.
     functions: Vec<u64>,
     symbols: HashMap<String, u64>,
+    /// The address of each of the manifest's variables.
+    variables: Vec<u64>,
 }
 
 fn loader_error() -> String {
@@ -56,6 +65,25 @@ fn loader_error() -> String {
     unsafe { CStr::from_ptr(libc::dlerror()) }
         .to_string_lossy()
         .into()
+}
+
+/// The arguments of a call that the manifest lists, and the strings that they point to.
+fn words_of(arguments: &[Entry]) -> (Vec<u64>, Vec<String>) {
+    let mut texts = Vec::new();
+    let words = arguments.iter().map(|argument| match argument {
+        Entry::Number(number) => number.cast_unsigned(),
+        Entry::Text(text) => {
+            texts.push(format!("{text}\0"));
+            texts[texts.len() - 1].as_ptr().expose_provenance() as u64
+        }
+    });
+    (words.collect(), texts)
+}
+
+/// Whether a table of the library's has the version that the manifest's starts with, if that starts with a number. Only
+/// the first byte counts, since a later minor version has the same functions.
+fn is_version_of(table: &[Entry], at: At) -> bool {
+    !matches!(table.first(), Some(Entry::Number(version)) if at.bytes(1) != [*version as u8])
 }
 
 impl Library {
@@ -106,16 +134,62 @@ impl Library {
             };
         }
         let functions = manifest.functions.iter().map(|each| find(&each.name));
-        let library = Self {
+        let variables = manifest
+            .variables
+            .iter()
+            .map(|each| match find(&each.name)? {
+                0 => Err(format!("it has no variable {:?}", each.name)),
+                address => Ok(address),
+            });
+        let mut library = Self {
             functions: functions.collect::<Result<_>>()?,
+            variables: variables.collect::<Result<_>>()?,
             manifest,
             symbols,
         };
+        for index in 0..library.manifest.finds.len() {
+            library.read_table(index, &find)?;
+        }
         library.set_up(&library.manifest.setup, None)?;
         // `init` is one more setup call, which has no arguments.
         let init = (library.manifest.init.clone()).map(|name| vec![Entry::Text(name)]);
         library.set_up(init.as_slice(), None)?;
         Ok(library)
+    }
+
+    /// Takes functions from a table, as the library's callers would. It need not have that table.
+    fn read_table(&mut self, index: usize, find: impl Fn(&str) -> Result<u64>) -> Result<()> {
+        let Find { table, call, word } = &self.manifest.finds[index];
+        let [Entry::Text(name), arguments @ ..] = &call[..] else {
+            return Ok(());
+        };
+        let (function, mut address) = (find(name)?, 0u64);
+        let (mut words, _texts) = words_of(arguments);
+        for (word, _) in words.iter_mut().zip(arguments).filter(|it| it.1.is_place()) {
+            *word = (&raw mut address).expose_provenance() as u64;
+        }
+        // SAFETY: the manifest, which is trusted, says that the function takes these arguments, and that on success it
+        // leaves the address of such a table, or of a struct that has one in that word.
+        let at = unsafe {
+            if function == 0 || call_with_words(function, &words) as i32 != 0 || address == 0 {
+                return Ok(());
+            }
+            word.map_or(At::new(address), |word| {
+                At::new(address).plus(8 * usize::from(word)).follow()
+            })
+        };
+        let entries = &self.manifest.tables[*table];
+        if at.is_null() || !is_version_of(entries, at) {
+            return Ok(());
+        }
+        for (place, entry) in entries.iter().enumerate() {
+            if let Entry::Text(name) = entry
+                && let Some(function) = self.manifest.function(name)
+            {
+                self.functions[function] = at.plus(8 * place).word();
+            }
+        }
+        Ok(())
     }
 
     /// Calls a function that the manifest names for Louver's own use: `init`, a `setup` or `close`, or the allocator's.
@@ -140,16 +214,8 @@ impl Library {
             let [Entry::Text(name), arguments @ ..] = &call[..] else {
                 continue;
             };
-            let (mut words, mut texts) = (Vec::from_iter(handle), Vec::new());
-            for argument in arguments {
-                words.push(match argument {
-                    Entry::Number(number) => number.cast_unsigned(),
-                    Entry::Text(text) => {
-                        texts.push(format!("{text}\0"));
-                        texts[texts.len() - 1].as_ptr().expose_provenance() as u64
-                    }
-                });
-            }
+            let (words, _texts) = words_of(arguments);
+            let words = Vec::from_iter(handle.into_iter().chain(words));
             match self.call(name, &words) as i32 {
                 0 => {}
                 status => {

@@ -13,7 +13,7 @@ use louver_crossing::channel::{Channel, Closed, Party};
 use louver_crossing::keys::outcome;
 use louver_manifest::Callback;
 use louver_marshal::board::{Thread, Turn};
-use louver_marshal::handles::Release as EndOfLoans;
+use louver_marshal::handles::{Release as EndOfLoans, Use};
 use louver_marshal::wire::tag;
 
 use crate::instance::Instance;
@@ -28,6 +28,10 @@ const MAX_COMPILED_DEPTH: u32 = 16;
 pub struct Worker {
     /// The callbacks that are under way on this thread, between its calls.
     pub callbacks: RefCell<Vec<&'static Callback>>,
+    /// The results that last until one of those returns, oldest first.
+    pub borrowed: RefCell<Vec<u64>>,
+    /// The handles whose turns it `holds` between calls.
+    pub held: RefCell<Vec<Use<'static>>>,
     /// The handles whose loans have ended, of which the next message tells the caller.
     pub releases: RefCell<Vec<EndOfLoans>>,
     /// Why the reply to the compiled call at hand is lost.
@@ -139,14 +143,14 @@ impl Worker {
     }
 
     /// Compiled code knows nothing of what a callback may call, and puts its copies on the stack.
-    fn allows_compiled_calls(&self) -> bool {
+    fn allows_compiled_calls(&self, instance: &Instance) -> bool {
         depth() < MAX_COMPILED_DEPTH
             && self.stack_top.get().abs_diff(stack_pointer()) < threads::STACK_SIZE / 2
             && self
                 .callbacks
                 .borrow()
                 .iter()
-                .all(|it| it.may_call.is_none())
+                .all(|it| it.may_call(instance.permits.trusts_caller).is_none())
     }
 
     /// Serves a call that compiled code in another process or domain has written.
@@ -179,7 +183,8 @@ impl Worker {
         instance: &'static Instance,
         message: &mut Vec<u8>,
     ) -> Result<(), Closed> {
-        let (mut request, allows_compiled_calls) = (Vec::new(), self.allows_compiled_calls());
+        let (mut request, allows_compiled_calls) =
+            (Vec::new(), self.allows_compiled_calls(instance));
         let servers = instance.servers(self.with_channel(|channel| Ok(channel.has_passage()))?);
         loop {
             if !message.is_empty() {

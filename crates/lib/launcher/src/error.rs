@@ -9,7 +9,7 @@ use louver_manifest::Mistake;
 
 use crate::Backend;
 
-pub type Result<T> = std::result::Result<T, Error>;
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

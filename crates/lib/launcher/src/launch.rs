@@ -19,7 +19,7 @@ use crate::domain::Orders;
 use crate::error::Doing;
 use crate::mounts::Mirrors;
 use crate::plan::{Options, Plan};
-use crate::{Backend, Error, Result, briefing, locate, mounts, rights};
+use crate::{Backend, Error, Result, briefing, capabilities, locate, mounts, rights};
 
 fn start_domain(
     plan: &Plan,
@@ -58,6 +58,7 @@ fn start_domain(
 
 /// Returns only if the program could not be started.
 pub fn run(options: &Options, program: &OsString, arguments: &[OsString]) -> Result<Infallible> {
+    let kept = capabilities::named(&options.capabilities)?;
     let plan = Plan::new(options)?;
     // This gets an event when the program's last process has gone, which tells the helpers to end.
     let watch = inotify::init(CreateFlags::CLOEXEC).doing("make an inotify instance")?;
@@ -99,7 +100,10 @@ pub fn run(options: &Options, program: &OsString, arguments: &[OsString]) -> Res
     (domains.iter_mut().zip(&plan.libraries))
         .try_for_each(|(line, library)| line.hear(&library.name))
         .map_err(Error::Refused)?;
-    rights::drop_privileges(plan.user.as_ref())?;
+    match plan.user.as_ref() {
+        Some(user) if !kept.is_empty() => capabilities::keep_as(user, kept)?,
+        user => rights::drop_privileges(user)?,
+    }
     rights::fence_in()?;
     if plan.user.is_some() {
         rights::forbid_typing()?;

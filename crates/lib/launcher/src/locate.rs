@@ -9,25 +9,11 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use louver_elf::{self as elf, Elf, Library, MAX_NEEDS};
+use louver_manifest::{Manifest, SHIPPED};
 
 use crate::error::{Doing, refuse};
 use crate::{Error, Result};
 
-const SHIPPED: [(&str, &str); 4] = [
-    ("lmdb", include_str!("../../../../manifests/lib/lmdb.toml")),
-    (
-        "pkcs11",
-        include_str!("../../../../manifests/lib/pkcs11.toml"),
-    ),
-    (
-        "sqlite",
-        include_str!("../../../../manifests/lib/sqlite.toml"),
-    ),
-    (
-        "sqlite-compat",
-        include_str!("../../../../manifests/lib/sqlite-compat.toml"),
-    ),
-];
 /// Where Debian's loader looks last.
 const LOADERS_DIRECTORIES: [&str; 4] = [
     "/lib/x86_64-linux-gnu",
@@ -82,9 +68,18 @@ pub fn read_imports(path: &Path) -> Result<Vec<String>> {
 }
 
 /// A manifest's text, and whether it came from the library at `source` itself.
-pub fn manifest(source: &Path) -> Result<(Vec<u8>, bool)> {
+fn text_of(source: &Path) -> Result<(Vec<u8>, bool)> {
     if let Some((_, text)) = SHIPPED.iter().find(|(name, _)| source.as_os_str() == *name) {
         return Ok((text.as_bytes().into(), false));
+    }
+    let with_library = source.to_str().and_then(|it| it.split_once('='));
+    if let Some((name, library)) =
+        with_library.filter(|it| SHIPPED.iter().any(|(name, _)| *name == it.0))
+    {
+        let library = crate::quoted(library);
+        let text =
+            format!("version = 1\nname = '{name}'\nextends = '{name}'\nlibrary = {library}\n");
+        return Ok((text.into(), false));
     }
     if !source.exists() {
         let names = SHIPPED.map(|(name, _)| name).join(", ");
@@ -98,6 +93,36 @@ pub fn manifest(source: &Path) -> Result<(Vec<u8>, bool)> {
         Some(text) => Ok((text, true)),
         None => refuse!("{source:?} holds no manifest; `louver lib manifest` drafts one"),
     }
+}
+
+pub struct Found {
+    pub text: Vec<u8>,
+    pub manifest: Manifest,
+    /// The folder from which its paths count.
+    pub base: PathBuf,
+    pub library: PathBuf,
+}
+
+/// Reads the manifest that `source` names, as `--protect` takes it, and finds its library.
+pub fn manifest(source: &Path) -> Result<Found> {
+    let (text, is_embedded) = text_of(source)?;
+    let manifest =
+        Manifest::parse(&text).map_err(|mistake| Error::Manifest(source.into(), mistake))?;
+    let base = source
+        .parent()
+        .filter(|_| source.exists())
+        .unwrap_or(Path::new(""));
+    let library = match &manifest.library {
+        _ if is_embedded => std::path::absolute(source).doing(format_args!("find {source:?}"))?,
+        Some(name) => path_of(name, base)?,
+        None => refuse!("{source:?} names no `library`"),
+    };
+    Ok(Found {
+        text,
+        manifest,
+        base: base.into(),
+        library,
+    })
 }
 
 fn in_loader_cache(soname: &str) -> Option<PathBuf> {
@@ -194,14 +219,18 @@ pub fn needs(library: &Path) -> Result<Vec<PathBuf>> {
     Ok([files, searched].concat())
 }
 
-/// Finds the runtime, which is beside the command in a build, and under its prefix once installed.
-pub fn runtime() -> Result<PathBuf> {
+/// Finds one of Louver's own files, which is beside the command in a build, and under its prefix once installed.
+pub fn own_file(name: &str) -> Result<PathBuf> {
     let command = std::env::current_exe().doing("find louver's own file")?;
-    let places = [".", "../lib/louver"].map(|place| command.with_file_name(place).join(RUNTIME));
+    let places = [".", "../lib/louver"].map(|place| command.with_file_name(place).join(name));
     match places.iter().find_map(|path| path.canonicalize().ok()) {
         Some(path) => Ok(path),
         None => refuse!(
-            "{RUNTIME} is missing; `make install` and the louver package have it, and `cargo install` has not"
+            "{name} is missing; `make install` and the louver package have it, and `cargo install` has not"
         ),
     }
+}
+
+pub fn runtime() -> Result<PathBuf> {
+    own_file(RUNTIME)
 }

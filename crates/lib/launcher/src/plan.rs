@@ -9,10 +9,8 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use louver_crossing::stub::{Place, StubSettings};
 use louver_crossing::{Address, Permits};
-use louver_elf as elf;
-use louver_manifest::{Manifest, Sees};
+use louver_manifest::{Level, Manifest, Sees};
 use rustix::process::geteuid;
 use serde::{Deserialize, Serialize};
 
@@ -23,8 +21,6 @@ use crate::{Backend, Error, Result, aliases, backend, locate, mounts, promise, s
 
 const MAX_LIBRARIES: usize = louver_crossing::keys::MAX_DOMAINS;
 const MAX_DIRECTORIES: usize = 64;
-/// A stub cannot work without these.
-const RUNTIME_NEEDS: [&str; 3] = ["libc.so.6", "libgcc_s.so.1", "ld-linux-x86-64.so.2"];
 
 #[derive(Default)]
 pub struct Options {
@@ -35,6 +31,7 @@ pub struct Options {
     pub share: Vec<PathBuf>,
     pub user: Option<String>,
     pub library_user: Option<String>,
+    pub capabilities: Vec<String>,
     pub is_quiet: bool,
     pub counts_calls: bool,
 }
@@ -85,15 +82,12 @@ fn directory(path: &Path) -> Result<PathBuf> {
 
 /// Reads the manifest that a `--protect` names, and finds its library. The result's `data` is still the manifest's.
 fn read(source: &Path) -> Result<(Protected, Manifest)> {
-    let (text, is_embedded) = locate::manifest(source)?;
-    let manifest =
-        Manifest::parse(&text).map_err(|mistake| Error::Manifest(source.into(), mistake))?;
-    let base = source.parent().unwrap_or(source);
-    let found = match &manifest.library {
-        _ if is_embedded => std::path::absolute(source).doing(format_args!("find {source:?}"))?,
-        Some(name) => locate::path_of(name, base)?,
-        None => refuse!("{source:?} names no `library`"),
-    };
+    let locate::Found {
+        text,
+        manifest,
+        base,
+        library: found,
+    } = locate::manifest(source)?;
     let file = found
         .canonicalize()
         .doing(format_args!("find the library {found:?}"))?;
@@ -214,14 +208,14 @@ impl Protected {
         self.data.iter().chain(&self.aliases)
     }
 
-    /// The functions that it exports and its manifest lacks.
+    /// The public functions that it exports and its manifest lacks.
     pub fn undeclared(&self, manifest: &Manifest) -> Result<Vec<String>> {
         let declared = HashSet::<&str>::from_iter(manifest.functions.iter().map(|it| &it.name[..]));
         let exports = locate::read_library(&self.file)?.functions;
         Ok(exports
             .iter()
             .map(stub::export_name)
-            .filter(|name| !declared.contains(&name[..]))
+            .filter(|name| !declared.contains(&name[..]) && manifest.is_public(name))
             .collect())
     }
 
@@ -275,7 +269,10 @@ impl Plan {
                     << index;
             plan.libraries[index].promise = promise;
         }
-        for Protected { permits, .. } in &mut plan.libraries {
+        // A second user shows that the operator wants the second level, even if something else stands in its way.
+        let has_two_users = promise::separate_user(&plan).is_some();
+        for (Protected { permits, .. }, manifest) in plan.libraries.iter_mut().zip(&manifests) {
+            permits.trusts_caller = !has_two_users || manifest.level == Level::StrayAccesses;
             permits.calls_in_registers &= plan.backend != Backend::Process;
             (permits.has_neighbours, permits.counts_calls) =
                 (manifests.len() > 1, options.counts_calls);
@@ -332,58 +329,5 @@ impl Plan {
     /// The path of the monitor of the `pagetable` and `vmfunc` back ends.
     pub fn cell(&self) -> PathBuf {
         self.runtime.with_file_name("louver-cell")
-    }
-
-    pub fn stub(&self, index: usize) -> Result<Vec<u8>> {
-        let protected = &self.libraries[index];
-        let mut library: elf::Library = locate::read_library(&protected.file)?;
-        if let Some(soname) = library
-            .soname
-            .as_deref()
-            .filter(|name| RUNTIME_NEEDS.contains(name))
-        {
-            refuse!("{soname} cannot be protected, since Louver's own gates need it");
-        }
-        let (manifest, exports) = (
-            protected.parsed()?,
-            HashSet::<String>::from_iter(library.functions.iter().map(stub::export_name)),
-        );
-        if let Some(missing) = manifest
-            .symbols()
-            .into_iter()
-            .find(|name| !exports.contains(*name))
-        {
-            refuse!(
-                "{}: {:?} has no function {missing:?}",
-                protected.name,
-                protected.file
-            );
-        }
-        let undeclared = protected.undeclared(&manifest)?;
-        let declared = library.functions.len() - undeclared.len();
-        let names = HashSet::<&str>::from_iter(manifest.functions.iter().map(|it| &it.name[..]));
-        library
-            .functions
-            .sort_by_cached_key(|export| !names.contains(&stub::export_name(export)[..]));
-        let settings = StubSettings {
-            name: protected.name.clone(),
-            undeclared,
-            index,
-            library_count: self.libraries.len(),
-            permits: protected.permits,
-            manifest: protected.manifest.clone(),
-            exports: library.functions.iter().map(stub::export_name).collect(),
-            place: match self.backend {
-                Backend::Process => Place::Process(protected.address.clone()),
-                _ => Place::Keyed(index),
-            },
-        };
-        let settings = serde_json::to_vec(&settings).doing("write a stub")?;
-        Ok(stub::generate(
-            &library,
-            self.runtime.as_os_str().as_bytes(),
-            &settings,
-            declared,
-        ))
     }
 }

@@ -105,7 +105,7 @@ fn trusted(plan: &Plan, library: &Protected) -> Result<Vec<PathBuf>> {
 }
 
 /// The program's user, if the libraries have another.
-fn separate_user(plan: &Plan) -> Option<&User> {
+pub fn separate_user(plan: &Plan) -> Option<&User> {
     (plan.user.as_ref()).filter(|user| plan.library_user.iter().all(|other| other.uid != user.uid))
 }
 

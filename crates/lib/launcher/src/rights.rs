@@ -72,7 +72,11 @@ impl User {
         })
     }
 
-    fn assume(&self) -> nix::Result<()> {
+    pub fn assume(&self) -> Result<()> {
+        self.set_ids().doing(format_args!("become {:?}", self.name))
+    }
+
+    fn set_ids(&self) -> nix::Result<()> {
         let (uid, gid) = (Uid::from_raw(self.uid), Gid::from_raw(self.gid));
         unistd::setgroups(&Vec::from_iter(
             self.groups.iter().copied().map(Gid::from_raw),
@@ -83,10 +87,7 @@ impl User {
 }
 
 pub fn drop_privileges(user: Option<&User>) -> Result<()> {
-    if let Some(user) = user {
-        user.assume()
-            .doing(format_args!("become {:?}", user.name))?;
-    }
+    user.map(User::assume).transpose()?;
     let none = CapabilitySets {
         effective: CapabilitySet::empty(),
         permitted: CapabilitySet::empty(),

@@ -1,5 +1,6 @@
 //! Writes a *stub*: the shared object that is mounted over a protected library's file, so that the program loads it
-//! instead. It has the same soname, functions and symbol versions, but none of the library's code. Each function is a
+//! instead. It has the same soname, functions and symbol versions, and the variables that the manifest declares.
+//! Each function is a
 //! *gate*: three instructions that jump into `liblouver_runtime.so` with its number and the stub's header.
 //!
 //! The ELF file is written here directly, so a launch needs no linker. `louver_crossing::stub` has what the runtime
@@ -9,7 +10,7 @@ use std::collections::BTreeSet;
 use std::mem::offset_of;
 
 use louver_crossing::stub::{GATE_SIZE, JUMP_SIZE, LOAD_GATE, StubHeader};
-use louver_elf::{Export, Library, PAGE};
+use louver_elf::{Export, PAGE};
 use object::write::StringId;
 use object::write::elf::{
     FileHeader, ProgramHeader, Rel, SectionHeader, SectionIndex, Sym, Verdef, Writer,
@@ -20,6 +21,7 @@ const ENTRY: &[u8] = b"louver_cross";
 /// The index of the first export's symbol, which follows the null symbol and `ENTRY`.
 const FIRST_EXPORT: u32 = 2;
 const DYNAMIC_ENTRIES: usize = 15;
+const VARIABLE_ALIGN: usize = 64;
 const RELOCATION_SIZE: usize = size_of::<elf::Rela64<Endianness>>();
 
 /// An export's name as the runtime looks it up in the manifest. A superseded form gets its version added, so that it
@@ -31,6 +33,20 @@ pub fn export_name(export: &Export) -> String {
     }
 }
 
+pub struct Contents<'a> {
+    pub soname: Option<&'a str>,
+    pub functions: &'a [Export],
+    /// So many of them, which come first, are in the manifest.
+    pub declared: usize,
+    /// Each with its first value.
+    pub variables: &'a [(Export, Vec<u8>)],
+    /// The runtime's path.
+    pub runtime: &'a [u8],
+    /// What the runtime finds through the header: these, and the library's file or nothing.
+    pub settings: &'a [u8],
+    pub image: &'a [u8],
+}
+
 /// Offsets in the file, which are also addresses.
 struct Layout {
     hash: usize,
@@ -40,18 +56,24 @@ struct Layout {
     definitions: usize,
     relocation: usize,
     settings: usize,
+    image: usize,
     gates: usize,
     jumps: usize,
     dynamic: usize,
     header: usize,
     targets: usize,
+    addresses: usize,
+    variables: Vec<usize>,
+    end: usize,
 }
 
 struct Stub<'a> {
     out: Writer<'a>,
     functions: &'a [Export],
-    /// So many of them, which come first, are in the manifest.
     declared: usize,
+    variables: &'a [(Export, Vec<u8>)],
+    image: &'a [u8],
+    data: (SectionIndex, StringId),
     /// The first is the library's own name.
     versions: Vec<&'a str>,
     settings: &'a [u8],
@@ -61,13 +83,16 @@ struct Stub<'a> {
 }
 
 impl<'a> Stub<'a> {
-    fn new(
-        bytes: &'a mut Vec<u8>,
-        library: &'a Library,
-        runtime: &'a [u8],
-        settings: &'a [u8],
-        declared: usize,
-    ) -> Self {
+    fn new(bytes: &'a mut Vec<u8>, contents: &Contents<'a>) -> Self {
+        let &Contents {
+            soname,
+            functions,
+            declared,
+            variables,
+            runtime,
+            settings,
+            image,
+        } = contents;
         let mut out = Writer::new(Endianness::Little, true, bytes);
         out.reserve_null_section_index();
         out.reserve_dynsym_section_index();
@@ -76,35 +101,51 @@ impl<'a> Stub<'a> {
         out.reserve_gnu_verdef_section_index();
         let text = (out.reserve_section_index(), out.add_section_name(b".text"));
         out.reserve_dynamic_section_index();
+        let data = (out.reserve_section_index(), out.add_section_name(b".data"));
         out.reserve_shstrtab_section_index();
 
-        let (functions, soname) = (&library.functions[..], library.soname.as_deref());
-        let named = BTreeSet::from_iter(functions.iter().flat_map(|each| each.version.as_deref()));
+        let exports = || functions.iter().chain(variables.iter().map(|it| &it.0));
+        let named = BTreeSet::from_iter(exports().flat_map(|each| each.version.as_deref()));
         let versions = Vec::from_iter([soname.unwrap_or("stub")].into_iter().chain(named));
         for name in versions
             .iter()
             .copied()
-            .chain(functions.iter().map(|each| &each.name[..]))
+            .chain(exports().map(|each| &each.name[..]))
         {
             out.add_dynamic_string(name.as_bytes());
         }
         out.add_dynamic_string(ENTRY);
         out.reserve_null_dynamic_symbol_index();
-        (0..=functions.len()).for_each(|_| _ = out.reserve_dynamic_symbol_index());
+        (0..=exports().count()).for_each(|_| _ = out.reserve_dynamic_symbol_index());
         Self {
             needed: out.add_dynamic_string(runtime),
             soname: soname.map(|name| out.add_dynamic_string(name.as_bytes())),
             out,
             functions,
             declared,
+            variables,
+            image,
+            data,
             versions,
             settings,
             text,
         }
     }
 
+    fn exports(&self) -> Vec<&'a Export> {
+        (self
+            .functions
+            .iter()
+            .chain(self.variables.iter().map(|it| &it.0)))
+        .collect()
+    }
+
     fn symbol_count(&self) -> u32 {
-        FIRST_EXPORT + self.functions.len() as u32
+        FIRST_EXPORT + self.exports().len() as u32
+    }
+
+    fn relocation_count(&self) -> usize {
+        1 + self.declared + self.variables.len()
     }
 
     /// The loader's gate follows those of the exports, and then come the jumps.
@@ -113,8 +154,9 @@ impl<'a> Stub<'a> {
     }
 
     fn reserve(&mut self) -> Layout {
-        let (count, jumps_size, out) = (
+        let (count, relocations, jumps_size, out) = (
             self.symbol_count(),
+            self.relocation_count(),
             self.declared * JUMP_SIZE,
             &mut self.out,
         );
@@ -126,8 +168,9 @@ impl<'a> Stub<'a> {
             strings: out.reserve_dynstr(),
             versions: out.reserve_gnu_versym(),
             definitions: out.reserve_gnu_verdef(self.versions.len(), self.versions.len()),
-            relocation: out.reserve_relocations(1 + self.declared, true),
+            relocation: out.reserve_relocations(relocations, true),
             settings: out.reserve(self.settings.len(), 1),
+            image: out.reserve(self.image.len(), 1),
             gates: out.reserve((self.functions.len() + 1) * GATE_SIZE, PAGE),
             jumps: out.reserve(jumps_size, JUMP_SIZE),
             dynamic: {
@@ -136,6 +179,13 @@ impl<'a> Stub<'a> {
             },
             header: out.reserve(size_of::<StubHeader>(), 8),
             targets: out.reserve(8 * self.declared, 8),
+            addresses: out.reserve(8 * self.variables.len(), 8),
+            variables: (self
+                .variables
+                .iter()
+                .map(|it| out.reserve(it.1.len(), VARIABLE_ALIGN)))
+            .collect(),
+            end: out.reserved_len(),
         };
         out.reserve_shstrtab();
         out.reserve_section_headers();
@@ -156,19 +206,14 @@ impl<'a> Stub<'a> {
             .expect("a vector has room");
         self.out.write_align_program_headers();
         for (p_type, access, start, end) in [
-            (elf::PT_LOAD, 0, 0, at.settings + self.settings.len()),
+            (elf::PT_LOAD, 0, 0, at.image + self.image.len()),
             (
                 elf::PT_LOAD,
                 elf::PF_X,
                 at.gates,
                 at.gates + self.code_size(),
             ),
-            (
-                elf::PT_LOAD,
-                elf::PF_W,
-                at.dynamic,
-                at.targets + 8 * self.declared,
-            ),
+            (elf::PT_LOAD, elf::PF_W, at.dynamic, at.end),
             (elf::PT_DYNAMIC, elf::PF_W, at.dynamic, at.header),
             (elf::PT_GNU_STACK, elf::PF_W, 0, 0),
         ] {
@@ -203,9 +248,9 @@ impl<'a> Stub<'a> {
     }
 
     fn write_symbols(&mut self, at: &Layout) {
-        let (count, functions) = (self.symbol_count(), self.functions);
+        let (count, functions, exports) = (self.symbol_count(), self.functions, self.exports());
         self.out.write_hash(count, count, |index| {
-            let export = &functions[index.checked_sub(FIRST_EXPORT)? as usize];
+            let export = exports[index.checked_sub(FIRST_EXPORT)? as usize];
             Some(elf::hash(export.name.as_bytes()))
         });
         self.out.write_null_dynamic_symbol();
@@ -218,13 +263,24 @@ impl<'a> Stub<'a> {
             };
             self.write_symbol(export.name.as_bytes(), Some(start));
         }
+        for ((export, value), start) in self.variables.iter().zip(&at.variables) {
+            self.out.write_dynamic_symbol(&Sym {
+                name: Some(self.out.get_dynamic_string(export.name.as_bytes())),
+                section: Some(self.data.0),
+                st_info: elf::STB_GLOBAL << 4 | elf::STT_OBJECT,
+                st_other: 0,
+                st_shndx: 0,
+                st_value: *start as u64,
+                st_size: value.len() as u64,
+            });
+        }
         self.out.write_dynstr();
     }
 
     fn write_versions(&mut self) {
         self.out.write_null_gnu_versym();
         self.out.write_gnu_versym(elf::VER_NDX_GLOBAL);
-        for export in self.functions {
+        for export in self.exports() {
             let place = export
                 .version
                 .as_deref()
@@ -270,7 +326,7 @@ impl<'a> Stub<'a> {
         }
     }
 
-    /// Has the loader fill in the header's entry, and point each target to its gate.
+    /// Has the loader fill in the header's entry, and point each target to its gate, and find each variable.
     fn write_relocations(&mut self, at: &Layout) {
         let entry = (
             at.header + offset_of!(StubHeader, entry),
@@ -286,8 +342,17 @@ impl<'a> Stub<'a> {
                 at.gates + index * GATE_SIZE,
             )
         });
+        let first_variable = FIRST_EXPORT + self.functions.len() as u32;
+        let variables = (0..self.variables.len()).map(|index| {
+            (
+                at.addresses + 8 * index,
+                first_variable + index as u32,
+                elf::R_X86_64_GLOB_DAT,
+                0,
+            )
+        });
         self.out.write_align_relocation();
-        for (offset, r_sym, r_type, addend) in [entry].into_iter().chain(targets) {
+        for (offset, r_sym, r_type, addend) in [entry].into_iter().chain(targets).chain(variables) {
             self.out.write_relocation(
                 true,
                 &Rel {
@@ -301,7 +366,7 @@ impl<'a> Stub<'a> {
     }
 
     fn write_data(&mut self, at: &Layout) {
-        let out = &mut self.out;
+        let (relocations, out) = (self.relocation_count(), &mut self.out);
         out.pad_until(at.dynamic);
         out.write_dynamic_string(elf::DT_NEEDED, self.needed);
         self.soname
@@ -317,7 +382,7 @@ impl<'a> Stub<'a> {
             (elf::DT_VERDEF, at.definitions),
             (elf::DT_VERDEFNUM, self.versions.len()),
             (elf::DT_RELA, at.relocation),
-            (elf::DT_RELASZ, (1 + self.declared) * RELOCATION_SIZE),
+            (elf::DT_RELASZ, relocations * RELOCATION_SIZE),
             (elf::DT_RELAENT, RELOCATION_SIZE),
         ] {
             out.write_dynamic(tag, value as u64);
@@ -331,10 +396,17 @@ impl<'a> Stub<'a> {
             from_header(at.targets),
             from_header(at.settings),
             self.settings.len(),
+            from_header(at.image),
+            self.image.len(),
+            from_header(at.addresses),
         ] {
             out.write(&word.to_le_bytes());
         }
-        out.pad_until(at.targets + 8 * self.declared);
+        for ((_, value), start) in self.variables.iter().zip(&at.variables) {
+            out.pad_until(*start);
+            out.write(value);
+        }
+        out.pad_until(at.end);
     }
 
     /// Writes the section headers, which are for a linker or a debugger. The loader needs none.
@@ -359,21 +431,38 @@ impl<'a> Stub<'a> {
             sh_entsize: 0,
         });
         out.write_dynamic_section_header(at.dynamic as u64);
+        let start = at.variables.first().map_or(at.end, |it| *it) as u64;
+        out.write_section_header(&SectionHeader {
+            name: Some(self.data.1),
+            sh_type: elf::SHT_PROGBITS,
+            sh_flags: (elf::SHF_ALLOC | elf::SHF_WRITE).into(),
+            sh_addr: start,
+            sh_offset: start,
+            sh_size: at.end as u64 - start,
+            sh_link: 0,
+            sh_info: 0,
+            sh_addralign: if self.variables.is_empty() {
+                1
+            } else {
+                VARIABLE_ALIGN as u64
+            },
+            sh_entsize: 0,
+        });
         out.write_shstrtab_section_header();
     }
 }
 
-/// Returns the bytes of a stub. `runtime` is the runtime's path, and `settings` are what that will find through the
-/// header. The library's first `declared` functions are those of its manifest.
-pub fn generate(library: &Library, runtime: &[u8], settings: &[u8], declared: usize) -> Vec<u8> {
+/// Returns the bytes of a stub.
+pub fn generate(contents: &Contents) -> Vec<u8> {
     let mut bytes = Vec::new();
-    let mut stub = Stub::new(&mut bytes, library, runtime, settings, declared);
+    let mut stub = Stub::new(&mut bytes, contents);
     let at = stub.reserve();
     stub.write_headers(&at);
     stub.write_symbols(&at);
     stub.write_versions();
     stub.write_relocations(&at);
-    stub.out.write(settings);
+    stub.out.write(contents.settings);
+    stub.out.write(contents.image);
     stub.write_gates(&at);
     stub.write_data(&at);
     stub.write_sections(&at);

@@ -2,7 +2,7 @@
 //! register, or where on the stack. It is done once for each `Signature`, and `louver_marshal`'s `frame` follows those
 //! places to take a call apart and to make one.
 
-use crate::types::{Record, Signature, Type};
+use crate::types::{Record, Signature, Type, Venue};
 
 /// The most words in a call's arguments, and in its result.
 pub const MAX_WORDS: usize = 32;
@@ -85,6 +85,8 @@ impl Signature {
         let has_path = types().any(|ty| matches!(ty, Type::Buffer(buffer) if buffer.is_path));
         let returns_pointers = types().any(Type::returns_pointer);
         Ok(Self {
+            venue: Venue::Domain,
+            doubt: None,
             returns_pointers,
             arguments,
             result,

@@ -1,15 +1,20 @@
 //! Parses one signature or struct of a manifest, such as `(db: db, key: in u8[size], size: u64) -> status`, by
-//! recursive descent. docs/lib/manifests.md lists the types. `document` calls it with the names that are declared so
+//! recursive descent. docs/lib/manifests.md lists the types. `resolve` calls it with the names that are declared so
 //! far, and `flow` then checks that each type may stand where it does.
 
-use std::collections::HashMap;
+mod amounts;
+mod references;
 
-use crate::tokens::{Result, Tokens, is_name};
+use std::cell::RefCell;
+use std::collections::{HashMap, HashSet};
+
+use crate::tokens::{Result, Tokens};
 use crate::types::*;
 
 const MAX_MEMBERS: usize = 64;
 const MAX_NESTING: usize = 8;
 const MAX_STRUCT: usize = 1 << 16;
+const MAX_REASON: usize = 400;
 const KEYWORDS: [&str; 19] = [
     "in", "out", "inout", "str", "path", "lent", "kept", "latest", "given", "new", "frees",
     "changes", "shares", "within", "scratch", "then", "retained", "marks", "unmarked",
@@ -20,6 +25,8 @@ const KEYWORDS: [&str; 19] = [
 pub struct Names<'a> {
     pub types: HashMap<&'a str, Type>,
     pub functions: HashMap<&'a str, usize>,
+    /// The kinds of handle that have stood after `borrowed`.
+    pub borrowed: RefCell<HashSet<usize>>,
 }
 
 pub struct Parser<'a> {
@@ -53,34 +60,60 @@ pub fn is_reserved(name: &str) -> bool {
     KEYWORDS.contains(&name) || number_named(name).is_some()
 }
 
-fn string(is_path: bool) -> Type {
+/// `word` is `str`, `str16`, `path`, `path16` or `tag`.
+fn string(word: &str, start: Option<Start>) -> Type {
+    let character = if word.ends_with("16") { "u16" } else { "u8" };
     Type::Buffer(Box::new(Buffer {
-        sent: number_named("u8").map(Type::Number),
+        sent: number_named(character).map(Type::Number),
         returned: None,
         count: Count::Terminated,
         is_nullable: false,
-        is_path,
+        is_path: word.starts_with("path"),
         is_retained: false,
+        is_tag: word == "tag",
+        start,
+        is_needed: false,
         stream: None,
+        alias: None,
     }))
 }
 
 /// Marks each member that gives the length of a loan among the members, or of the result.
 fn mark_loan_lengths(members: &mut [(String, Type)], result: Option<&Type>, is_struct: bool) {
     let types = members.iter().map(|(_, ty)| ty).chain(result);
-    let lengths = Vec::from_iter(types.filter_map(|ty| match ty.loan_length()? {
-        Amount::Member(index) => Some(*index),
-        _ => None,
-    }));
+    let lengths = Vec::from_iter(
+        types
+            .filter_map(|ty| ty.loan_length().or_else(|| ty.outer_length()))
+            .flat_map(Amount::members),
+    );
     for index in lengths {
         let length = match &mut members[index].1 {
-            Type::Buffer(buffer) => buffer.returned.as_mut(),
+            Type::Buffer(buffer) => {
+                buffer.is_needed = buffer.is_nullable && buffer.sent.is_none();
+                buffer.returned.as_mut()
+            }
             ty => is_struct.then_some(ty),
         };
         if let Some(Type::Number(number)) = length {
             number.measures_loan = true;
         }
     }
+}
+
+/// `refused`, then perhaps `with VALUE`, and then perhaps a colon and the reason.
+fn refused(text: &str) -> Result<Venue> {
+    let (start, reason) = text.split_once(':').unwrap_or((text, ""));
+    let mut tokens = Tokens::new(start);
+    tokens.expect("refused")?;
+    let value = tokens.accept("with").then(|| tokens.number()).transpose()?;
+    tokens.expect("")?;
+    if reason.len() > MAX_REASON {
+        return Err(format!("a reason has at most {MAX_REASON} bytes"));
+    }
+    Ok(Venue::Refused {
+        reason: Vec::from_iter(reason.split_whitespace()).join(" "),
+        value,
+    })
 }
 
 impl<'a> Parser<'a> {
@@ -94,24 +127,62 @@ impl<'a> Parser<'a> {
         }
     }
 
-    pub fn signature(mut self) -> Result<Signature> {
-        let mut arguments = self.members("(", ")")?;
-        let has_result = self.tokens.accept("->");
-        let result = has_result.then(|| self.ty()).transpose()?;
-        self.tokens.expect("")?;
+    /// A callback's, or one variant of a function's.
+    pub fn signature(text: &'a str, names: &'a Names<'a>) -> Result<Signature> {
+        // A reason is free text, and its colon would pass for a member's.
+        let refusal = (text.match_indices("refused"))
+            .find(|(at, _)| {
+                text[..*at]
+                    .trim_end()
+                    .chars()
+                    .last()
+                    .is_none_or(|it| it == ')')
+            })
+            .map(|(at, _)| text.split_at(at));
+        let mut parser = Self::new(refusal.map_or(text, |it| it.0), names);
+        let doubts = [("trusting", Doubt::Trusting), ("guessed", Doubt::Guessed)];
+        let doubt = doubts.into_iter().find(|it| parser.tokens.accept(it.0));
+        let venues = [("local", Venue::Local), ("mirrored", Venue::Mirrored)];
+        let venue = venues.into_iter().find(|it| parser.tokens.accept(it.0));
+        let mut venue = venue.map_or(Venue::Domain, |it| it.1);
+        if let Some((_, rest)) = refusal {
+            venue = refused(rest)?;
+        }
+        let mut arguments = match (&venue, parser.tokens.peek()) {
+            (Venue::Local | Venue::Refused { .. }, "") => Vec::new(),
+            _ => parser.members("(", ")")?,
+        };
+        if venue == Venue::Domain && parser.tokens.accept("=") {
+            venue = Venue::Constant(parser.tokens.number()?);
+        }
+        let has_result =
+            matches!(venue, Venue::Domain | Venue::Mirrored) && parser.tokens.accept("->");
+        let result = has_result.then(|| parser.ty()).transpose()?;
+        parser.tokens.expect("")?;
         mark_loan_lengths(&mut arguments, result.as_ref(), false);
-        Signature::new(Record::new(arguments, 8), result)
+        Ok(Signature {
+            venue,
+            doubt: doubt.map(|it| it.1),
+            ..Signature::new(Record::new(arguments, 8), result)?
+        })
     }
 
-    pub fn record(mut self) -> Result<Record> {
+    /// Also returns whether it ends in `...`, and so is as long as its struct's longest variant.
+    pub fn record(mut self) -> Result<(Record, bool)> {
         let mut members = self.members("{", "}")?;
         mark_loan_lengths(&mut members, None, true);
         let record = Record::new(members, 1);
+        let is_short = self.tokens.accept("...");
         self.tokens.expect("")?;
         match record.size {
-            1..=MAX_STRUCT => Ok(record),
+            1..=MAX_STRUCT => Ok((record, is_short)),
             _ => Err("a struct has 1 byte to 64 KiB".into()),
         }
+    }
+
+    pub fn lone_type(mut self) -> Result<Type> {
+        let ty = self.ty()?;
+        self.tokens.expect("").map(|()| ty)
     }
 
     fn members(&mut self, open: &str, close: &str) -> Result<Vec<(String, Type)>> {
@@ -163,45 +234,80 @@ impl<'a> Parser<'a> {
             self.tokens.next();
             return self.number(number);
         }
-        if self.handle_kind(word).is_some() {
-            return self.handle(Action::Uses);
+        match self.names.types.get(word) {
+            Some(Type::Reference(Reference::Handle(_))) => return self.handle(Action::Uses),
+            Some(Type::Reference(Reference::Callback { .. })) => return self.callback(),
+            Some(Type::Reference(Reference::Table(_))) => return self.tables(),
+            // Only `KEYWORDS` are reserved, so a manifest's own type comes before any other word.
+            Some(_) => return self.element(),
+            None => {}
         }
-        // These two are not reserved, so a manifest's own type of that name comes first.
-        if matches!(word, "private" | "state") && !self.names.types.contains_key(word) {
-            let is_state = self.tokens.next() == "state";
-            return Ok(Type::Number(Number {
+        let start = self.tokens;
+        match self.tokens.next() {
+            "private" | "state" => Ok(Type::Number(Number {
                 size: 8,
-                secrecy: Some(if is_state {
-                    Secrecy::State
-                } else {
-                    Secrecy::Private
+                secrecy: Some(match word {
+                    "state" => Secrecy::State,
+                    _ => Secrecy::Private,
                 }),
                 ..Number::default()
-            }));
-        }
-        if word == "str" || !KEYWORDS.contains(&word) {
-            return self.element();
-        }
-        match self.tokens.next() {
-            "path" => Ok(string(true)),
+            })),
+            "const" => match self.unqualified()? {
+                Type::Number(number) => Ok(Type::Number(Number {
+                    is_const: true,
+                    ..number
+                })),
+                _ => Err("only a number is `const`".into()),
+            },
+            "path" | "path16" | "str16" | "tag" => Ok(string(word, None)),
             "in" | "out" | "inout" | "retained" => self.buffer(word),
             "lent" => self.loan(Life::Lent),
             "kept" => self.loan(Life::Kept),
             "latest" => self.loan(Life::Latest),
             "given" => self.loan(Life::Given),
+            "reserved" => self.loan(Life::Reserved),
             "shares" => self.handle(Action::Shares),
             "changes" => self.handle(Action::Changes),
             "marks" => self.handle(Action::Marks),
             "unmarked" => self.handle(Action::ChangesUnmarked),
             "frees" => self.handle(Action::Frees { only_if_ok: false }),
-            "new" => self.handle(Action::Makes { parents: vec![] }),
+            "new" | "own" => self.new_handle(word == "own"),
+            "borrowed" => self.handle(Action::Borrows),
+            "next" => self.handle(Action::Follows(0)),
+            "holds" => self.handle(Action::Holds),
+            "releases" => self.handle(Action::Releases),
+            "stuns" => self.handle(Action::Stuns(0)),
+            "moves" => self.handle(Action::Moves(0)),
             "within" => Ok(Type::Within(self.member()?)),
             "scratch" => Ok(Type::Reference(Reference::Scratch(self.bracketed()?))),
-            _ => Err(format!("expected a type, not `{word}`")),
+            "output" => Ok(Type::Reference(Reference::Output)),
+            "then" => Err(format!("expected a type, not `{word}`")),
+            _ => {
+                self.tokens = start;
+                self.element()
+            }
         }
     }
 
     /// A type that takes no brackets of its own.
+    /// Any `like` or `unlike` after a `str`, with its words.
+    fn start(&mut self) -> Option<Start> {
+        let is_excluded = self.tokens.peek() == "unlike";
+        (self.tokens.accept("like") || self.tokens.accept("unlike")).then(|| {
+            let mut next_word = || {
+                let is_word = self
+                    .tokens
+                    .peek()
+                    .starts_with(|c: char| c.is_ascii_alphanumeric());
+                is_word.then(|| self.tokens.next().to_owned())
+            };
+            Start {
+                words: std::iter::from_fn(&mut next_word).collect(),
+                is_excluded,
+            }
+        })
+    }
+
     fn element(&mut self) -> Result<Type> {
         if self.tokens.accept("(") {
             let ty = self.ty()?;
@@ -211,7 +317,7 @@ impl<'a> Parser<'a> {
             .tokens
             .name()
             .or_else(|_| self.tokens.wanted("a type"))?;
-        let known = (name == "str").then(|| string(false));
+        let known = (name == "str").then(|| string(name, self.start()));
         let known = known.or_else(|| number_named(name).map(Type::Number));
         match known.or_else(|| self.names.types.get(name).cloned()) {
             Some(ty) => Ok(ty),
@@ -247,6 +353,9 @@ impl<'a> Parser<'a> {
         if self.tokens.accept("&") {
             number.mask = Some(self.tokens.number()?);
         }
+        if self.tokens.accept("without") {
+            number.cleared = self.tokens.number()?;
+        }
         if self.tokens.accept(":=") {
             number.forced = Some(self.amount()?);
         }
@@ -270,9 +379,18 @@ impl<'a> Parser<'a> {
             }
             returned = Some(after);
         }
-        let stream = self.tokens.accept("as").then(|| self.stream());
+        let stream = self
+            .tokens
+            .accept("as")
+            .then(|| self.stream())
+            .transpose()?;
+        let alias = self.tokens.accept("for").then(|| self.kind()).transpose()?;
         Ok(Type::Buffer(Box::new(Buffer {
-            stream: stream.transpose()?,
+            stream,
+            alias: alias.map(|kind| Reference::Handle(Handle::of(kind))),
+            is_tag: false,
+            start: None,
+            is_needed: false,
             sent: (direction != "out").then_some(element),
             returned,
             count,
@@ -288,87 +406,8 @@ impl<'a> Parser<'a> {
             kinds: vec![self.kind()?],
             action: Action::Changes,
             is_nullable: true,
+            wakes: false,
         };
         Ok(Stream { handle, is_new })
-    }
-
-    fn loan(&mut self, life: Life) -> Result<Type> {
-        let length = match self.tokens.peek() {
-            "str" | "u8" => (self.tokens.next() == "u8").then(|| self.bracketed()),
-            _ => return self.tokens.wanted("`str` or `u8[LENGTH]`"),
-        };
-        let length = length.transpose()?;
-        Ok(Type::Reference(Reference::Loan(Loan { life, length })))
-    }
-
-    fn handle_kind(&self, name: &str) -> Option<usize> {
-        match self.names.types.get(name)? {
-            Type::Reference(Reference::Handle(handle)) => Some(handle.kinds[0]),
-            _ => None,
-        }
-    }
-
-    fn kind(&mut self) -> Result<usize> {
-        let name = self.tokens.name()?;
-        (self.handle_kind(name)).ok_or_else(|| format!("there is no [handles.{name}]"))
-    }
-
-    fn alternatives(&mut self, each: impl Fn(&mut Self) -> Result<usize>) -> Result<Vec<usize>> {
-        let mut all = vec![each(self)?];
-        while self.tokens.accept("|") {
-            all.push(each(self)?);
-        }
-        Ok(all)
-    }
-
-    fn handle(&mut self, mut action: Action) -> Result<Type> {
-        let kinds = self.alternatives(Self::kind)?;
-        match &mut action {
-            Action::Makes { parents } if self.tokens.accept("of") => {
-                *parents = self.alternatives(Self::member)?;
-            }
-            Action::Frees { only_if_ok } if self.tokens.accept("if") => {
-                self.tokens.expect("ok")?;
-                *only_if_ok = true;
-            }
-            _ => {}
-        }
-        Ok(Type::Reference(Reference::Handle(Handle {
-            kinds,
-            action,
-            is_nullable: false,
-        })))
-    }
-
-    fn member(&mut self) -> Result<usize> {
-        let name = self.tokens.name()?;
-        let index = self.labels.iter().position(|label| *label == name);
-        index.ok_or_else(|| format!("nothing beside it is named `{name}`"))
-    }
-
-    fn bracketed(&mut self) -> Result<Amount> {
-        self.tokens.expect("[")?;
-        let amount = self.amount()?;
-        self.tokens.expect("]").map(|()| amount)
-    }
-
-    fn amount(&mut self) -> Result<Amount> {
-        let mut ahead = self.tokens;
-        let name = ahead.next();
-        if !is_name(name) {
-            return self.tokens.number().map(Amount::Fixed);
-        }
-        if !ahead.accept("(") {
-            return self.member().map(Amount::Member);
-        }
-        self.tokens = ahead;
-        let function = self.names.functions.get(name);
-        let function = *function.ok_or_else(|| format!("`{name}` is not in [functions]"))?;
-        let mut arguments = vec![self.member()?];
-        while arguments.len() < 6 && self.tokens.accept(",") {
-            arguments.push(self.member()?);
-        }
-        self.tokens.expect(")")?;
-        Ok(Amount::Call(function, arguments))
     }
 }

@@ -46,7 +46,6 @@ fn each_mistake_has_its_line_and_its_name() {
         ("(a: new box)", "cannot be passed to the library"),
         ("(a: u8, a: u8)", "`a` is there twice"),
         ("() -> str", "`lent`, `kept`"),
-        ("() -> given str", "needs an `allocator`"),
         ("() -> status", "needs a `refusal`"),
         (
             "(a: in (in (in (in (in (in (in (in (in u8)))))))))",
@@ -72,8 +71,8 @@ fn a_callback_may_call_only_what_is_declared() {
         )
     };
     assert_eq!(
-        parse(&text("f")).unwrap().callbacks[0].may_call,
-        Some(vec![0])
+        parse(&text("f")).unwrap().callbacks[0].may_call(true),
+        Some(&[0][..])
     );
     let said = parse(&text("g")).unwrap_err().to_string();
     assert_eq!(said, "line 6: `c`: \"g\" is not in [functions]");

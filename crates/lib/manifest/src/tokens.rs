@@ -27,6 +27,7 @@ impl<'a> Tokens<'a> {
     pub fn peek(&self) -> &'a str {
         let length = match self.0.find(|c| !is_in_word(c)) {
             None => self.0.len(),
+            Some(0) if self.0.starts_with("...") => 3,
             Some(0) if matches!(self.0.get(..2), Some("->" | ":=" | "..")) => 2,
             Some(0) => self.0.chars().next().map_or(0, char::len_utf8),
             Some(length) => length,

@@ -12,6 +12,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
 use std::{io, ptr};
 
+use louver_manifest::{Action, Handle};
+
 pub type Thread = usize;
 pub type Index = usize;
 
@@ -19,6 +21,8 @@ pub const MAX_HANDLES: usize = 1 << 20;
 /// Where a token has its handle's index, and a pass the index of the latch whose turn guards the handle.
 pub const INDEX_MASK: u64 = (MAX_HANDLES as u64 - 1) << INDEX_SHIFT;
 pub const INDEX_SHIFT: u32 = 4;
+/// Added to the kind of a new handle that starts marked.
+pub const MARKED: usize = 1 << 8;
 /// Set in a thread's number if it serves another library whose handles are its own. The third byte then names that one.
 pub const OWNING: Thread = 1 << 31;
 
@@ -35,6 +39,18 @@ pub fn owner_of(thread: Thread) -> u8 {
 /// A token's upper 16 bits. No address has these, so a program that follows a token faults at once.
 pub const fn mark_of(kind: usize) -> u16 {
     0x4c00 | kind as u16
+}
+
+/// The kind of a handle that a call returns, with `MARKED` if it is new and starts so.
+pub fn kind_of_new(handle: &Handle) -> usize {
+    let is_marked = matches!(
+        handle.action,
+        Action::Makes {
+            is_marked: true,
+            ..
+        }
+    );
+    handle.kinds[0] | if is_marked { MARKED } else { 0 }
 }
 
 pub fn index_of(token: u64) -> Index {

@@ -24,17 +24,20 @@ pub struct Frame {
     /// RAX and RDX.
     pub integer_results: [u64; 2],
     float_results: [u64; 2],
+    /// Unless it is 0, the call goes on at this address, with the frame's arguments and its own stack.
+    pub jump: u64,
 }
 
 pub const FLOATS: usize = offset_of!(Frame, floats);
 pub const STACK: usize = offset_of!(Frame, stack);
 pub const INTEGER_RESULTS: usize = offset_of!(Frame, integer_results);
 pub const FLOAT_RESULTS: usize = offset_of!(Frame, float_results);
+pub const JUMP: usize = offset_of!(Frame, jump);
 /// The stack space that `enter_with_frame!` takes for a `Frame`. With the return address, it is a multiple of 16.
 pub const ROOM: usize = size_of::<Frame>().next_multiple_of(16) + 8;
 
 /// The body of a naked function that saves its argument registers in a `Frame`, calls `$handler(&mut Frame, R11, RAX)`,
-/// and returns the results that the handler has left in the frame.
+/// and returns the results that the handler has left in the frame, or takes its `jump`.
 #[macro_export]
 macro_rules! enter_with_frame {
     ($handler:path) => {
@@ -53,13 +56,26 @@ macro_rules! enter_with_frame {
             ".irp n, 0, 1, 2, 3",
             "mov [rsp + {integer_results} + 8 * \\n], rax",
             ".endr",
+            "mov [rsp + {jump}], rax",
             "mov rdi, rsp", "mov esi, r11d",
             "call {handler}",
+            "mov r11, [rsp + {jump}]", "test r11, r11", "jnz 2f",
             "mov rax, [rsp + {integer_results}]", "mov rdx, [rsp + {integer_results} + 8]",
             "movq xmm0, qword ptr [rsp + {float_results}]",
             "movq xmm1, qword ptr [rsp + {float_results} + 8]",
             "add rsp, {room}",
             "ret",
+            "2:",
+            "mov rdi, [rsp]", "mov rsi, [rsp + 8]", "mov rdx, [rsp + 16]",
+            "mov rcx, [rsp + 24]", "mov r8, [rsp + 32]", "mov r9, [rsp + 40]",
+            ".irp n, 0, 1, 2, 3, 4, 5, 6, 7",
+            "movq xmm\\n, qword ptr [rsp + {floats} + 8 * \\n]",
+            ".endr",
+            "add rsp, {room}",
+            // A variadic function takes an upper bound of the number of its float arguments in AL.
+            "mov eax, 8",
+            "jmp r11",
+            jump = const $crate::frame::JUMP,
             handler = sym $handler,
             room = const $crate::frame::ROOM,
             floats = const $crate::frame::FLOATS,
@@ -153,6 +169,11 @@ impl<'m> Values<'m> {
         self.word(MAX_WORDS)
     }
 
+    /// Whether the call has returned 0, or no number.
+    pub fn is_ok(&self) -> bool {
+        !matches!(self.signature.result, Some(Type::Number(_))) || self.result().word() as u32 == 0
+    }
+
     pub fn take_arguments(&self, frame: &Frame) {
         for (index, place) in self.signature.argument_places.iter().enumerate() {
             self.word(index).set_word(match *place {
@@ -212,6 +233,17 @@ impl<'m> Values<'m> {
 }
 
 impl Frame {
+    /// The first arguments of a call that is under way, if it has so many, and all are integers or pointers.
+    pub fn words(&self, count: usize) -> Vec<u64> {
+        // SAFETY: `enter_with_frame!` has pointed `stack` at the arguments that are not in registers.
+        let on_stack = (0..).map(|slot| unsafe { At::new(self.stack) }.plus(8 * slot).word());
+        self.integers
+            .into_iter()
+            .chain(on_stack)
+            .take(count)
+            .collect()
+    }
+
     fn result_register(&mut self, place: Place) -> &mut u64 {
         match place {
             Place::Float(register) => &mut self.float_results[register],

@@ -9,6 +9,8 @@
 //! Nothing here waits, and `louver_domain` holds a lock around this table. Compiled calls do without that lock, by the
 //! `board`, so each check here also counts the claims that they have made there.
 
+mod moves;
+
 use std::collections::BTreeSet;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::Ordering::{Relaxed, Release as Publish, SeqCst};
@@ -67,6 +69,8 @@ struct Node {
     takers: u32,
     /// The handle is from before a fork, so the parent process is the one to close it if it is abandoned.
     is_inherited: bool,
+    /// It has outlived its parent or is stunned, and can only be freed, moved or woken.
+    is_asleep: bool,
 }
 
 /// What a new handle has from its parent. Where that is None, it has itself.
@@ -116,16 +120,21 @@ impl Node {
     fn pass(&self) -> u64 {
         self.token & !INDEX_MASK
             | (self.root as u64) << INDEX_SHIFT
-            | u64::from(self.has_far_turn) << 63
+            | u64::from(self.has_far_turn | self.is_asleep) << 63
     }
 }
 
 impl Use<'_> {
     pub fn is_exclusive(&self) -> bool {
-        matches!(
-            self.ty.action,
-            Action::Changes | Action::ChangesUnmarked | Action::Frees { .. }
-        )
+        self.ty.action.is_exclusive()
+    }
+
+    fn takes_sleeper(&self) -> bool {
+        self.ty.wakes
+            || matches!(
+                self.ty.action,
+                Action::Frees { .. } | Action::Moves(_) | Action::Stuns(_)
+            )
     }
 }
 
@@ -199,6 +208,10 @@ impl<'m> Handles<'m> {
             .find(used.token, thread)
             .map(|index| &self.nodes[index])
         {
+            Some(node) if node.is_asleep && !used.takes_sleeper() => Err(format!(
+                "this {} must be renewed or reset first",
+                self.kinds[node.kind].name
+            )),
             Some(node) if used.ty.kinds.contains(&node.kind) => Ok(node.address),
             _ => {
                 let (token, kind) = (used.token, &self.kinds[used.ty.kinds[0]].name);
@@ -214,8 +227,10 @@ impl<'m> Handles<'m> {
         matches!(used.ty.action, Action::Frees { .. })
             && used.token >> 48 == mark_of(kind).into()
             && used.ty.kinds.contains(&kind)
-            && (self.kinds[kind].if_parent_ends == Orphan::Close
-                || self.kinds[kind].nests
+            && (matches!(
+                self.kinds[kind].if_parent_ends,
+                Orphan::Close | Orphan::Sleep
+            ) || self.kinds[kind].nests
                 || self.kinds[kind].dies_on_fork)
             && self.find(used.token, thread).is_none()
     }
@@ -275,6 +290,7 @@ impl<'m> Handles<'m> {
         let is_freed = matches!(used.ty.action, Action::Frees { .. });
         let children = || node.children.iter().copied();
         let is_needed = |child: Index| match self.kind(child).if_parent_ends {
+            _ if matches!(used.ty.action, Action::Moves(_)) => true,
             _ if self.is_freed_along(child, used) => self.has_user_below(child),
             Orphan::Stay => false,
             Orphan::Refuse if is_freed => true,
@@ -359,7 +375,7 @@ impl<'m> Handles<'m> {
             self.count(*used, 1);
             let latch = self.latch(index_of(used.token));
             match used.ty.action {
-                Action::Frees { .. } => latch.pass.store(0, SeqCst),
+                Action::Frees { .. } | Action::Moves(_) => latch.pass.store(0, SeqCst),
                 Action::Marks => latch.is_marked.store(true, Relaxed),
                 _ => {}
             }
@@ -379,14 +395,23 @@ impl<'m> Handles<'m> {
 
     /// Before a call that changes or frees a handle, ends the children that go with it. Returns the objects to close.
     pub fn take_dependents(&mut self, used: Use, releases: &mut Vec<Release>) -> Vec<Leftover> {
-        let children = &self.nodes[index_of(used.token)].children;
-        if !used.is_exclusive() || children.is_empty() {
+        let index = index_of(used.token);
+        if !used.is_exclusive() || self.nodes[index].children.is_empty() {
             return Vec::new();
         }
+        self.let_children_sleep(index);
         let goes = |child: &Index| {
-            self.kind(*child).if_parent_ends == Orphan::Close || self.is_freed_along(*child, used)
+            matches!(
+                self.kind(*child).if_parent_ends,
+                Orphan::Close | Orphan::Sleep
+            ) || self.is_freed_along(*child, used)
         };
-        let roots = children.iter().copied().filter(goes).collect();
+        let roots = self.nodes[index]
+            .children
+            .iter()
+            .copied()
+            .filter(goes)
+            .collect();
         self.take_trees(roots, releases)
     }
 
@@ -412,13 +437,16 @@ impl<'m> Handles<'m> {
     /// the library has returned, and before the reply is made.
     pub fn settle(&mut self, used: Use, is_ok: bool, releases: &mut Vec<Release>) {
         let (index, token) = (index_of(used.token), used.token);
+        if used.ty.wakes {
+            self.set_stunned(token, false);
+        }
         match used.ty.action {
             Action::Frees { only_if_ok: true } if !is_ok => self
                 .latch(index)
                 .pass
                 .store(self.nodes[index].pass(), Publish),
             Action::Frees { .. } => self.end(index, releases),
-            Action::Changes | Action::ChangesUnmarked
+            Action::Changes | Action::ChangesUnmarked | Action::Stuns(_)
                 if self.latch(index).has_loans.load(Relaxed) =>
             {
                 releases.push(Release {
@@ -481,17 +509,24 @@ impl<'m> Handles<'m> {
             }
             node.state = State::Free;
             self.free.push(index);
-            let (Some(parent), place) = (node.parent, node.place) else {
+            let Some(parent) = self.leave_parent(index) else {
                 return;
             };
-            let siblings = &mut self.nodes[parent].children;
-            siblings.swap_remove(place);
-            match (siblings.get(place).copied(), siblings.is_empty()) {
-                (Some(moved), _) => self.nodes[moved].place = place,
-                (None, is_last) => self.latch(parent).has_children.store(!is_last, Relaxed),
-            }
             index = parent;
         }
+    }
+
+    /// Takes a handle off its parent's list, and returns that parent.
+    #[inline(always)]
+    fn leave_parent(&mut self, index: Index) -> Option<Index> {
+        let (parent, place) = (self.nodes[index].parent?, self.nodes[index].place);
+        let siblings = &mut self.nodes[parent].children;
+        siblings.swap_remove(place);
+        match (siblings.get(place).copied(), siblings.is_empty()) {
+            (Some(moved), _) => self.nodes[moved].place = place,
+            (None, is_last) => self.latch(parent).has_children.store(!is_last, Relaxed),
+        }
+        Some(parent)
     }
 
     #[cold]
@@ -544,7 +579,7 @@ impl<'m> Handles<'m> {
         (node.token, node.state, node.kind, node.address) = (token, state, kind, address);
         (node.parent, node.place, node.maker) = (parent, descent.place, maker);
         (node.root, node.has_far_turn) = (descent.root.unwrap_or(index), descent.has_far_turn);
-        (node.is_listed, node.is_inherited) = (false, false);
+        (node.is_listed, node.is_inherited, node.is_asleep) = (false, false, false);
 
         let is_borrowed = state == State::Borrowed;
         let borrower = if is_borrowed {
@@ -576,6 +611,18 @@ impl<'m> Handles<'m> {
         self.insert((kind, address), parent, State::Live, thread)
     }
 
+    #[inline]
+    pub fn mark(&self, token: u64) {
+        self.latch(index_of(token)).is_marked.store(true, Relaxed);
+    }
+
+    /// The token of the handle whose turn guards this one, if that is still open.
+    pub fn root_of(&self, token: u64) -> Option<u64> {
+        let node = self.nodes.get(index_of(token))?;
+        (node.token == token && matches!(node.state, State::Live | State::Borrowed))
+            .then(|| self.token(node.root))
+    }
+
     /// The handle that was made last, if it is still open.
     pub fn newest(&self) -> Option<u64> {
         let is_newest =
@@ -602,7 +649,9 @@ impl<'m> Handles<'m> {
                 }
             }
         }
-        Some(self.token(*self.by_address.get(&(kind, address))?))
+        let index = *self.by_address.get(&(kind, address))?;
+        // One that a call is freeing is of no use, even to a callback from that call.
+        self.is_live(index).then(|| self.token(index))
     }
 
     pub fn borrow(&mut self, kind: usize, address: u64, thread: Thread) -> Result<u64> {

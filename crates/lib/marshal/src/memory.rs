@@ -7,8 +7,9 @@
 use std::ffi::CStr;
 use std::{fmt, ptr, slice};
 
-use louver_manifest::{Amount, Buffer, Count, Member, Number, Record, Type};
+use louver_manifest::{Amount, Buffer, Count, Member, Number, Record, Reference, Type};
 
+use crate::board::mark_of;
 use crate::wire::{MAX_BYTES, Result, TOO_LARGE};
 
 /// An address in this process, of whatever the type at hand says.
@@ -54,6 +55,14 @@ impl At {
         // SAFETY: the bytes up to a NUL must be readable here, which `new`'s contract promises. Nothing bounds the
         // slice's lifetime, so callers must be done with it before the memory is changed or freed.
         unsafe { CStr::from_ptr(self.raw().cast()) }.to_bytes()
+    }
+
+    /// The bytes before the first pair of zeros that starts a character.
+    pub fn wide_string<'a>(self) -> &'a [u8] {
+        let end = (0..)
+            .step_by(2)
+            .find(|at| self.plus(*at).bytes(2) == [0, 0]);
+        self.bytes(end.unwrap_or(0))
     }
 
     pub fn write(self, bytes: &[u8]) {
@@ -143,7 +152,30 @@ impl<'m> Scope<'m> {
             Amount::Fixed(value) => Ok(*value),
             Amount::Member(index) => self.length_in(*index).map(|(number, at)| at.number(number)),
             Amount::Call(..) => Err("only the library knows its length".into()),
+            Amount::Formula(formula) => {
+                let first = self.amount(&Amount::Member(formula.member))?;
+                let times = formula.times.as_ref().map_or(Ok(1), |it| self.amount(it))?;
+                let sum = first.checked_add(formula.plus.into());
+                let sum = sum.filter(|sum| first >= 0 && *sum >= 0 && times >= 0);
+                let (product, over) = (
+                    sum.and_then(|it| it.checked_mul(times)),
+                    i64::from(formula.over),
+                );
+                (product.filter(|it| it % over == 0).map(|it| it / over)).ok_or_else(|| {
+                    let name = &self.member(formula.member).0.name;
+                    format!("it has no length where `{name}` is {first}")
+                })
+            }
         }
+    }
+
+    /// Whether a handle among them is some other pointer than a token.
+    pub fn has_foreign_handle(self) -> bool {
+        self.members().any(|(member, at)| {
+            matches!(member.ty, Type::Reference(Reference::Handle(_)))
+                && at.word() != 0
+                && at.word() >> 56 != u64::from(mark_of(0) >> 8)
+        })
     }
 
     /// For a loan of one byte. A narrow length starts as 1 on the callee's side, so that change has not come back.
@@ -160,6 +192,9 @@ impl<'m> Scope<'m> {
     pub fn count(self, buffer: &Buffer, at: At) -> Result<usize> {
         match &buffer.count {
             Count::One => Ok(1),
+            Count::Terminated if buffer.element_size() == 2 => {
+                length(at.wide_string().len() as i64 / 2, 2)
+            }
             Count::Terminated => length(at.string().len() as i64, 1),
             Count::Of(amount) => length(self.amount(amount)?, buffer.element_size()),
         }

@@ -31,6 +31,8 @@ pub mod tag {
     pub const CALLS_ANOTHER: u8 = 10;
     /// A call that was made in registers has returned, after a callback. Its result and its errno follow, as words.
     pub const NUMBER: u8 = 11;
+    /// A part of what the library has written for a descriptor of its caller's, which is answered as a callback is.
+    pub const OUTPUT: u8 = 12;
 }
 
 pub fn about<E: Display>(name: &str) -> impl FnOnce(E) -> String {

@@ -47,6 +47,7 @@ impl Line {
         }
         // A signal to the program's group must not cut a call short.
         let _ = rustix::process::setsid();
+        louver_sys::process::outlast_program();
         let (socket, mut text) = (io::stdin().as_fd().try_clone_to_owned()?, String::new());
         let mut line = BufReader::new(UnixStream::from(socket));
         line.read_line(&mut text)?;

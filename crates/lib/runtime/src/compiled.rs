@@ -1,7 +1,7 @@
 //! Has `louver_compiler` make code for a stub's functions, and does for that code what needs the heap or another
 //! process, and the rest of any call that is not the usual one.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 
 use louver_compiler::caller::{self, Callers, Crossed, Setting, UNREADABLE};
 use louver_compiler::survey::{Entry, MAX_PATH_PART};
@@ -68,14 +68,7 @@ impl Stub {
             .iter()
             .flat_map(|(function, address)| export_of(*function).zip(Some(*address)))
         {
-            // SAFETY: the stub, which this call has come through, has an aligned word there for each declared export.
-            // Its jump only reads that.
-            unsafe {
-                AtomicU64::from_ptr(std::ptr::with_exposed_provenance_mut(
-                    self.targets as usize + 8 * export,
-                ))
-            }
-            .store(address, Ordering::Release);
+            self.set_target(export, address);
         }
         crash::watch(self);
         Some(callers)

@@ -1,13 +1,14 @@
 //! Names the argument when the program passes a bad pointer to a protected library. The runtime faults as it copies
 //! what that points to, which ends the program as it would have without Louver. A handler for SIGSEGV first says which
-//! library, function and argument it was, since the fault would otherwise look like the runtime's own.
+//! library, function and argument it was, since the fault would otherwise look like the runtime's own. It also says so when
+//! the program seems to have followed a handle.
 
 use std::cell::Cell;
-use std::ffi::c_void;
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::{mem, ptr};
 
 use louver_crossing::keys::MAX_DOMAINS;
+use louver_marshal::board::mark_of;
 
 use crate::Stub;
 
@@ -61,10 +62,26 @@ fn blamed_by_code(context: &libc::ucontext_t) -> Option<[&'static str; 3]> {
     })
 }
 
+/// A token is no canonical address, so the kernel gives no address for such a fault.
+fn may_have_followed_token(info: &libc::siginfo_t, context: &libc::ucontext_t) -> bool {
+    let registers = &context.uc_mcontext.gregs[..=libc::REG_RCX as usize];
+    info.si_code == libc::SI_KERNEL
+        && registers
+            .iter()
+            .any(|it| it >> 56 == i64::from(mark_of(0) >> 8))
+}
+
+fn write_all(parts: &[&'static str]) {
+    for part in parts {
+        // SAFETY: the pointer and length are those of a `&'static str`, and `write` may be called in a signal handler.
+        unsafe { libc::write(libc::STDERR_FILENO, part.as_ptr().cast(), part.len()) };
+    }
+}
+
 /// The handler is reset on entry, so the signal that it raises again is fatal.
-extern "C" fn explain(signal: i32, _: *mut c_void, context: &libc::ucontext_t) {
+extern "C" fn explain(signal: i32, info: &libc::siginfo_t, context: &libc::ucontext_t) {
     if let Some([library, function, argument]) = COPYING.get().or_else(|| blamed_by_code(context)) {
-        for part in [
+        write_all(&[
             "louver: ",
             library,
             ": ",
@@ -72,11 +89,11 @@ extern "C" fn explain(signal: i32, _: *mut c_void, context: &libc::ucontext_t) {
             ": `",
             argument,
             "`: it is a bad pointer\n",
-        ] {
-            // SAFETY: the pointer and length are those of a `&'static str`, and `write` may be called in a signal
-            // handler.
-            unsafe { libc::write(libc::STDERR_FILENO, part.as_ptr().cast(), part.len()) };
-        }
+        ]);
+    } else if may_have_followed_token(info, context) {
+        write_all(&[
+            "louver: the program seems to have looked inside a library's handle, which is only a token\n",
+        ]);
     }
     // SAFETY: `raise` takes only a number, and may be called in a signal handler.
     unsafe { libc::raise(signal) };

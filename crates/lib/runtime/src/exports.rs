@@ -17,5 +17,5 @@ static ON_EXIT: extern "C" fn() = crate::keyed::end_domains;
 #[unsafe(naked)]
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn louver_cross() {
-    std::arch::naked_asm!("endbr64", "jmp {}", sym crate::enter)
+    std::arch::naked_asm!("endbr64", "jmp {}", sym crate::dispatch::enter)
 }

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use louver_elf::Elf;
 use rustix::mm::ProtFlags;
 
-use louver_crossing::stub::StubHeader;
+use louver_crossing::stub::{StubHeader, StubSettings};
 use louver_sys::mapping::Mapping;
 
 /// The files of the program, and of the libraries that it has loaded or is loading.
@@ -68,7 +68,7 @@ fn imports_among(path: &Path, undeclared: &HashSet<&str>) -> Option<Vec<String>>
 
 pub fn check(header: &StubHeader) {
     let Some(settings) = header
-        .settings()
+        .settings::<StubSettings>()
         .ok()
         .filter(|it| !it.undeclared.is_empty())
     else {

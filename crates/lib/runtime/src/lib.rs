@@ -5,14 +5,16 @@
 //! It runs in the program, with the program's rights, so the library relies on none of it: `louver_domain` checks each
 //! message. The library is in another process, or in a *domain*: a part of this one that the program cannot reach.
 //!
-//! Read `exports` and then `cross` in this file, which is the whole of a call by the *general path*. `link` carries its
-//! messages, with `keyed` for a domain, on a channel from `lines`. `references`, `loans` and `surroundings` make up
+//! Read `exports`, then `dispatch`, which chooses where a call runs, and then this file: a call by the *general path*.
+//! `link` carries its
+//! messages, with `keyed` for a domain, on a channel from `lines`. `references`, `loans`, `luggage` and `surroundings` make up
 //! parts of a message. After the first call, `compiled` gives most functions code of their own, which leaves only what
-//! is rare to the general path. `fork`, `imports`, `owned` and `crash` each stand by themselves.
+//! is rare to the general path. `fork`, `imports`, `local`, `owned` and `crash` each stand by themselves.
 #![allow(unsafe_code)]
 
 mod compiled;
 mod crash;
+mod dispatch;
 mod exports;
 mod fork;
 mod imports;
@@ -20,6 +22,8 @@ mod keyed;
 mod lines;
 mod link;
 mod loans;
+mod local;
+mod luggage;
 mod owned;
 mod references;
 mod surroundings;
@@ -30,11 +34,11 @@ use std::sync::atomic::Ordering;
 
 use louver_compiler::caller::Callers;
 use louver_crossing::Permits;
-use louver_crossing::stub::{LOAD_GATE, Place, StubHeader};
-use louver_manifest::{Body, Callback, Manifest, Signature, Type};
+use louver_crossing::stub::{Place, StubHeader, StubSettings};
+use louver_manifest::{Callback, Manifest, Signature, Type};
 use louver_marshal::copy::Copier;
 use louver_marshal::floats::FloatMode;
-use louver_marshal::frame::{Frame, Values, errno, set_errno};
+use louver_marshal::frame::{Values, set_errno};
 use louver_marshal::memory::At;
 use louver_marshal::wire::{MAX_BYTES, Put, Reader, Result, TOO_LARGE, about, tag};
 use louver_sys::lock;
@@ -60,6 +64,8 @@ struct Stub {
     gates: u64,
     jumps: u64,
     targets: u64,
+    variable_addresses: u64,
+    local: local::LocalCopy,
     permits: Permits,
     callers: OnceLock<Option<Callers>>,
     link: &'static Link,
@@ -86,7 +92,7 @@ fn print(bytes: &[u8], is_flushed: bool) {
 impl Stub {
     fn new(header: &StubHeader, known: &mut fork::Known) -> Result<Self> {
         let base = std::ptr::from_ref(header).expose_provenance() as u64;
-        let settings = header.settings()?;
+        let settings: StubSettings = header.settings()?;
         let manifest =
             Manifest::parse(settings.manifest.as_bytes()).map_err(|error| error.to_string())?;
         let exports = settings.exports.into_iter().map(|name| {
@@ -103,6 +109,12 @@ impl Stub {
             gates: base.wrapping_add_signed(header.gates),
             jumps: base.wrapping_add_signed(header.jumps),
             targets: base.wrapping_add_signed(header.targets),
+            variable_addresses: base.wrapping_add_signed(header.variables),
+            // SAFETY: the launcher has put so many bytes there, in the stub, which is never unloaded while it is in use.
+            local: local::LocalCopy::new(
+                unsafe { At::new(base.wrapping_add_signed(header.image)) }
+                    .bytes(header.image_size as usize),
+            ),
             permits: settings.permits,
             callers: OnceLock::new(),
             link,
@@ -163,10 +175,11 @@ impl Stub {
 
     /// What a call that has failed returns. It aborts if any value would be a lie.
     fn refusal(&self, function: Option<usize>) -> u64 {
-        match function.map(|index| &self.manifest.functions[index].body) {
-            Some(Body::Refused) => {}
-            Some(Body::Signatures(all)) if all[0].result.is_none() || all[0].returns_status() => {}
-            _ => std::process::abort(),
+        let signatures =
+            function.map_or(&[][..], |index| self.manifest.functions[index].signatures());
+        let first = signatures.iter().find(|it| it.crosses());
+        if !first.is_some_and(|it| it.result.is_none() || it.returns_status()) {
+            std::process::abort();
         }
         self.manifest.refusal.cast_unsigned()
     }
@@ -196,6 +209,7 @@ impl Stub {
         let sent = copier.send_call(&mut message);
         crash::forget();
         sent?;
+        self.pack(function, &mut message)?;
         if message.len() > MAX_BYTES {
             return Err(TOO_LARGE.into());
         }
@@ -239,13 +253,23 @@ impl Stub {
                 self.link.exchange(&mut message)?;
                 continue;
             }
+            if tag == tag::OUTPUT {
+                let errno =
+                    (copier.side.write_output(&mut from)).inspect_err(|_| self.link.sever())?;
+                message.restart(tag::RETURN);
+                message.word(errno as u64);
+                self.link.exchange(&mut message)?;
+                continue;
+            }
             let errno =
                 i32::from_le_bytes([from.byte()?, from.byte()?, from.byte()?, from.byte()?]);
             FloatMode(from.word()? as u32).adopt();
             copier.side.free_gifts();
             let received = copier.receive_reply(signature.result.as_ref(), result, &mut from);
             crash::forget();
-            return received.map(|()| errno);
+            received?;
+            (copier.side.function).map_or(Ok(()), |function| self.unpack(function, &mut from))?;
+            return Ok(errno);
         }
     }
 
@@ -254,8 +278,9 @@ impl Stub {
         let (kind, address) = (self.with_kept(|kept| kept.callback(number))?)
             .ok_or("it has called a callback that this caller has not passed")?;
         let Callback {
-            name, signature, ..
+            name, signatures, ..
         } = &self.manifest.callbacks[kind];
+        let signature = from.choice(signatures)?;
         let values = Values::new(signature);
         let mut copier =
             Copier::for_callback(ProgramSide::new(self, None), &values, self.manifest.level);
@@ -271,70 +296,8 @@ impl Stub {
         CALLBACKS_UNDER_WAY.set(outer);
         let mut reply = vec![tag::RETURN];
         copier.send_reply(signature.result.as_ref(), values.result(), &mut reply)?;
+        copier.side.send_texts(&mut reply);
+        copier.side.free_gifts();
         Ok(reply)
-    }
-
-    /// Returns the library's errno, which is 0 if it has set none.
-    fn dispatch(
-        &'static self,
-        function: usize,
-        signatures: &'static [Signature],
-        frame: &mut Frame,
-    ) -> Result<i32> {
-        let mut misfit = None;
-        for (variant, signature) in signatures.iter().enumerate() {
-            let values = Values::new(signature);
-            values.take_arguments(frame);
-            misfit = values.arguments().misfit();
-            if misfit.is_none() {
-                let errno = self.call(function, variant, &values)?;
-                values.give_result(frame);
-                return Ok(errno);
-            }
-        }
-        Err(misfit.map(|it| it.to_string()).unwrap_or_default())
-    }
-}
-
-/// Saves a call's registers in a `Frame`, and passes that to `cross`.
-///
-/// # Safety
-/// Control must come by jumps from a stub's gate, with the stub's header in RAX, the gate's number in R11, and the
-/// caller's arguments and return address untouched.
-#[unsafe(naked)]
-unsafe extern "C" fn enter() {
-    louver_marshal::enter_with_frame!(cross)
-}
-
-/// The whole of a call through a stub's gate.
-extern "C" fn cross(frame: &mut Frame, export: u32, header: &StubHeader) {
-    let before = errno();
-    if export == LOAD_GATE {
-        imports::check(header);
-        return set_errno(before);
-    }
-    let stub = Stub::of(header);
-    let (name, function) = &stub.exports[export as usize];
-    let body = function.map(|index| (index, &stub.manifest.functions[index].body));
-    let first = frame.integers[0];
-    let done = match body {
-        None => Err("the manifest does not declare it".into()),
-        Some((_, Body::Refused)) => Err("the manifest refuses it".into()),
-        Some((_, Body::Constant(value))) => {
-            frame.integer_results[0] = value.cast_unsigned();
-            return;
-        }
-        Some((_, Body::Malloc)) => {
-            // SAFETY: `malloc` takes any size, and the program gets its result as it is.
-            frame.integer_results[0] = unsafe { libc::malloc(first as usize) } as u64;
-            return;
-        }
-        // SAFETY: the block must be null, or live and from `malloc`. The program has passed it to the library's
-        // function for freeing, so it has it from the `Malloc` above or as `given` bytes, which are `calloc`'s.
-        Some((_, Body::Free)) => return unsafe { libc::free(first as *mut _) },
-        Some((index, Body::Signatures(all))) => stub.dispatch(index, all, frame),
-    };
-    if let Some(refusal) = stub.conclude(name, *function, done, before) {
-        frame.integer_results[0] = refusal;
     }
 }

@@ -20,8 +20,8 @@ use louver_marshal::wire::{Result, tag};
 
 pub const CRASHED: &str = "the library has crashed, or was killed";
 pub const ENDED: &str = "the program is ending, and the library's destructors have run";
-/// For the socket: above the descriptors that programs choose for themselves, and below the usual limit.
-const LOWEST_DESCRIPTOR: i32 = 900;
+/// Above the descriptors that programs choose for themselves, and below the usual limit.
+pub const LOWEST_DESCRIPTOR: i32 = 900;
 
 pub enum Connection {
     NotYet,

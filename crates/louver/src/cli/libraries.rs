@@ -18,7 +18,7 @@ pub enum LibCommand {
     },
     /// Draft a manifest, and mark what you must decide
     Manifest {
-        /// A path or a soname
+        /// A path or a soname. With --check, a manifest as --protect takes it
         library: String,
         /// A C header that declares its functions
         #[arg(long = "header", value_name = "FILE")]
@@ -29,6 +29,15 @@ pub enum LibCommand {
         /// A macro that the headers need
         #[arg(short = 'D', value_name = "NAME[=VALUE]")]
         defines: Vec<String>,
+        /// Compare a manifest with the installed library and its headers instead
+        #[arg(long, conflicts_with = "watch")]
+        check: bool,
+        /// Run a program with the library, unprotected, and learn from its calls
+        #[arg(long, requires = "command", requires = "headers")]
+        watch: bool,
+        /// That program, and its arguments
+        #[arg(last = true, requires = "watch", value_name = "PROGRAM")]
+        command: Vec<OsString>,
     },
     /// For the launcher, which is at the other end of standard input
     #[command(hide = true)]
@@ -40,7 +49,7 @@ pub enum LibCommand {
 
 #[derive(Args)]
 pub struct Launch {
-    /// lmdb, pkcs11, sqlite, sqlite-compat, a manifest's file, or a library that holds its own
+    /// lmdb, pkcs11, sodium, sqlite, sqlite-compat or zlib, perhaps with =LIBRARY; a manifest's file; or a library that holds its own
     #[arg(long, value_name = "MANIFEST", required = true)]
     pub protect: Vec<PathBuf>,
     /// Insist on one back end [default: the best that there is]
@@ -58,6 +67,9 @@ pub struct Launch {
     /// For root: whom the libraries run as [default: the program's user]
     #[arg(long, value_name = "USER")]
     pub library_user: Option<String>,
+    /// For root: one that the program keeps, such as net_bind_service
+    #[arg(long = "capability", value_name = "NAME")]
+    pub capabilities: Vec<String>,
     /// Do not say how each library is protected
     #[arg(long)]
     pub quiet: bool,

@@ -3,6 +3,7 @@
 
 use std::io::{Result, Write};
 
+use louver_lib::draft::Comparison;
 use louver_lib::scan::Scan;
 
 use super::{Render, printable};
@@ -30,6 +31,24 @@ impl Render for Scan {
             "{sites} sites in {} of {} files",
             self.files.len(),
             self.scanned
+        )
+    }
+}
+
+impl Render for Comparison {
+    fn render(&self, out: &mut impl Write) -> Result<()> {
+        for difference in &self.differences {
+            let (name, problem) = (Some(&difference.name[..]), Some(&difference.problem[..]));
+            writeln!(out, "{}: {}", printable(name), printable(problem))?;
+        }
+        let (count, library) = (self.differences.len(), printable(Some(&self.library)));
+        writeln!(
+            out,
+            "{count} difference{} from {library}; {} of {} functions were compared with a header, and {} are still guessed",
+            if count == 1 { "" } else { "s" },
+            self.compared,
+            self.functions,
+            self.guessed
         )
     }
 }

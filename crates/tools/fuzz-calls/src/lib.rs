@@ -14,10 +14,11 @@ use louver_crossing::Permits;
 use louver_crossing::channel::ROOM;
 use louver_domain::{Detached, Library};
 use louver_manifest::{Level, Manifest};
+use louver_marshal::board::mark_of;
 use louver_marshal::copy::{Copier, Side};
 use louver_marshal::frame::{Frame, Values};
 use louver_marshal::memory::Scope;
-use louver_marshal::wire::{Reader, Result};
+use louver_marshal::wire::{Reader, Result, tag};
 use std::cell::Cell;
 use std::sync::LazyLock;
 
@@ -25,8 +26,15 @@ use std::sync::LazyLock;
 pub const TOKEN: [u8; 7] = *b"<token>";
 /// Separates the messages of a session.
 pub const SEPARATOR: &[u8] = b"\n--\n";
+/// In place of a message: those that follow, up to the next such, are sent while a callback is under way.
+pub const CALLBACK: &[u8] = b"<callback>";
+
 fn parse_manifest() -> Manifest {
-    Manifest::parse(include_bytes!("oracle.toml")).expect("the oracle's manifest")
+    let parsed = Manifest::parse(include_bytes!("oracle.toml")).expect("the oracle's manifest");
+    Manifest {
+        level: Level::HostileCaller,
+        ..parsed
+    }
 }
 
 pub static MANIFEST: LazyLock<Manifest> = LazyLock::new(parse_manifest);
@@ -86,7 +94,7 @@ fn serve_compiled(instance: &Detached, message: &[u8]) -> Option<Vec<u8>> {
 /// Serves a caller's messages. Returns the replies, and all that the library has seen.
 fn serve_all(messages: &[&[u8]], path: Path) -> (Vec<Vec<u8>>, Vec<u64>) {
     let mut tokens = Vec::new();
-    let serve = |message: &&[u8]| {
+    let mut serve = |message: &&[u8]| {
         let message = with_tokens(message, &tokens);
         let reply = INSTANCE.with(|instance| {
             let compiled = (path == Path::Compiled)
@@ -107,14 +115,37 @@ fn serve_all(messages: &[&[u8]], path: Path) -> (Vec<Vec<u8>>, Vec<u64>) {
                 .any(|it| is_new(&it)),
             "a reply holds an address"
         );
-        tokens.extend(
-            INSTANCE
-                .with(Detached::newest_token)
-                .filter(|it| !tokens.contains(it)),
-        );
+        let item = MANIFEST
+            .kinds
+            .iter()
+            .position(|it| it.name == "item")
+            .map(mark_of);
+        // A token's random bytes can look like that mark too, in a word that starts before the token does.
+        let is_peek = message.first() == messages::Call::of("item_peek").0.first();
+        let borrowed = words(&reply)
+            .filter(|it| is_peek && Some((it >> 48) as u16) == item && is_new(it))
+            .last();
+        let newest = borrowed.or_else(|| INSTANCE.with(Detached::newest_token));
+        tokens.extend(newest.filter(|it| !tokens.contains(it)));
         reply
     };
-    let replies = Vec::from_iter(messages.iter().map(serve));
+    let mut replies = Vec::new();
+    for (part, number) in messages.split(|it| *it == CALLBACK).zip(2..) {
+        let mut serve_part = || replies.extend(part.iter().map(&mut serve));
+        if number % 2 == 0 {
+            serve_part();
+            continue;
+        }
+        oracle::rarer::ITEM.set(number);
+        let answer = || {
+            serve_part();
+            vec![tag::RETURN]
+        };
+        INSTANCE
+            .with(|it| oracle::table::call_back(it, "visit", &[], answer))
+            .expect("an answer");
+        oracle::rarer::ITEM.set(0);
+    }
     INSTANCE.with(Detached::end_caller);
     assert_eq!(
         oracle::open_objects(),
@@ -159,7 +190,7 @@ pub fn answer_callback(answer: &[u8]) -> Result<[u8; 16]> {
     let start = memory.as_mut_ptr().expose_provenance() as u64;
     let mut frame = Frame::default();
     frame.integers[..3].copy_from_slice(&[start + 8, 16, start + 32]);
-    let values = Values::new(&callback.signature);
+    let values = Values::new(&callback.signatures[0]);
     values.take_arguments(&frame);
 
     let mut copier = Copier::for_callback(NoReferences, &values, Level::HostileCaller);
@@ -170,7 +201,7 @@ pub fn answer_callback(answer: &[u8]) -> Result<[u8; 16]> {
         "a callback sees what its buffer held"
     );
     let taken = copier.receive_reply(
-        callback.signature.result.as_ref(),
+        callback.signatures[0].result.as_ref(),
         values.result(),
         &mut Reader(answer),
     );
@@ -179,11 +210,22 @@ pub fn answer_callback(answer: &[u8]) -> Result<[u8; 16]> {
     taken.map(|()| memory[1..3].concat().try_into().expect("two words"))
 }
 
+/// Takes these as the caller's answers to the callbacks `connect`, `choose` and `disconnect`.
+pub fn answer_table(answers: [&[u8]; 3]) -> Result<()> {
+    let outcome = INSTANCE.with(|it| oracle::table::use_table(it, answers));
+    assert!(
+        outcome.is_err() || oracle::open_objects() == 0,
+        "a gift has been lost"
+    );
+    oracle::table::forget_all();
+    outcome
+}
+
 fn shows_secret(bytes: &[u8]) -> bool {
     bytes.windows(3).any(|it| it == &oracle::SECRET[..3])
 }
 
-/// Panics if the session, or its bytes as the answer to a callback, gets past the manifest. Returns the replies.
+/// Panics if the session, or its bytes as the answers to callbacks, gets past the manifest. Returns the replies.
 pub fn check(session: &[u8]) -> Vec<Vec<u8>> {
     let _ = answer_callback(session);
     let mut rest = Some(session);
@@ -193,6 +235,9 @@ pub fn check(session: &[u8]) -> Vec<Vec<u8>> {
         rest = end.map(|end| &all[end + SEPARATOR.len()..]);
         Some(&all[..end.unwrap_or(all.len())])
     }));
+    if let [connect, choose, disconnect, ..] = messages[..] {
+        let _ = answer_table([connect, choose, disconnect]);
+    }
     let [(replies, _), (_, expected), (compiled, trace)] =
         [Path::General, Path::Padded, Path::Compiled].map(|it| serve_all(&messages, it));
     assert_eq!(

@@ -1,8 +1,8 @@
 //! Writes valid calls of the oracle byte by byte, without the product's own sender, so that a test can break any one.
 
-use louver_marshal::wire::Put;
+use louver_marshal::wire::{Put, tag};
 
-use crate::{MANIFEST, TOKEN};
+use crate::{CALLBACK, MANIFEST, TOKEN};
 
 /// A call's message so far. Arguments and members cross in the order of `Record::order`: numbers, then pointers to
 /// one thing, then the rest.
@@ -95,7 +95,7 @@ pub fn coder(function: &str, token: u8) -> Call {
         .buffer([0; 4])
 }
 
-/// Calls that are all served, and that use every function.
+/// Calls that are all served, and that use every function of `oracle`.
 pub fn valid_session() -> Vec<Call> {
     vec![
         Call::of("sum").int(3).buffer([1, 2, 3]),
@@ -137,5 +137,93 @@ pub fn valid_session() -> Vec<Call> {
         coder("coder_start", 0),
         coder("coder_run", 5),
         coder("coder_end", 5),
+    ]
+}
+
+pub fn seal(size: u8, rows: u8) -> Call {
+    let bytes = |count: usize| vec![1; count];
+    let (length, rows_and_one) = (usize::from(size), usize::from(rows) + 1);
+    Call::of("seal")
+        .bytes([size, rows])
+        .buffer(bytes(length + 2))
+        .buffer(bytes(rows_and_one * length))
+        .buffer(bytes(length))
+}
+
+pub fn declare(sql: &[u8], module: &[u8]) -> Call {
+    Call::of("declare").run(sql).run(module)
+}
+
+pub fn store_reserve(store: u8, size: u8) -> Call {
+    Call::of("store_reserve").bytes([size]).token(store)
+}
+
+impl Call {
+    /// Brings along what the caller has put in the session's Nth reserved room.
+    pub fn filling(self, room: u64, bytes: &[u8]) -> Self {
+        self.bytes([1]).word(0x4d << 56 | (room + 1)).run(bytes)
+    }
+}
+
+pub fn callback() -> Call {
+    Call(CALLBACK.into())
+}
+
+/// The same for `oracle::rarer`, but for `dump`, whose output no caller takes here.
+pub fn rarer_session() -> Vec<Call> {
+    vec![
+        Call::of("wide").run(b"a\0b\0"),
+        Call::of("name").run(b"own"),
+        seal(4, 2),
+        Call::of("ask").int(0x8001).variant(0).word(1),
+        Call::of("ask").int(0).variant(1).word(2).run(b"name"),
+        Call::of("describe"),
+        Call::of("list").bytes([3, 0, 0]),
+        Call::of("keep")
+            .bytes([2])
+            .buffer([1, 2])
+            .word(1)
+            .word(0x1000),
+        Call::of("keep").bytes([1]).buffer([3]).word(1).word(0x1000),
+        Call::of("report").word(2),
+        Call::of("snapshot_open").bytes([0]),
+        store_open(),
+        on("reader_open", 0),
+        on("store_close", 0),
+        on("reader_renew", 1).token(2),
+        on("reader_read", 2),
+        on("store_lock", 1),
+        on("lock_enter", 3),
+        on("lock_leave", 3),
+        on("pin_open", 1),
+        on("pin_clear", 4),
+        on("pin_reset", 4),
+        on("pin_is_busy", 4),
+        on("cursor_after", 1).word(0),
+        store_reserve(1, 3),
+        callback(),
+        Call::of("item_peek"),
+        on("item_read", 5),
+        callback(),
+        store_put(1, 1, b"v").filling(0, b"abc"),
+        declare(b" CREATE\ttable t(a)", b"owner"),
+    ]
+}
+
+/// Valid answers to the callbacks `connect`, `choose` and `disconnect`.
+pub fn table_answers() -> [Call; 3] {
+    let answer = || Call(vec![tag::RETURN]);
+    let changed = |answer: Call| answer.word(0).word(1);
+    // One byte of `usage`, and then the struct: `frees_text`, a pointer that has not moved, and `text`.
+    let usage = changed(answer()).bytes([5]);
+    let info = changed(usage)
+        .bytes([1])
+        .int(0)
+        .bytes([0, 1, 1])
+        .run(b"plan");
+    [
+        changed(answer()).bytes([1]).word(0x1000).int(0),
+        info.int(0).bytes([1]).run(b"error"),
+        answer().int(0),
     ]
 }

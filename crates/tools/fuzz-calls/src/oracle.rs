@@ -4,6 +4,9 @@
 //! an object is open and of the right kind, that a number is one of those allowed. None follows a pointer that it has
 //! not checked, so a fault of the decoder's shows even without a sanitizer.
 
+pub mod rarer;
+pub mod table;
+
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ffi::{CStr, c_char};
@@ -16,7 +19,7 @@ enum Object {
     Block(usize),
     /// Its value is followed by `SECRET`.
     Store(Vec<u8>),
-    /// A cursor or a pin, and its store.
+    /// A cursor, a pin or a reader, and its store. That is 0 for a reader that has outlived it.
     Child(&'static str, u64),
     Coder,
 }
@@ -33,6 +36,7 @@ fn trace(event: usize) {
 }
 
 pub fn take_trace() -> Vec<u64> {
+    rarer::end_session();
     TRACE.take()
 }
 
@@ -216,6 +220,7 @@ extern "C" fn store_put(store: u64, value: u64, size: u16) -> i32 {
         Some((Object::Block(room), bytes)) if room >= size.into() => bytes,
         _ => panic!("a gift that is not a block of its size"),
     };
+    rarer::change(store);
     with_value(store, |value| {
         *value = [&bytes[..size.into()], &SECRET].concat()
     });
@@ -231,6 +236,7 @@ extern "C" fn store_get(store: u64, size: *mut u16) -> *const u8 {
 
 extern "C" fn store_swap(one: u64, other: u64) -> i32 {
     assert_ne!(one, other, "a call has a store to itself twice");
+    [one, other].into_iter().for_each(rarer::change);
     let first = with_value(one, std::mem::take);
     let second = with_value(other, |value| std::mem::replace(value, first));
     with_value(one, |value| *value = second);
@@ -238,6 +244,8 @@ extern "C" fn store_swap(one: u64, other: u64) -> i32 {
 }
 
 extern "C" fn store_close(store: u64) {
+    rarer::change(store);
+    rarer::forget(store);
     assert!(matches!(close(store).0, Object::Store(_)));
     let is_child = |it: &(Object, _)| matches!(it.0, Object::Child(_, parent) if parent == store);
     assert!(
@@ -267,6 +275,7 @@ extern "C" fn pin_open(store: u64) -> u64 {
 
 extern "C" fn pin_close(pin: u64) {
     with_value(store_of(pin, "pin"), |_| ());
+    rarer::forget(pin);
     close(pin);
 }
 
@@ -309,17 +318,19 @@ extern "C" fn coder_end(stream: *mut Work) {
     }
 }
 
-/// The address of the function of that name.
+macro_rules! among {
+    ($name:expr, $otherwise:expr; $($function:ident)*) => {
+        match $name {
+            $(stringify!($function) => $function as *const () as u64,)*
+            _ => $otherwise,
+        }
+    };
+}
+use among;
+
+/// The address of the function or variable of that name.
 pub fn find(name: &str) -> u64 {
-    macro_rules! among {
-        ($($function:ident)*) => {
-            match name {
-                $(stringify!($function) => $function as *const () as u64,)*
-                _ => 0,
-            }
-        };
-    }
-    among!(
+    among!(name, rarer::find(name);
         allocate release sum fill first_word gather scatter configure by_value hook store_open store_put store_get
         store_swap store_close cursor_open cursor_next cursor_close pin_open pin_close coder_start coder_run coder_end
     )

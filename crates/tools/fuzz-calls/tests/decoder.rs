@@ -1,9 +1,7 @@
 //! Each way to lie in a message beside the same message with the truth, and then seeded damage to whole sessions.
 
-use louver_fuzz_calls::messages::{
-    Call, coder, configure, on, store_open, store_put, valid_session,
-};
-use louver_fuzz_calls::{COMPILED, SEPARATOR, answer_callback, check};
+use louver_fuzz_calls::messages::*;
+use louver_fuzz_calls::{COMPILED, SEPARATOR, answer_callback, answer_table, check};
 use louver_marshal::wire::tag;
 
 fn session(calls: &[Call]) -> Vec<u8> {
@@ -37,9 +35,19 @@ fn a_valid_session_is_served() {
     assert_eq!(refusal(&valid_session()), None);
     // Closing a store that has a cursor is the general path's.
     assert_eq!(COMPILED.get(), valid_session().len() - 1);
+    assert_eq!(refusal(&rarer_session()), None);
     if let Some(corpus) = std::env::var_os("FUZZ_CORPUS") {
-        let calls = valid_session();
-        let sessions = calls.chunks(1).chain([&calls[..], &calls[9..21]]);
+        let (calls, rarer) = (valid_session(), rarer_session());
+        let (answers, dump) = (table_answers(), [Call::of("dump")]);
+        let singles = calls.chunks(1).chain(rarer.chunks(1));
+        let sessions = singles.chain([
+            &calls[..],
+            &calls[9..21],
+            &rarer,
+            &rarer[10..],
+            &answers,
+            &dump,
+        ]);
         for (number, calls) in sessions.enumerate() {
             std::fs::write(
                 std::path::Path::new(&corpus).join(number.to_string()),
@@ -52,14 +60,16 @@ fn a_valid_session_is_served() {
 
 #[test]
 fn a_message_that_is_cut_anywhere_is_refused() {
-    let calls = valid_session();
-    for (index, call) in calls.iter().enumerate() {
-        for length in 0..call.0.len() {
-            let cut = Call(call.0[..length].into());
-            assert!(
-                refusal(&[&calls[..index], &[cut]].concat()).is_some(),
-                "call {index}, cut to {length}"
-            );
+    // What follows has callbacks, and fills that a caller may leave out.
+    for calls in [&valid_session(), &rarer_session()[..25]] {
+        for (index, call) in calls.iter().enumerate() {
+            for length in 0..call.0.len() {
+                let cut = Call(call.0[..length].into());
+                assert!(
+                    refusal(&[&calls[..index], &[cut]].concat()).is_some(),
+                    "call {index}, cut to {length}"
+                );
+            }
         }
     }
 }
@@ -182,11 +192,170 @@ fn the_answer_to_a_callback_stays_within_its_buffers() {
 }
 
 #[test]
+fn a_formula_gives_a_whole_length() {
+    assert_refused(&[], seal(4, 0), seal(5, 0), "`words`");
+    let mut lie = seal(4, 1);
+    lie.0[Call::of("seal").0.len() + 1] = 2;
+    assert_refused(&[], seal(4, 1), lie, "malformed");
+}
+
+#[test]
+fn a_string_starts_as_the_manifest_says() {
+    let truth = || declare(b"create table t(a)", b"other");
+    for sql in [
+        &b"pragma a"[..],
+        b"create view",
+        b"create tables",
+        b"create\0table",
+        b"",
+    ] {
+        assert_refused(
+            &[],
+            truth(),
+            declare(sql, b"other"),
+            "must start with create table",
+        );
+    }
+    for module in [&b"OWN"[..], b"own\0er"] {
+        assert_refused(
+            &[],
+            truth(),
+            declare(b"create table t(a)", module),
+            "must not start with own",
+        );
+    }
+}
+
+#[test]
+fn a_wide_string_ends_even_if_its_length_is_odd() {
+    assert_eq!(refusal(&[Call::of("wide").run(&[1; 23])]), None);
+}
+
+#[test]
+fn a_short_struct_is_of_the_version_that_is_short() {
+    let ask = |version| Call::of("ask").int(0).variant(0).word(version);
+    assert_refused(&[], ask(1), ask(2), "does not allow 0x2");
+}
+
+#[test]
+fn a_variable_has_the_values_of_the_manifest() {
+    assert_refused(
+        &[],
+        Call::of("report").word(3),
+        Call::of("report").word(4),
+        "`level`",
+    );
+}
+
+#[test]
+fn a_hostile_caller_has_no_signature_that_is_doubted_or_not_the_domains() {
+    for (variant, reason) in (0..).zip(["could harm", "still a guess", "malformed", "malformed"]) {
+        let mut lie = Call::of("never").word(u64::from(variant) + 1);
+        lie.0[2] = variant;
+        assert_refused(&[], store_open(), lie, reason);
+    }
+}
+
+#[test]
+fn an_output_is_a_new_file_whatever_the_caller_says() {
+    let said = refusal(&[Call::of("dump").word(0)]).unwrap();
+    assert!(said.contains("it has run"), "{said}");
+}
+
+#[test]
+fn a_handle_that_sleeps_is_only_renewed_or_reset() {
+    let calls = rarer_session();
+    assert_refused(
+        &calls[..14],
+        on("reader_close", 2),
+        on("reader_read", 2),
+        "renewed or reset first",
+    );
+    assert_refused(
+        &calls[..21],
+        on("pin_reset", 4),
+        on("pin_is_busy", 4),
+        "renewed or reset first",
+    );
+}
+
+#[test]
+fn a_lock_is_left_only_once_and_keeps_its_store() {
+    let calls = rarer_session();
+    assert_refused(
+        &calls[..19],
+        on("lock_enter", 3),
+        on("lock_leave", 3),
+        "does not hold it",
+    );
+    assert_refused(
+        &calls[..18],
+        on("lock_leave", 3),
+        on("store_close", 1),
+        "in use",
+    );
+}
+
+#[test]
+fn what_is_borrowed_lasts_for_its_callback() {
+    let calls = rarer_session();
+    assert_refused(
+        &calls[..29],
+        store_open(),
+        on("item_read", 5),
+        "not an open item",
+    );
+    assert_refused(
+        &[],
+        store_open(),
+        Call::of("item_peek"),
+        "none is under way",
+    );
+}
+
+/// The oracle aborts if any of these is written.
+#[test]
+fn a_fill_that_is_late_or_of_another_size_is_dropped() {
+    let get = || Call::of("store_get").bytes([0]).token(0);
+    let open = [store_open(), store_reserve(0, 3)];
+    for last in [
+        &[get().filling(0, b"abcd")][..],
+        &[store_put(0, 1, b"v"), get().filling(0, b"abc")],
+    ] {
+        assert_eq!(refusal(&[&open, last].concat()), None);
+    }
+}
+
+#[test]
+fn the_answers_for_an_object_change_only_what_they_may() {
+    let (valid, mut random) = (table_answers(), fastrand::Rng::with_seed(2));
+    let answer = |all: &[Call; 3]| answer_table(all.each_ref().map(|it| &it.0[..]));
+    assert_eq!(answer(&valid), Ok(()));
+    let is_taken = |_: &u32| {
+        let mut answers = valid.clone();
+        for _ in 0..random.usize(1..4) {
+            let bytes = &mut answers[random.usize(..3)].0;
+            let at = random.usize(..bytes.len());
+            bytes[at] = if random.bool() {
+                random.u8(..3)
+            } else {
+                random.u8(..)
+            };
+        }
+        answer(&answers).is_ok()
+    };
+    assert!((500..4500).contains(&(0..5000).filter(is_taken).count()));
+}
+
+#[test]
 fn damaged_sessions_get_nothing_past_the_manifest() {
-    let (valid, mut random) = (valid_session(), fastrand::Rng::with_seed(1));
+    let (valid, mut random) = (
+        [valid_session(), rarer_session()],
+        fastrand::Rng::with_seed(1),
+    );
     let (mut served, mut refused) = (0, 0);
-    for _ in 0..2000 {
-        let mut calls = valid.clone();
+    for round in 0..4000 {
+        let mut calls = valid[round % 2].clone();
         for _ in 0..random.usize(1..12) {
             let (one, other) = (random.usize(..calls.len()), random.usize(..calls.len()));
             let size = calls[one].0.len();

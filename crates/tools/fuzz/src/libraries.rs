@@ -27,7 +27,7 @@ fn check_manifest(data: &[u8]) -> bool {
             _ => &[],
         });
     // The code that copies calls has only so much room.
-    for signature in signatures.chain(manifest.callbacks.iter().map(|each| &each.signature)) {
+    for signature in signatures.chain(manifest.callbacks.iter().flat_map(|each| &each.signatures)) {
         assert_eq!(
             signature.argument_places.len() * 8,
             signature.arguments.size
@@ -45,7 +45,15 @@ fn check_elf(data: &[u8]) -> bool {
     let Ok(library) = Elf::parse(data).and_then(|elf| elf.library()) else {
         return false;
     };
-    let stub = stub::generate(&library, b"/runtime", b"{}", 1);
+    let stub = stub::generate(&stub::Contents {
+        soname: library.soname.as_deref(),
+        functions: &library.functions,
+        declared: 1,
+        variables: &[],
+        runtime: b"/runtime",
+        settings: b"{}",
+        image: &[],
+    });
     let read = Elf::parse(&stub)
         .and_then(|elf| elf.library())
         .expect("a stub is a library");

@@ -1,5 +1,5 @@
 //! Reads a library's C headers for `louver lib manifest`. It runs `castxml` on them, and finds functions and their
-//! types in the XML that this writes.
+//! types in the XML that this writes. `attributes` has what that leaves out.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -19,31 +19,83 @@ pub struct Type<'a> {
     alias: Option<&'a str>,
 }
 
+pub struct Parameter<'a> {
+    pub name: String,
+    pub ty: Type<'a>,
+    /// If it is declared as an array of so many.
+    pub count: Option<u64>,
+}
+
+pub fn is_variadic(function: Node) -> bool {
+    function
+        .children()
+        .any(|node| node.has_tag_name("Ellipsis"))
+}
+
 pub struct Declarations<'a> {
     by_id: HashMap<&'a str, Node<'a, 'a>>,
     functions: HashMap<&'a str, Node<'a, 'a>>,
 }
 
-pub fn describe(headers: &[PathBuf], compiler_options: &[String]) -> Result<String> {
-    if headers.is_empty() {
-        return Ok("<CastXML/>".into());
+pub struct Headers {
+    pub files: Vec<PathBuf>,
+    /// For the compiler.
+    pub options: Vec<String>,
+}
+
+impl Headers {
+    /// Headers that are another library's would otherwise pass for agreeing with it.
+    pub fn check_declares(&self, is_any_declared: bool) -> Result<()> {
+        if !is_any_declared && !self.files.is_empty() {
+            refuse!("{:?} declare none of the library's functions", self.files);
+        }
+        Ok(())
     }
-    let mut castxml = Command::new("castxml");
-    castxml
-        .args(["--castxml-output=1", "-x", "c", "-o", "-"])
-        .args(compiler_options);
-    for header in headers {
-        let path = locate::open(header).and_then(|_| header.canonicalize());
+
+    fn compile(&self, how: &[&str]) -> Result<String> {
+        let mut castxml = Command::new("castxml");
         castxml
-            .arg("-include")
-            .arg(path.doing(format_args!("read {header:?}"))?);
+            .args(how)
+            .args(["-x", "c", "-o", "-"])
+            .args(&self.options);
+        for header in &self.files {
+            let path = locate::open(header).and_then(|_| header.canonicalize());
+            castxml
+                .arg("-include")
+                .arg(path.doing(format_args!("read {header:?}"))?);
+        }
+        let output = castxml.arg("/dev/null").stderr(Stdio::inherit()).output();
+        let output = output.doing("run castxml, which Debian's package of that name has")?;
+        if !output.status.success() {
+            refuse!("castxml cannot compile the headers; give what they need with -I and -D");
+        }
+        Ok(String::from_utf8_lossy(&output.stdout).into())
     }
-    let output = castxml.arg("/dev/null").stderr(Stdio::inherit()).output();
-    let output = output.doing("run castxml, which Debian's package of that name has")?;
-    if !output.status.success() {
-        refuse!("castxml cannot compile the headers; give what they need with -I and -D");
+
+    pub(super) fn xml(&self) -> Result<String> {
+        match self.files.is_empty() {
+            true => Ok("<CastXML/>".into()),
+            false => self.compile(&["--castxml-output=1", "-w"]),
+        }
     }
-    Ok(String::from_utf8_lossy(&output.stdout).into())
+
+    /// Their text as a recent GCC would see it, which is the compiler that headers give attributes to.
+    pub(super) fn preprocessed(&self) -> Result<String> {
+        match self.files.is_empty() {
+            true => Ok(String::new()),
+            false => self.compile(&[
+                "-E",
+                "-P",
+                "-w",
+                "-fgnuc-version=12",
+                "-D__has_attribute(name)=1",
+            ]),
+        }
+    }
+}
+
+pub fn parse(xml: &str) -> Result<Document<'_>> {
+    Document::parse(xml).or_else(|error| refuse!("castxml's output is not XML: {error}"))
 }
 
 impl<'a> Declarations<'a> {
@@ -61,6 +113,35 @@ impl<'a> Declarations<'a> {
 
     pub fn function(&self, name: &str) -> Option<Node<'a, 'a>> {
         self.functions.get(name).copied()
+    }
+
+    pub fn functions(&self) -> impl Iterator<Item = Node<'a, 'a>> {
+        self.functions.values().copied()
+    }
+
+    /// What a pointer points to.
+    pub fn target(&self, ty: Type<'a>) -> Option<Type<'a>> {
+        (ty.tag() == "PointerType").then(|| self.type_of(ty.node, "type"))?
+    }
+
+    /// Those of a function, or of a pointer's target that is one.
+    pub fn parameters(&self, function: Node<'a, 'a>) -> Option<Vec<Parameter<'a>>> {
+        let nodes = function
+            .children()
+            .filter(|node| node.has_tag_name("Argument"));
+        let parameter = |(node, number): (Node<'a, 'a>, usize)| {
+            let array = self
+                .type_of(node, "original_type")
+                .filter(|it| it.tag() == "ArrayType");
+            Some(Parameter {
+                name: node
+                    .attribute("name")
+                    .map_or(format!("argument{number}"), str::to_owned),
+                ty: self.type_of(node, "type")?,
+                count: array.and_then(|it| it.figure("max")).map(|last| last + 1),
+            })
+        };
+        nodes.zip(1..).map(parameter).collect()
     }
 
     /// The type that an attribute of the node refers to.
@@ -97,6 +178,25 @@ impl<'a> Type<'a> {
             .filter(|name| !name.is_empty())
             .or(self.alias))
         .unwrap_or("unnamed")
+    }
+
+    pub fn figure(self, attribute: &str) -> Option<u64> {
+        self.node.attribute(attribute)?.parse().ok()
+    }
+
+    /// In bytes. None for `void` and for a struct whose members are hidden.
+    pub fn size(self) -> Option<u64> {
+        self.figure("size")
+            .filter(|bits| *bits > 0)
+            .map(|bits| bits / 8)
+    }
+
+    pub fn is_whole(self) -> bool {
+        self.number().is_some_and(|it| !it.starts_with('f'))
+    }
+
+    pub fn is_bytes(self) -> bool {
+        self.is("void") || self.is("char") || self.is("unsigned char")
     }
 
     pub fn is(self, fundamental: &str) -> bool {

@@ -222,13 +222,10 @@ impl Filesystem for Server {
         }
     }
 
+    /// Programs ask this of a path before they hand it to the library, which can read and write it.
     fn access(&self, _: &Request, number: INodeNo, wanted: AccessFlags, reply: ReplyEmpty) {
         match self.real_attributes(number) {
-            Ok(real)
-                if wanted.is_empty() || (real.is_dir() && !wanted.contains(AccessFlags::W_OK)) =>
-            {
-                reply.ok()
-            }
+            Ok(real) if real.is_dir() || !wanted.contains(AccessFlags::X_OK) => reply.ok(),
             Ok(_) => reply.error(Errno::EACCES),
             Err(error) => reply.error(error.into()),
         }

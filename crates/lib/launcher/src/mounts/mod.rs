@@ -116,6 +116,7 @@ fn start_keeper(kept: &[RawFd], work: impl FnOnce() -> Result<()>) -> Result<()>
     if fork().unwrap_or(false) {
         // A signal to the program's group must not reach it.
         let _ = rustix::process::setsid();
+        louver_sys::process::outlast_program();
         close_all_but(kept);
         let detached = fs::File::open("/dev/null").and_then(|null| {
             rustix::stdio::dup2_stdin(&null)?;

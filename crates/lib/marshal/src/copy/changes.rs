@@ -39,7 +39,7 @@ pub(super) struct Awaited<'m> {
 
 /// Whether an array of these crosses as its bytes.
 pub fn is_plain(ty: &Type) -> bool {
-    matches!(ty, Type::Number(number) if number.is_free() && !number.measures_loan)
+    matches!(ty, Type::Number(number) if number.is_free() && !number.measures_loan && !number.is_const)
 }
 
 /// Sends what the caller has in one element of an `out` buffer. Of a pointer or a loan's length, which the callee must
@@ -215,6 +215,14 @@ impl<'m, S: Side<'m>> Copier<'m, S> {
         })
     }
 
+    fn never_comes_back(&self, ty: &Type) -> bool {
+        match ty {
+            Type::Reference(Reference::Callback { .. }) => !self.is_callback,
+            Type::Number(number) => number.is_const,
+            _ => false,
+        }
+    }
+
     fn send_change(
         &mut self,
         ty: &'m Type,
@@ -224,7 +232,7 @@ impl<'m, S: Side<'m>> Copier<'m, S> {
         to: &mut Vec<u8>,
     ) -> Result<()> {
         match ty {
-            // The manifest's parser allows only one variant in a struct that comes back.
+            // The manifest's parser sees to it that the first variant describes a struct that comes back.
             Type::Struct(definition) => {
                 let scope = Scope {
                     record: &definition.variants[0],
@@ -236,7 +244,7 @@ impl<'m, S: Side<'m>> Copier<'m, S> {
                         .map_err(about(&member.name))
                 })
             }
-            Type::Reference(Reference::Callback { .. }) => Ok(()),
+            _ if self.never_comes_back(ty) => Ok(()),
             _ => {
                 let is_changed =
                     before.is_none_or(|it| has_changed(ty, &it[..ty.size()], at.bytes(ty.size())));
@@ -268,7 +276,13 @@ impl<'m, S: Side<'m>> Copier<'m, S> {
                         .map_err(about(&member.name))
                 })
             }
-            Type::Reference(Reference::Callback { .. }) => Ok(()),
+            _ if self.never_comes_back(ty) => Ok(()),
+            Type::Number(number) if self.is_callback && number.forced.is_some() => {
+                if from.flag()? {
+                    from.bytes(number.size)?;
+                }
+                super::limit(number, at, scope)
+            }
             _ if !from.flag()? => Ok(()),
             Type::Buffer(_) => self.receive_moved(at, from),
             _ => self.receive(ty, at, scope, from),

@@ -11,7 +11,7 @@ mod changes;
 pub mod notes;
 
 use louver_manifest::{
-    Amount, Buffer, Count, Level, Life, Member, Number, Reference, Signature, Type,
+    Buffer, Count, Level, Life, Member, Number, Reference, Signature, Struct, Type,
 };
 
 use crate::frame::Values;
@@ -19,6 +19,9 @@ use crate::memory::{Arena, At, Scope, null};
 use crate::wire::{MALFORMED, Put, Reader, Result, about};
 use changes::Awaited;
 pub use changes::{BLANK, NARROWEST_BLANK, changed_range, is_plain};
+
+/// It keeps a caller's `tag` from being any name that the library uses itself.
+const TAG_PREFIX: &[u8] = b"louver:";
 
 /// What the program and the library do differently: how each sends and receives a `Reference`, which is a pointer that
 /// has another value on each side.
@@ -31,10 +34,12 @@ pub trait Side<'m> {
         to: &mut Vec<u8>,
     ) -> Result<()>;
     fn receive(&mut self, ty: &'m Reference, scope: Scope<'m>, from: &mut Reader) -> Result<u64>;
-    /// Returns the address of a copy of `bytes` that outlives the call. Only the library's side makes one.
+    /// Returns the address of a copy of `bytes` that outlives the call. Equal bytes share one.
     fn retain(&mut self, _bytes: &[u8]) -> Result<u64> {
         Err(MALFORMED.into())
     }
+    /// Is told that the callback's copy at this address stands for that handle.
+    fn alias(&mut self, _address: u64, _token: u64) {}
     /// Is told of each argument before its pointers are followed, so that a fault can be blamed on it.
     fn note(&mut self, _argument: &'m Member) {}
 }
@@ -50,6 +55,7 @@ pub struct Copier<'m, S> {
     spans: Option<Vec<(At, usize)>>,
     arena: Arena,
     is_reply: bool,
+    is_callback: bool,
     /// This is a callback into a program that may mean harm, which must not see what the library's `out` buffers held.
     is_callee_hostile: bool,
 }
@@ -68,12 +74,14 @@ impl<'m, S: Side<'m>> Copier<'m, S> {
             spans: signature.returns_pointers.then(Vec::new),
             arena: Arena::default(),
             is_reply: false,
+            is_callback: false,
             is_callee_hostile: false,
         }
     }
 
     pub fn for_callback(side: S, values: &Values<'m>, level: Level) -> Self {
         Self {
+            is_callback: true,
             is_callee_hostile: level == Level::HostileCaller,
             ..Self::for_call(side, values.signature, values.arguments().base)
         }
@@ -90,10 +98,21 @@ impl<'m, S: Side<'m>> Copier<'m, S> {
         }
     }
 
-    /// Whether this is a stream's member that only the library fills, such as zlib's `msg`, on its way to the library.
+    /// Whether this is a member that only the callee fills, such as zlib's `msg`, on its way there.
     fn is_callees_to_fill(&self, ty: &Type) -> bool {
-        !self.is_reply
-            && matches!(ty, Type::Reference(Reference::Loan(loan)) if loan.life != Life::Given)
+        match ty {
+            _ if self.is_reply => false,
+            Type::Reference(Reference::Loan(loan)) => {
+                (loan.life == Life::Given) == self.is_callback
+            }
+            Type::Reference(Reference::Callback { .. }) => self.is_callback,
+            _ => false,
+        }
+    }
+
+    /// The limits of a number hold for what the library gets.
+    fn is_for_library(&self) -> bool {
+        self.is_reply == self.is_callback
     }
 
     pub fn send_call(&mut self, to: &mut Vec<u8>) -> Result<()> {
@@ -131,20 +150,11 @@ impl<'m, S: Side<'m>> Copier<'m, S> {
         match ty {
             _ if self.is_callees_to_fill(ty) => changes::send_old(ty, at, to),
             Type::Number(_) | Type::Array(..) => to.extend_from_slice(at.bytes(ty.size())),
-            // A struct crosses member by member, so that whatever is in its padding stays behind.
-            Type::Struct(definition) => {
-                let mut variants =
-                    (definition.variants.iter()).map(|record| Scope { record, base: at });
-                let index = variants.position(|each| each.misfit().is_none());
-                let index = index.unwrap_or(definition.variants.len() - 1);
-                let record = &definition.variants[index];
-                let scope = Scope { record, base: at };
-                if let Some(problem) = scope.misfit().filter(|_| !self.is_reply) {
-                    return Err(problem.to_string());
-                }
-                to.extend((definition.variants.len() > 1).then_some(index as u8));
-                for (member, at) in scope.members() {
-                    (self.send(&member.ty, at, scope, to)).map_err(about(&member.name))?;
+            Type::Struct(definition) => self.send_struct(definition, at, to)?,
+            Type::Kept(definition) => {
+                to.push((at.word() != 0).into());
+                if at.word() != 0 {
+                    self.send_struct(definition, at.follow(), to)?;
                 }
             }
             Type::Buffer(buffer) => self.send_buffer(buffer, at.follow(), scope, to)?,
@@ -161,6 +171,23 @@ impl<'m, S: Side<'m>> Copier<'m, S> {
         Ok(())
     }
 
+    /// A struct crosses member by member, so that whatever is in its padding stays behind.
+    fn send_struct(&mut self, definition: &'m Struct, at: At, to: &mut Vec<u8>) -> Result<()> {
+        let mut variants = (definition.variants.iter()).map(|record| Scope { record, base: at });
+        let index = variants.position(|each| each.misfit().is_none());
+        let index = index.unwrap_or(definition.variants.len() - 1);
+        let record = &definition.variants[index];
+        let scope = Scope { record, base: at };
+        if let Some(problem) = scope.misfit().filter(|_| !self.is_reply) {
+            return Err(problem.to_string());
+        }
+        to.extend((definition.variants.len() > 1).then_some(index as u8));
+        (scope.members()).try_for_each(|(member, at)| {
+            self.send(&member.ty, at, scope, to)
+                .map_err(about(&member.name))
+        })
+    }
+
     fn send_buffer(
         &mut self,
         buffer: &'m Buffer,
@@ -174,9 +201,12 @@ impl<'m, S: Side<'m>> Copier<'m, S> {
         }
         let count = scope.count(buffer, at)?;
         match (&buffer.count, &buffer.sent) {
-            (Count::Terminated, _) => to.run(at.bytes(count)),
+            (Count::Terminated, _) => to.run(at.bytes(count * buffer.element_size())),
             (_, Some(element)) => self.send_many(element, at, count, scope, to)?,
             (_, None) => self.send_old_contents(buffer, at, count, to),
+        }
+        if let Some(alias) = &buffer.alias {
+            self.side.send(alias, at.address(), scope, to)?;
         }
         self.note_span(at, count * buffer.element_size());
         self.await_buffer(buffer, scope, at, count, None);
@@ -223,26 +253,36 @@ impl<'m, S: Side<'m>> Copier<'m, S> {
     fn receive(&mut self, ty: &'m Type, at: At, scope: Scope<'m>, from: &mut Reader) -> Result<()> {
         match ty {
             _ if self.is_callees_to_fill(ty) => changes::receive_old(ty, at, from)?,
-            Type::Number(number) if !self.is_reply && !number.is_free() => {
+            Type::Number(number) if self.is_for_library() && !number.is_free() => {
                 at.write(from.bytes(number.size)?);
                 limit(number, at, scope)?;
             }
             Type::Number(_) | Type::Array(..) => at.write(from.bytes(ty.size())?),
-            Type::Struct(definition) => {
-                let record = match &definition.variants[..] {
-                    [only] => only,
-                    all => from.choice(all)?,
-                };
-                let scope = Scope { record, base: at };
-                for (member, at) in scope.members() {
-                    (self.receive(&member.ty, at, scope, from)).map_err(about(&member.name))?;
-                }
+            Type::Struct(definition) => self.receive_struct(definition, at, from)?,
+            Type::Kept(_) if !from.flag()? => at.set_word(0),
+            Type::Kept(definition) => {
+                let size = definition.variants[0].size;
+                let copy = self.arena.allocate(size)?;
+                self.receive_struct(definition, copy, from)?;
+                at.set_word(self.side.retain(copy.bytes(size))?);
             }
             Type::Buffer(buffer) => at.set_word(self.receive_buffer(buffer, scope, from)?),
             Type::Within(index) => at.set_word(self.within(*index, from.word()?)?),
             Type::Reference(reference) => at.set_word(self.side.receive(reference, scope, from)?),
         }
         Ok(())
+    }
+
+    fn receive_struct(&mut self, definition: &'m Struct, at: At, from: &mut Reader) -> Result<()> {
+        let record = match &definition.variants[..] {
+            [only] => only,
+            all => from.choice(all)?,
+        };
+        let scope = Scope { record, base: at };
+        (scope.members()).try_for_each(|(member, at)| {
+            self.receive(&member.ty, at, scope, from)
+                .map_err(about(&member.name))
+        })
     }
 
     fn receive_buffer(
@@ -252,13 +292,28 @@ impl<'m, S: Side<'m>> Copier<'m, S> {
         from: &mut Reader,
     ) -> Result<u64> {
         if buffer.may_be_null() && !from.flag()? {
+            if buffer.is_needed {
+                return self.arena.allocate(buffer.element_size()).map(At::address);
+            }
             let is_empty =
                 matches!(&buffer.count, Count::Of(amount) if scope.amount(amount) == Ok(0));
             return null(buffer.is_nullable || is_empty);
         }
         if matches!(buffer.count, Count::Terminated) {
             let text = from.run()?;
-            let at = self.arena.allocate(text.len())?;
+            if let Some(start) = buffer.start.as_ref().filter(|it| !it.allows(text)) {
+                let must = if start.is_excluded {
+                    "must not"
+                } else {
+                    "must"
+                };
+                return Err(format!("it {must} start with {}", start.words.join(" ")));
+            }
+            if buffer.is_tag {
+                return self.side.retain(&[TAG_PREFIX, text].concat());
+            }
+            // A wide string ends, even if its length is odd.
+            let at = self.arena.allocate(text.len() + 2)?;
             at.write(text);
             self.note_span(at, text.len());
             return Ok(at.address());
@@ -269,6 +324,9 @@ impl<'m, S: Side<'m>> Copier<'m, S> {
         match &buffer.sent {
             Some(element) => self.receive_many(element, at, count, scope, from)?,
             None => self.receive_old_contents(buffer, at, count, from)?,
+        }
+        if buffer.alias.is_some() {
+            self.side.alias(at.address(), from.word()?);
         }
         self.note_span(at, size);
         if buffer.is_retained {
@@ -301,8 +359,10 @@ fn limit(number: &Number, at: At, scope: Scope) -> Result<()> {
     if !number.allows(value) {
         return Err(format!("the manifest does not allow {value:#x}"));
     }
-    if let Some(forced @ (Amount::Fixed(_) | Amount::Member(_))) = &number.forced {
-        at.write(&scope.amount(forced)?.to_le_bytes()[..number.size]);
-    }
+    let value = number
+        .forced
+        .as_ref()
+        .map_or(Ok(value & !number.cleared), |it| scope.amount(it))?;
+    at.write(&value.to_le_bytes()[..number.size]);
     Ok(())
 }
