@@ -24,12 +24,15 @@ static void read_at(int file, void *data, size_t size, off_t offset)
 		err(1, "/proc/kcore");
 }
 
+typedef ElfW(Ehdr) elf_header_t;
+typedef ElfW(Phdr) elf_segment_t;
+
 /* This reaches the kernel's own memory too. /proc/kcore has the kernel's word size, which is this program's. */
 static void read_each_huge_page(void)
 {
 	int core = open("/proc/kcore", O_RDONLY);
-	ElfW(Ehdr) header;
-	ElfW(Phdr) segment;
+	elf_header_t header;
+	elf_segment_t segment;
 	char byte;
 
 	read_at(core, &header, sizeof(header), 0);
