@@ -12,7 +12,7 @@ VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 all: $(BUILT)
 
 # A file rule, so that `sudo make install` needs no cargo after `make`. A bare `cargo build` leaves no proxy.
-$(BUILT): Cargo.toml Cargo.lock $(shell find crates manifests -type f)
+$(BUILT): Cargo.toml Cargo.lock $(shell find crates manifests packaging/guest -type f)
 	$(CARGO) build --release --locked --target-dir target
 	$(CARGO) rustc --release --locked --target-dir target/static --package louver-proxy --bin louver-proxy \
 		-- -C target-feature=+crt-static -C strip=symbols

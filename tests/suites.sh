@@ -94,6 +94,7 @@ long() {
 	medium
 	start_beside libraries-long "$here/lib/run" long
 	start libraries-debian-13 as_root "$here/lib/in-debian-13" "$here/lib/run"
+	start_beside gpgme "$here/ghost/run" gpgme
 	start_beside ghost-kills env LOUVER_KILLS=1000 "$here/ghost/run" test_sealed.Crashes
 	for kernel in 6.1 6.12; do
 		linux "$kernel" 2 haswell 2 100
@@ -184,6 +185,7 @@ long() {
 	start cell-refusals with_libraries cell-refusals ""
 
 	start ghosts-in-a-guest with_ghosts ghosts "" --cpu tcg
+	start agents-in-a-guest with_ghosts agents "" --cpu tcg
 	start ghost-cache with_ghosts ghost-cache "" --cpu icelake --cat
 	start ghost-resctrl real_resctrl
 

@@ -24,7 +24,8 @@ set_up() {
 # start_sshd: for the keys in /etc/authorized.
 start_sshd() {
 	/usr/bin/ssh-keygen -q -t ed25519 -N '' -f /etc/host-key
-	/usr/sbin/sshd -f /dev/null -h /etc/host-key -o AuthorizedKeysFile=/etc/authorized -o StrictModes=no -o PidFile=none
+	/usr/sbin/sshd -f /dev/null -h /etc/host-key -o AuthorizedKeysFile=/etc/authorized -o StrictModes=no -o PidFile=none \
+		-o 'Subsystem sftp internal-sftp'
 }
 
 # watch_steps COMMAND: alice runs it, and it says "ready" before each line that it reads.

@@ -63,6 +63,15 @@ seal() {
 		sed -n 's/.*LOUVER_GHOST_CLAIM=//p' | tr '\n' , >>/tmp/claims
 }
 
+# key_forms DIRECTORY: writes each private key's bytes, and its text, to /tmp/form.*.
+key_forms() {
+	sed -n 5p "$1/id_ed25519" | head -c 40 >/tmp/form.1
+	sed '1d;$d' "$1/id_ed25519" | base64 -d | dd bs=1 skip=161 count=32 of=/tmp/form.2 2>/dev/null
+	cat "$1"/*.key | tr -d ' \n' | sed -n 's/.*(d#\(00\)\{0,1\}\([0-9A-F]\{40\}\).*/\2/p' >/tmp/digits
+	xxd -r -p /tmp/digits >/tmp/form.3
+	head -c 16 /tmp/digits >/tmp/form.4
+}
+
 # watch_look_up GUEST COMMAND: what the guest's kernel records at each step of the toy's `look_up`.
 watch_look_up() {
 	in_guest "$1" ". /tools/lab/ghost-guest.sh && watch_steps 'env $(claims) $2'"

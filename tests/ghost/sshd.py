@@ -19,7 +19,8 @@ def serving(directory, public_key):
     with listener() as free:
         port = free.getsockname()[1]
     settings = dict(ListenAddress=f"127.0.0.1:{port}", HostKey=directory / "key", PidFile="none", StrictModes="no",
-                    AuthorizedKeysFile=directory / "authorized", PasswordAuthentication="no", LogLevel="ERROR")
+                    AuthorizedKeysFile=directory / "authorized", PasswordAuthentication="no", LogLevel="ERROR",
+                    Subsystem="sftp internal-sftp")
     script = 'mount --bind "$0" /etc/passwd && exec setpriv --reuid 65531 --regid tty --clear-groups "$@"'
     command = ["unshare", "--mount", "sh", "-c", script, directory / "passwd", STAGE / "bin/sshd", "-De", "-f/dev/null"]
     with open(directory / "log", "w") as log:

@@ -27,9 +27,9 @@ pub const MAX_ITEMS: usize = 10_000;
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Item {
     pub path: ByteBuf,
-    mode: u32,
+    pub mode: u32,
     /// In seconds. A directory has 0.
-    modified: u64,
+    pub modified: u64,
     /// A directory has none.
     pub bytes: Option<ByteBuf>,
 }

@@ -79,6 +79,8 @@ pub struct Flow {
 #[derive(Default)]
 pub struct Conversation {
     pub awaited: Option<Request>,
+    /// The handle that the next client is to have.
+    pub accepting: Option<Handle>,
     pub flows: HashMap<Handle, Flow>,
     next_handle: Handle,
 }
@@ -90,6 +92,7 @@ pub enum Heard {
     End(Handle, Option<Errno>),
     Taken(Handle),
     Signal(i32),
+    Accepted,
     /// It was on its way when its handle was closed.
     Late,
 }
@@ -156,6 +159,7 @@ pub fn check_reply(request: &Request, reply: Reply, payload: &[u8]) -> Checked<R
             | R::Digest(_)
             | R::ReadLink(_)
             | R::Put { .. }
+            | R::Inherit { .. }
     );
     match (request, &reply) {
         (_, Reply::Failed(errno)) if payload.is_empty() => {
@@ -169,6 +173,7 @@ pub fn check_reply(request: &Request, reply: Reply, payload: &[u8]) -> Checked<R
         (R::Open { .. } | R::Status(_) | R::Changed(_), Reply::Status(status)) => {
             check_status(status)?
         }
+        (R::Inherit { .. }, Reply::Inherited { status, .. }) => check_status(status)?,
         (R::Put { .. }, Reply::Written { count, end }) => {
             require(*count > 0 && *end <= i64::MAX as u64, "an impossible write")?
         }
@@ -292,6 +297,14 @@ impl Conversation {
             Signal(signal) => {
                 return require(SIGNALS.contains(&signal), "a forbidden signal")
                     .map(|()| Heard::Signal(signal));
+            }
+            Accepted(handle) => {
+                require(
+                    self.accepting.take() == Some(handle),
+                    "a client that was not awaited",
+                )?;
+                self.flows.entry(handle).or_default().credit = CLIENTS_CREDIT;
+                return Ok(Heard::Accepted);
             }
             Data(handle) | End(handle, _) | Taken(handle, ..) => handle,
         };

@@ -10,9 +10,11 @@
 //! - `manifest` and `layout`: which commands a guest may run, and whose each path is.
 //! - `store`: what the host keeps on disk. `sealed` and `contents` are the format of a user's encrypted files.
 //! - `conversation` checks the proxy's messages, and `orders` has those between the daemon and a worker.
+//! - `agents` decides what the clients of a ghost that listens may ask of it.
 //! - `daemon`, and then `worker`: the two processes.
 //! - `cache` divides the last-level cache, and `learn` drafts a manifest.
 
+pub mod agents;
 pub mod cache;
 mod check;
 mod contents;

@@ -13,6 +13,7 @@ use louver_sys::passing;
 use serde::{Deserialize, Serialize};
 
 use crate::layout::Tree;
+use crate::manifest::Descriptor;
 use crate::sealed::{self, Key};
 
 pub const TO_WORKER: Limits = Limits {
@@ -53,6 +54,7 @@ pub struct Start {
     /// With the command as the manifest has spelt it.
     pub hello: Hello,
     pub use_index: usize,
+    pub descriptors: Vec<Descriptor>,
     pub is_guest_behind: bool,
     pub needs_seat: bool,
     pub surroundings: Surroundings,
@@ -101,9 +103,28 @@ pub enum Report {
     Load,
     /// The guest has the sealed file of this digest.
     Delivered(blake3::Hash),
+    /// A client of an agent's wants this. Answered by a [`Permission`].
+    Use(Usage),
+    /// Asks again for a permission that was `Pending`.
+    Await(u64),
     Note(Note, String),
     /// None if the proxy has gone or lied.
     Ended(Option<Ending>),
+}
+
+/// One use of a group's secrets, which counts against its rate and may need its owner's approval.
+#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Usage {
+    pub action: String,
+    /// As its protocol names it. For a launch, it is the program.
+    pub key: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Permission {
+    Decided(Readiness),
+    /// The approver is being asked. Meanwhile the line is free for other reports.
+    Pending(u64),
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]

@@ -12,7 +12,7 @@ use crate::line::Limits;
 
 /// A proxy's first message. Over a Unix socket a descriptor comes with it, which no relay of bytes passes on. So the
 /// host can tell that the socket's credentials are the proxy's own.
-pub const GREETING: (u32, u32) = (u32::from_le_bytes(*b"LGHO"), 2);
+pub const GREETING: (u32, u32) = (u32::from_le_bytes(*b"LGHO"), 3);
 /// Holds the codes, apart by commas, with which a user claims what the host's operator has imported.
 pub const CLAIM_VARIABLE: &str = "LOUVER_GHOST_CLAIM";
 /// Below 1024, or any user of the host could answer guests while the daemon is down.
@@ -26,6 +26,10 @@ pub const MAX_ARGUMENT_BYTES: usize = 128 << 10;
 /// How much of a stream may be on its way.
 pub const WINDOW: u32 = 1 << 20;
 pub const CHUNK: usize = 256 << 10;
+/// What a proxy may send of a new client's requests before it is asked for more.
+pub const CLIENTS_CREDIT: u32 = 2 * CHUNK as u32;
+/// The numbers of the descriptors, beside the standard three, that a ghost can have from its proxy's parent.
+pub const INHERITABLE: std::ops::Range<i32> = 3..256;
 /// How much of a sealed file's start a [`Reply::Digest`] carries.
 pub const HEAD: usize = 64;
 
@@ -100,6 +104,8 @@ pub struct Hello {
     pub zone: Option<String>,
     /// The zones and locales, of those that are named, for which the guest has files.
     pub installed: Vec<String>,
+    /// The proxy has a socket, whose clients the ghost is to serve.
+    pub listens: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -227,6 +233,11 @@ pub enum Request {
         owner: i32,
         file: (u64, u64),
     },
+    /// Makes a handle of a descriptor that the proxy was started with.
+    Inherit {
+        handle: Handle,
+        number: i32,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -244,6 +255,11 @@ pub enum Reply {
     },
     /// With its holder's process, or -1.
     Locked(RangeLock, i32),
+    Inherited {
+        status: Status,
+        reads: bool,
+        writes: bool,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -255,6 +271,8 @@ pub enum FromGuest {
     /// So many bytes have been written to the stream, or lost to an error.
     Taken(Handle, u32, Option<Errno>),
     Signal(i32),
+    /// A client has connected.
+    Accepted(Handle),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -287,4 +305,6 @@ pub enum FromHost {
     Busy,
     /// One read of a pipe, of up to so many bytes.
     Take(Handle, u32),
+    /// The ghost is ready for one more client, who gets this handle.
+    Accept(Handle),
 }

@@ -22,6 +22,7 @@ use rustix::io::Errno;
 use socket2::{Domain, Socket, Type};
 
 use crate::files::{self, Owners};
+use crate::inherited::Inherited;
 use crate::streams::Streams;
 
 type Answer = (Reply, Vec<u8>);
@@ -143,7 +144,7 @@ fn change_times(streams: &Streams, target: Target, times: [(i64, u32); 2]) -> Re
 
 pub fn serve(
     streams: &Streams,
-    owners: &mut Owners,
+    (owners, inherited): (&mut Owners, &mut Inherited),
     request: Request,
     payload: &[u8],
 ) -> Result<Answer> {
@@ -162,6 +163,19 @@ pub fn serve(
             let status = status(&file)?;
             streams.hold(handle, file);
             return only(Reply::Status(status));
+        }
+        Inherit { handle, number } => {
+            let file = File::from(inherited.remove(&number).ok_or(Errno::NOENT)?);
+            let (status, access) = (
+                status(&file)?,
+                rustix::fs::fcntl_getfl(&file)? & OFlags::ACCMODE,
+            );
+            streams.hold(handle, file);
+            return only(Reply::Inherited {
+                status,
+                reads: access != OFlags::WRONLY,
+                writes: access != OFlags::RDONLY,
+            });
         }
         Status(Target::Handle(handle)) => {
             return only(Reply::Status(status(&*streams.file(handle)?)?));

@@ -23,17 +23,19 @@ use rustix::process::{getegid, geteuid, umask};
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use crate::files::Owners;
+use crate::inherited::{self, Inherited};
+use crate::listening::{Door, Doorman};
 use crate::streams::{Pace, Streams, errno};
 use crate::{requests, signals};
 
-const SOCKET_VARIABLE: &str = "LOUVER_GHOST_SOCKET";
-const FAILED: u8 = 1;
+pub const SOCKET_VARIABLE: &str = "LOUVER_GHOST_SOCKET";
+pub const FAILED: u8 = 1;
 const UNSUPPORTED: u8 = 3;
 const BETWEEN_TRIES: Duration = Duration::from_millis(200);
 
 type Heard = Result<(FromHost, Vec<u8>)>;
 
-fn say(text: &str) {
+pub fn say(text: &str) {
     let _ = io::stderr().write_all(format!("louver: {text}\n").as_bytes());
 }
 
@@ -107,7 +109,7 @@ fn greet(line: &Line, is_unix: bool, hello: &Hello) -> Result<()> {
     line.send_with(hello, &environment())
 }
 
-fn hello(command: &[OsString], umask: u32, streams: &Streams) -> Result<Hello> {
+fn hello(plan: &Plan, streams: &Streams) -> Result<Hello> {
     use rustix::stdio::{stderr, stdin, stdout};
     let mut standard = [Status::default(); 3];
     for (handle, file) in [stdin(), stdout(), stderr()].into_iter().enumerate() {
@@ -121,14 +123,20 @@ fn hello(command: &[OsString], umask: u32, streams: &Streams) -> Result<Hello> {
     Ok(Hello {
         installed: installed(zone.as_deref()),
         zone,
-        command: command.iter().cloned().map(OsString::into_vec).collect(),
+        command: plan
+            .command
+            .iter()
+            .cloned()
+            .map(OsString::into_vec)
+            .collect(),
         terminal_type: env::var("TERM").ok(),
         directory: env::current_dir()
             .map_err(no_directory)?
             .into_os_string()
             .into_vec(),
         user: user(),
-        umask,
+        umask: plan.umask,
+        listens: plan.door.is_some(),
         standard,
     })
 }
@@ -148,16 +156,30 @@ fn listen(line: &Line, streams: &Streams, rest: &Sender<Heard>) -> Result<()> {
     }
 }
 
-struct Session {
+/// What the user has asked for.
+pub struct Plan {
+    socket: Option<PathBuf>,
+    is_quiet: bool,
+    command: Vec<OsString>,
+    umask: u32,
+    pub inherited: Inherited,
+    /// For a ghost that listens.
+    pub door: Option<Door>,
+    /// The latest such ghost has come so far as to ask for a client.
+    pub has_listened: bool,
+}
+
+struct Session<'a> {
+    plan: &'a mut Plan,
     line: Arc<Line>,
     streams: Arc<Streams>,
     owners: Owners,
-    is_quiet: bool,
+    doorman: Option<Doorman>,
     /// A terminal, and its modes before the program changed them.
     terminal: Option<(Arc<File>, Vec<u8>)>,
 }
 
-impl Session {
+impl Session<'_> {
     fn answer(&mut self, request: Request, payload: &[u8]) {
         if let (Request::Terminal { handle, .. }, None) = (&request, &self.terminal)
             && let Ok(file) = self.streams.file(*handle)
@@ -165,8 +187,13 @@ impl Session {
         {
             self.terminal = Some((file, modes));
         }
-        let (reply, payload) = requests::serve(&self.streams, &mut self.owners, request, payload)
-            .unwrap_or_else(|error| (Reply::Failed(errno(&error)), Vec::new()));
+        let (reply, payload) = requests::serve(
+            &self.streams,
+            (&mut self.owners, &mut self.plan.inherited),
+            request,
+            payload,
+        )
+        .unwrap_or_else(|error| (Reply::Failed(errno(&error)), Vec::new()));
         // The listener hears why, if the host has gone.
         let _ = self.line.send_with(&FromGuest::Reply(reply), &payload);
     }
@@ -182,9 +209,19 @@ impl Session {
                 (FromHost::Request(request), payload) => self.answer(request, &payload),
                 (FromHost::Started(text), _) => {
                     // Until now, a signal ends the proxy itself, and with it a wait for room on the host.
-                    signals::forward(self.line.clone())?;
-                    if !self.is_quiet {
+                    // It always ends an agent's.
+                    if self.plan.door.is_none() {
+                        signals::forward(self.line.clone())?;
+                    }
+                    if !self.plan.is_quiet {
                         say(&text);
+                    }
+                }
+                (FromHost::Accept(handle), _) => {
+                    self.plan.has_listened = true;
+                    match &self.doorman {
+                        Some(doorman) => doorman.expect(handle),
+                        None => return Ok(Some(Ending::Exited(0))),
                     }
                 }
                 (FromHost::Warning(text), _) => say(&text),
@@ -205,82 +242,141 @@ impl Session {
     }
 }
 
-fn converse(
-    socket: OwnedFd,
-    is_unix: bool,
-    is_quiet: bool,
-    command: &[OsString],
-    umask: u32,
-) -> Result<Option<Ending>> {
-    let line = Arc::new(Line::new(socket, LIMITS));
-    let streams = Arc::new(Streams::new(line.clone()));
-    let hello = hello(command, umask, &streams)?;
-    // A host that refuses at once says why.
-    let _ = greet(&line, is_unix, &hello);
+impl Plan {
+    /// Without a socket, it calls the host over vsock.
+    pub fn new(socket: Option<PathBuf>, is_quiet: bool, command: Vec<OsString>) -> Self {
+        let inherited = inherited::take();
+        // The proxy holds the open files of all the ghost's processes.
+        louver_service::allow_many_files();
+        Self {
+            socket: socket.or(env::var_os(SOCKET_VARIABLE).map(Into::into)),
+            is_quiet,
+            command,
+            // From now on the ghost's own counts.
+            umask: umask(rustix::fs::Mode::empty()).bits(),
+            inherited,
+            door: None,
+            has_listened: false,
+        }
+    }
 
-    let (sender, heard) = mpsc::channel();
-    let mut session = Session {
-        line: line.clone(),
-        streams: streams.clone(),
-        owners: Owners::default(),
-        is_quiet,
-        terminal: None,
-    };
-    thread::Builder::new().spawn(move || {
-        signals::block();
-        listen(&line, &streams, &sender).or_else(|error| sender.send(Err(error)))
-    })?;
-    let ending = session.serve(&heard);
-    if let (Err(_), Some((file, modes))) = (&ending, &session.terminal) {
-        let _ = requests::control_terminal(file, libc::TCSETS as u32, modes);
-    }
-    ending
-}
+    fn converse(&mut self, socket: OwnedFd) -> Result<Option<Ending>> {
+        if self
+            .command
+            .iter()
+            .map(|word| word.len() + 1)
+            .sum::<usize>()
+            > MAX_ARGUMENT_BYTES
+        {
+            return Err(io::Error::other("a ghost's arguments have at most 128 KiB"));
+        }
+        if environment().len() > LIMITS.payload {
+            return Err(io::Error::other("a ghost's environment has at most 1 MiB"));
+        }
+        let line = Arc::new(Line::new(socket, LIMITS));
+        let streams = Arc::new(Streams::new(line.clone()));
+        let hello = hello(self, &streams)?;
+        // A host that refuses at once says why.
+        let _ = greet(&line, self.socket.is_some(), &hello);
 
-/// Runs `command` as a ghost, and returns the exit status. Without a socket, it calls the host over vsock. Call it from
-/// the main thread.
-pub fn run(socket: Option<PathBuf>, is_quiet: bool, command: Vec<OsString>) -> u8 {
-    if command.iter().map(|word| word.len() + 1).sum::<usize>() > MAX_ARGUMENT_BYTES {
-        say("a ghost's arguments have at most 128 KiB");
-        return FAILED;
-    }
-    if environment().len() > LIMITS.payload {
-        say("a ghost's environment has at most 1 MiB");
-        return FAILED;
-    }
-    let socket = socket.or(env::var_os(SOCKET_VARIABLE).map(Into::into));
-    // From now on the ghost's own counts.
-    let umask = umask(rustix::fs::Mode::empty()).bits();
-    // The proxy holds the open files of all the ghost's processes.
-    louver_service::allow_many_files();
-    loop {
-        let connection = match connect(socket.as_ref()) {
-            Ok(connection) => connection,
-            Err(error) => {
-                let (place, more) = match socket {
-                    Some(path) => (format!("{path:?}"), ""),
-                    None => (
-                        format!("the host's vsock port {VSOCK_PORT}"),
-                        ", and this VM needs a vsock device",
-                    ),
-                };
-                say(&format!(
-                    "no daemon answers at {place}: {error}; the host must run `louver ghost daemon`{more}"
-                ));
-                return UNSUPPORTED;
-            }
+        let (sender, heard) = mpsc::channel();
+        let mut session = Session {
+            doorman: self
+                .door
+                .as_ref()
+                .map_or(Ok(None), |it| it.attend(&line, &streams))?,
+            plan: self,
+            line: line.clone(),
+            streams: streams.clone(),
+            owners: Owners::default(),
+            terminal: None,
         };
-        match converse(connection, socket.is_some(), is_quiet, &command, umask) {
-            Ok(None) => thread::sleep(BETWEEN_TRIES),
-            Ok(Some(Ending::Exited(status))) => return status,
-            Ok(Some(Ending::Killed(signal))) => {
-                signals::die_of(signal);
-                return 128u8.wrapping_add(signal as u8);
-            }
-            Err(error) => {
-                say(&error.to_string());
-                return FAILED;
+        thread::Builder::new().spawn(move || {
+            signals::block();
+            listen(&line, &streams, &sender).or_else(|error| sender.send(Err(error)))
+        })?;
+        let ending = session.serve(&heard);
+        if let (Err(_), Some((file, modes))) = (&ending, &session.terminal) {
+            let _ = requests::control_terminal(file, libc::TCSETS as u32, modes);
+        }
+        if session.plan.door.is_some() {
+            session.line.hang_up();
+            drop(session.doorman);
+            session.streams.close_all();
+        }
+        ending
+    }
+
+    /// One launch. A failure is said, and gives the status for it.
+    pub fn launch(&mut self) -> Ending {
+        loop {
+            let connection = match connect(self.socket.as_ref()) {
+                Ok(connection) => connection,
+                Err(error) => {
+                    let (place, more) = match &self.socket {
+                        Some(path) => (format!("{path:?}"), ", and give this user its socket"),
+                        None => (
+                            format!("the host's vsock port {VSOCK_PORT}"),
+                            ", and this VM needs a vsock device",
+                        ),
+                    };
+                    say(&format!(
+                        "no daemon answers at {place}: {error}; the host must run `louver ghost daemon`{more}"
+                    ));
+                    return Ending::Exited(UNSUPPORTED);
+                }
+            };
+            match self.converse(connection).transpose() {
+                None => thread::sleep(BETWEEN_TRIES),
+                Some(outcome) => return or_failed(outcome),
             }
         }
     }
+}
+
+pub fn or_failed(outcome: Result<Ending>) -> Ending {
+    outcome.unwrap_or_else(|error| {
+        say(&error.to_string());
+        Ending::Exited(FAILED)
+    })
+}
+
+pub fn status_of(ending: Ending) -> u8 {
+    match ending {
+        Ending::Exited(status) => status,
+        Ending::Killed(signal) => 128u8.wrapping_add(signal as u8),
+    }
+}
+
+/// Runs `command` as a ghost, and returns the exit status. Call it from the main thread.
+pub fn run(socket: Option<PathBuf>, is_quiet: bool, command: Vec<OsString>) -> u8 {
+    let ending = Plan::new(socket, is_quiet, command).launch();
+    if let Ending::Killed(signal) = ending {
+        signals::die_of(signal);
+    }
+    status_of(ending)
+}
+
+/// The same on the host, where `serve` takes the daemon's place, on a thread of its own. Also returns what that does.
+pub fn run_on<T: Send>(
+    command: Vec<OsString>,
+    serve: impl FnOnce(OwnedFd) -> T + Send,
+) -> Result<(u8, Option<T>)> {
+    let (ours, theirs) = UnixStream::pair()?;
+    let mut plan = Plan::new(None, true, command);
+    // The daemon's part makes files.
+    umask(rustix::fs::Mode::from_raw_mode(0o077));
+    thread::scope(|scope| {
+        let server = thread::Builder::new().spawn_scoped(scope, || {
+            signals::block();
+            serve(theirs.into())
+        })?;
+        let socket = ours.try_clone()?;
+        let ending = or_failed(
+            plan.converse(ours.into())
+                .map(|it| it.unwrap_or(Ending::Exited(FAILED))),
+        );
+        let _ = socket.shutdown(std::net::Shutdown::Both);
+        Ok((status_of(ending), server.join().ok()))
+    })
 }

@@ -251,6 +251,14 @@ impl Streams {
         })
     }
 
+    /// Ends all the connections of an agent that has gone.
+    pub fn close_all(&self) {
+        let held = std::mem::take(&mut *lock(&self.held));
+        for (_, closed) in held.into_values().filter_map(|it| it.credit) {
+            let _ = rustix::io::write(&closed, &1u64.to_ne_bytes());
+        }
+    }
+
     pub fn close(&self, handle: Handle) -> Result<()> {
         if let Some((_, closed)) = lock(&self.held)
             .remove(&handle)

@@ -19,11 +19,40 @@ pub enum GhostCommand {
         #[arg(last = true, required = true, value_name = "PROGRAM")]
         command: Vec<OsString>,
     },
+    /// In a guest: listen for an agent that is a ghost, until killed
+    Serve {
+        /// Do not say what is protected
+        #[arg(long)]
+        quiet: bool,
+        /// The daemon's Unix socket [default: $LOUVER_GHOST_SOCKET, or else the host over vsock]
+        #[arg(long, value_name = "PATH")]
+        socket: Option<PathBuf>,
+        /// Where its clients connect [default: systemd's socket]
+        #[arg(long, value_name = "PATH")]
+        listen: Option<PathBuf>,
+        /// The agent
+        #[arg(last = true, required = true, value_name = "AGENT")]
+        command: Vec<OsString>,
+    },
+    /// In a guest: have systemd start an agent's ghost on demand
+    Install {
+        /// gpg-agent, p11-kit or ssh-agent
+        agent: String,
+        /// The daemon's Unix socket [default: $LOUVER_GHOST_SOCKET, or else the host over vsock]
+        #[arg(long, value_name = "PATH")]
+        socket: Option<PathBuf>,
+        /// Under the system's systemd, and not the user's
+        #[arg(long)]
+        system: bool,
+        /// A group that may connect too
+        #[arg(long, value_name = "NAME")]
+        group: Option<String>,
+    },
     /// Let a VM run a manifest's programs, as they are now
     Enroll {
         /// The VM's UUID, or its QEMU -name or libvirt domain
         vm: String,
-        /// bzip2, cc, gpg, ssh, or a manifest's file
+        /// bzip2, cc, gpg, gpg-agent, p11-kit, ssh, ssh-agent, or a manifest's file
         manifest: PathBuf,
         /// The root to take the programs from
         #[arg(long, value_name = "DIRECTORY", default_value = "/")]
@@ -82,6 +111,51 @@ pub enum GhostCommand {
         /// A new file, which holds the key too
         #[arg(long, value_name = "FILE", group = "what")]
         backup: Option<PathBuf>,
+    },
+    /// List a sealed directory's files, or change one
+    #[command(group = ArgGroup::new("change"))]
+    Files {
+        #[command(flatten)]
+        owner: Owner,
+        /// Make this file from standard input
+        #[arg(long, value_name = "NAME", group = "change")]
+        add: Option<PathBuf>,
+        /// The same for one that is there
+        #[arg(long, value_name = "NAME", group = "change")]
+        replace: Option<PathBuf>,
+        /// Remove this file
+        #[arg(long, value_name = "NAME", group = "change")]
+        remove: Option<PathBuf>,
+    },
+    /// Run an enrolled program in a sealed directory, with any arguments, and exit as it does
+    Upkeep {
+        #[command(flatten)]
+        owner: Owner,
+        /// The program, and its arguments
+        #[arg(last = true, required = true, value_name = "PROGRAM")]
+        command: Vec<OsString>,
+    },
+    /// Show or set how often a group's secrets may be used, and who must approve
+    Limit {
+        /// As it was enrolled
+        vm: String,
+        /// The manifest's name
+        group: String,
+        /// The most uses in a minute
+        #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(..=1_000_000))]
+        rate: Option<u32>,
+        /// Allow any number
+        #[arg(long, conflicts_with = "rate")]
+        no_rate: bool,
+        /// A program of the host's that approves a use by exiting with 0
+        #[arg(long, value_name = "PATH")]
+        approver: Option<PathBuf>,
+        /// Ask none
+        #[arg(long, conflicts_with = "approver")]
+        no_approver: bool,
+        /// How long a use waits for it [default: as before, or 30]
+        #[arg(long, value_name = "SECONDS", value_parser = value_parser!(u32).range(1..=600))]
+        timeout: Option<u32>,
     },
     /// Serve guests' ghosts, until killed
     Daemon {

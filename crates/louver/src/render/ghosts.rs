@@ -5,7 +5,7 @@ use std::io::{Result, Write};
 
 use louver_ghost::Check;
 use louver_ghost::cache::SelfTest;
-use louver_ghost::store::{Group, Guest, Imported};
+use louver_ghost::store::{Group, Guest, Imported, Limits, SealedFile};
 
 use super::{Render, printable};
 
@@ -51,6 +51,27 @@ impl Render for Vec<Guest> {
             )?;
             guest.groups.iter().try_for_each(|group| group.render(out))
         })
+    }
+}
+
+impl Render for Vec<SealedFile> {
+    fn render(&self, out: &mut impl Write) -> Result<()> {
+        (self.iter()).try_for_each(|it| writeln!(out, "{:>9} {:?}", it.bytes, it.path))
+    }
+}
+
+impl Render for Limits {
+    fn render(&self, out: &mut impl Write) -> Result<()> {
+        let rate = self
+            .rate
+            .map_or("any number of".into(), |it| format!("at most {it}"));
+        let approver = self
+            .approver
+            .as_ref()
+            .map_or("with no approval".into(), |it| {
+                format!("each approved by {it:?} within {} seconds", self.timeout)
+            });
+        writeln!(out, "{rate} uses a minute, {approver}")
     }
 }
 

@@ -3,6 +3,7 @@
 //!
 //! Whatever a guest sends, the host must either end the launch, or be left with counts of stream data that add up.
 
+use louver_ghost::agents::{Owner, Peer, Protocol};
 use louver_ghost::conversation::{Conversation, Heard, check_hello};
 use louver_ghost::layout::{Layout, Tree};
 use louver_ghost::manifest::{Manifest, SHIPPED};
@@ -16,14 +17,66 @@ const LIMITS: Limits = Limits {
     message: 4096,
     payload: 4096,
 };
-static MANIFESTS: LazyLock<[Manifest; 4]> = LazyLock::new(|| {
+static MANIFESTS: LazyLock<[Manifest; SHIPPED.len()]> = LazyLock::new(|| {
     SHIPPED.map(|(_, text)| Manifest::parse(text.as_bytes()).expect("it is shipped"))
 });
 
 /// Returns how much of it was taken.
 pub fn check(data: &[u8]) -> usize {
     assert!(sealed::open(&[0; 32], data).is_err());
-    usize::from(Manifest::parse(data).is_ok()) + check_launch(data) + check_conversation(data)
+    usize::from(Manifest::parse(data).is_ok())
+        + check_launch(data)
+        + check_conversation(data)
+        + check_agents(data)
+}
+
+/// It permits no use of a key.
+struct Refuser;
+
+impl Owner for Refuser {
+    fn permits(&self, _: &str, key: &str) -> bool {
+        assert!(key.bytes().all(|it| it.is_ascii_graphic()));
+        false
+    }
+
+    fn note_refusal(&self, request: &str) {
+        assert!(request.len() < 64 && !request.contains(char::is_control));
+    }
+}
+
+/// Takes the data for a client's, and returns how many agents hear anything of it.
+fn check_agents(data: &[u8]) -> usize {
+    let heard = |protocol: Protocol, answer: &[u8]| {
+        let (answers, mut passed) = (answer.repeat(data.len() + 2), Vec::new());
+        let (client, agent) = (
+            &mut Peer {
+                from: &mut { data },
+                to: &mut Vec::new(),
+            },
+            &mut Peer {
+                from: &mut &answers[..],
+                to: &mut passed,
+            },
+        );
+        assert!(protocol.relay(client, agent, &Refuser).is_err());
+        passed
+    };
+    let ssh = heard(Protocol::SshAgent, &[0; 4]);
+    assert!(ssh.chunks(5).all(|it| it == [0, 0, 0, 1, 11]));
+    let gpg = String::from_utf8(heard(Protocol::GpgAgent, b"OK\n")).expect("only plain words");
+    let harmless = "NOP BYE RESET GETINFO OPTION HAVEKEY KEYINFO READKEY SIGKEY SETKEY SETHASH";
+    assert!(gpg.lines().all(|line| {
+        harmless
+            .split(' ')
+            .any(|it| line.split(' ').next() == Some(it))
+    }));
+    let pkcs11 = heard(Protocol::P11Kit, &[0; 12]);
+    let mut rest = pkcs11.get(1..).unwrap_or_default();
+    while let Some((head, body)) = rest.split_first_chunk::<12>() {
+        assert!(!matches!(body[3], 9 | 14..=17 | 20..=22 | 25 | 29 | 33 | 40 | 42 | 46 | 58..=63));
+        rest = &body[u32::from_be_bytes([head[8], head[9], head[10], head[11]]) as usize..];
+    }
+    usize::from(!ssh.is_empty()) + usize::from(!gpg.is_empty()) + usize::from(pkcs11.len() > 1)
 }
 
 fn check_launch(data: &[u8]) -> usize {
@@ -53,7 +106,7 @@ fn check_launch(data: &[u8]) -> usize {
             .ok()
     });
     allowed
-        .inspect(|(_, command)| assert!(command.iter().all(|word| !word.contains(&0))))
+        .inspect(|it| assert!(it.command.iter().all(|word| !word.contains(&0))))
         .count()
 }
 
@@ -126,6 +179,15 @@ pub fn seeds() -> Vec<Vec<u8>> {
         write_frame(&mut bytes, &hello, &[]).expect("a vector takes it");
         seeds.push(bytes);
     }
+    seeds.push(b"\0\0\0\x01\x0b\0\0\0\x0f\x0d\0\0\0\x01k\0\0\0\x01d\0\0\0\0".into());
+    seeds.push(format!("RESET\nSIGKEY {}\nSETHASH 8 00\nPKSIGN\n", "A".repeat(40)).into());
+    let search = [
+        &b"\0\0\0\x1a\0\0\0\x03uaA"[..],
+        &[0; 11],
+        b"\x01\0\0\0\x02\x01\0\0\0\x01\x01",
+    ]
+    .concat();
+    seeds.push([&[0; 12][..], &[search.len() as u8], &search].concat());
     let mut bytes = Vec::new();
     for (request, message, payload) in [
         (

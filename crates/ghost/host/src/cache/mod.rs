@@ -256,6 +256,19 @@ impl State {
 }
 
 impl Cache {
+    /// One that divides nothing, and leaves a running daemon's classes alone.
+    pub fn absent() -> Arc<Self> {
+        let state = State {
+            resctrl: Err("it is not the daemon's".into()),
+            seats: vec![None],
+            queue: VecDeque::new(),
+        };
+        Arc::new(Self {
+            cores: Vec::new(),
+            state: Mutex::new(state),
+        })
+    }
+
     pub fn new(store: &Store, settings: &Settings) -> Result<Arc<Self>> {
         let cores = settings
             .cores

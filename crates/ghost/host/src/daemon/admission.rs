@@ -28,8 +28,8 @@ use super::tenant::{Group, Tenant};
 use crate::conversation::{check_hello, check_reply, entries};
 use crate::error::{Doing, refuse};
 use crate::layout::Layout;
-use crate::manifest::quoted;
-use crate::orders::{Start, TO_DAEMON, bytes_of};
+use crate::manifest::{Allowed, quoted};
+use crate::orders::{Start, TO_DAEMON, Usage, bytes_of};
 use crate::store::safe::{Credentials, Proof, Safe, header_of};
 use crate::{Error, PAGES_IN_MIB, Result};
 
@@ -50,8 +50,8 @@ pub fn be_impatient(proxy: &Line) -> Result<()> {
 
 /// All that a proxy says before it is asked anything.
 pub struct Caller {
-    hello: Hello,
-    variables: Variables,
+    pub hello: Hello,
+    pub variables: Variables,
     credentials: Credentials,
 }
 
@@ -140,12 +140,13 @@ fn demand_proof(
     }
 }
 
-/// Launches share a worker only if each has shown the same user's sealed file.
+/// Launches share a worker only if each has shown the same user's sealed file. One that listens gets a new worker, so
+/// that it takes the place of any earlier one, whose proxy may have gone unnoticed.
 fn shared_worker(
     tenant: &Arc<Tenant>,
     vm: Option<i32>,
     group: &Arc<Group>,
-    user: &User,
+    Hello { user, listens, .. }: &Hello,
     safe: Safe,
     proxy: &Line,
 ) -> Result<Visit> {
@@ -154,12 +155,13 @@ fn shared_worker(
     // Any other gives way when it is idle, since the new one waits for its safe.
     let fitting = slot
         .upgrade()
-        .filter(|keeper| Arc::ptr_eq(&keeper.group, group) && keeper.user == *user);
-    let visit = match fitting.and_then(Keeper::visit) {
+        .filter(|keeper| Arc::ptr_eq(&keeper.group, group) && keeper.user == *user && !listens);
+    let mut visit = match fitting.and_then(Keeper::visit) {
         Some(visit) => visit,
         None => Keeper::start(tenant, vm, group.clone(), user.clone(), Some(safe), proxy)?,
     };
     *slot = Arc::downgrade(&visit.keeper);
+    listens.then(|| visit.begin_serving());
     Ok(visit)
 }
 
@@ -191,13 +193,30 @@ fn admit<'a>(
         tree: &group.enrolment.tree,
         sealed: manifest.sealed_under(&user.home),
     };
-    let (use_index, command) = manifest.allow(
+    let Allowed {
+        use_index,
+        command,
+        descriptors,
+    } = manifest.allow(
         &layout,
         OsStr::from_bytes(&hello.directory).as_ref(),
         program,
         &hello.command[1..],
     )?;
     let (rules, mut is_guest_behind) = (manifest.use_at(use_index), false);
+    match (&rules.serves, hello.listens) {
+        (Some(_), false) => {
+            refuse!("{program} listens; start it by `louver ghost install` or `louver ghost serve`")
+        }
+        (None, true) => refuse!(
+            "the manifest of {} does not let {program} listen",
+            manifest.name()
+        ),
+        (Some(_), true) => {
+            hello.directory = layout.sealed.as_deref().map(bytes_of).unwrap_or_default()
+        }
+        (None, false) => {}
+    }
     let launch = environment::Launch {
         hello: &hello,
         manifest,
@@ -230,7 +249,15 @@ fn admit<'a>(
             &manifest.sealed_file_under(&user.home),
             &credentials,
         )?;
-        let visit = shared_worker(tenant, vm, &group, user, safe, proxy)?;
+        if !hello.listens {
+            let usage = Usage {
+                action: "run".into(),
+                key: program.clone(),
+            };
+            let question = tenant.count_use(manifest.name(), user.uid, &usage)?;
+            question.map_or(Ok(()), |it| tenant.ask_approver(it))?;
+        }
+        let visit = shared_worker(tenant, vm, &group, &hello, safe, proxy)?;
         for safe in visit.keeper.safe.iter().map(lock) {
             // An import may have come while this launch waited for its worker, and have made a claim necessary.
             let now = safe.record()?;
@@ -268,24 +295,30 @@ fn admit<'a>(
             &cache,
         )))
         .doing("reach the proxy")?;
-    set_patience(proxy, None)?;
-    let ((ours, theirs), swap) = (
-        UnixStream::pair().doing("make a socket")?,
-        tenant.shelf.store.swap_file()?,
-    );
     hello.command = command;
     let start = Start {
         id: account.id,
         hello,
         use_index,
+        descriptors,
         is_guest_behind,
         needs_seat: cache.is_divided(),
         surroundings,
     };
+    hand_over(tenant, &visit, proxy, start).map(|line| (visit, account, line))
+}
+
+/// Gives the proxy to the worker, and returns the launch's line.
+pub fn hand_over(tenant: &Tenant, visit: &Visit, proxy: &Line, start: Start) -> Result<Line> {
+    set_patience(proxy, None)?;
+    let ((ours, theirs), swap) = (
+        UnixStream::pair().doing("make a socket")?,
+        tenant.shelf.store.swap_file()?,
+    );
     visit
         .keeper
         .launch(start, [proxy.as_fd(), theirs.as_fd(), swap.as_fd()])?;
-    Ok((visit, account, Line::new(ours, TO_DAEMON)))
+    Ok(Line::new(ours, TO_DAEMON))
 }
 
 /// What is logged of a command: its first 8,192 characters, without what may be a secret. Of a program that no manifest
@@ -336,7 +369,7 @@ pub fn attend(tenant: &Arc<Tenant>, vm: Option<i32>, proxy: Line, caller: Result
     match caller.and_then(|caller| admit(tenant, vm, &proxy, caller, &command)) {
         Ok((visit, account, line)) => {
             drop(proxy);
-            reports::serve(tenant, visit, &account, &line);
+            reports::serve(tenant, visit, &account, &line, true);
         }
         Err(error) => {
             let (reason, uid) = (

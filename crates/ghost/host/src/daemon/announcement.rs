@@ -74,7 +74,11 @@ pub fn announcement(
         Channel::Read | Channel::Write => "files",
         Channel::Network => "network",
     });
-    let mut seen = Vec::from_iter(names.chain(["status"]));
+    let mut seen = Vec::from_iter(
+        names
+            .chain(rules.serves.as_ref().map(|_| "socket"))
+            .chain(["status"]),
+    );
     seen.dedup();
     let cache = match cache {
         Partition::None(reason) => format!("the cache is not divided: {reason}"),
@@ -90,7 +94,8 @@ pub fn announcement(
     } else {
         ""
     };
-    let is_output_dropped = rules.log.is_none() && !rules.channels.contains(&Channel::Stdout);
+    let is_output_dropped =
+        rules.log.is_none() && rules.serves.is_none() && !rules.channels.contains(&Channel::Stdout);
     let dropped = if is_output_dropped {
         "; its output is dropped"
     } else {

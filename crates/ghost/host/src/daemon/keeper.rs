@@ -34,6 +34,8 @@ const TICK: Duration = Duration::from_millis(250);
 struct State {
     /// Launches whose first process has not ended.
     active: usize,
+    /// Those of them that listen. They never end by themselves, so they give way, and their proxies start them anew.
+    serving: usize,
     /// Launches that can still report, and so store.
     lines: usize,
     idle_until: Instant,
@@ -56,6 +58,7 @@ pub struct Keeper {
 pub struct Visit {
     pub keeper: Arc<Keeper>,
     is_active: bool,
+    is_serving: bool,
 }
 
 fn reap(mut child: Child) {
@@ -138,8 +141,8 @@ impl Keeper {
         loop {
             let is_unwanted = is_unwanted();
             let mut state = lock(&self.state);
-            state.is_retired |=
-                state.active == 0 && (is_unwanted || Instant::now() >= state.idle_until);
+            state.is_retired |= (state.active == state.serving && is_unwanted)
+                || (state.active == 0 && Instant::now() >= state.idle_until);
             if state.is_retired {
                 return;
             }
@@ -217,6 +220,7 @@ impl Keeper {
             ordering: Mutex::default(),
             state: Mutex::new(State {
                 active: 1,
+                serving: 0,
                 lines: 1,
                 idle_until: Instant::now(),
                 is_retired: false,
@@ -227,6 +231,7 @@ impl Keeper {
             Visit {
                 keeper: keeper.clone(),
                 is_active: true,
+                is_serving: false,
             },
             tenant.clone(),
             mpsc::channel(),
@@ -256,6 +261,7 @@ impl Keeper {
         Some(Visit {
             keeper: self,
             is_active: true,
+            is_serving: false,
         })
     }
 
@@ -283,11 +289,16 @@ impl Keeper {
 }
 
 impl Visit {
+    pub fn begin_serving(&mut self) {
+        self.is_serving = true;
+        lock(&self.keeper.state).serving += 1;
+    }
+
     /// A worker lingers only with sealed files open, and never after a proxy has died.
     pub fn end(&mut self, is_clean: bool) {
         if std::mem::take(&mut self.is_active) {
             let keeper = &self.keeper;
-            let linger = if is_clean && keeper.safe.is_some() {
+            let linger = if is_clean && keeper.safe.is_some() && !self.is_serving {
                 keeper.group.manifest.linger_seconds.0
             } else {
                 0
@@ -297,6 +308,7 @@ impl Visit {
                 state.active - 1,
                 Instant::now() + Duration::from_secs(linger),
             );
+            state.serving -= usize::from(self.is_serving);
             state.is_retired |= state.active == 0 && linger == 0;
             keeper.changed.notify_all();
         }

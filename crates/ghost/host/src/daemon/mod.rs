@@ -3,17 +3,20 @@
 //! It runs as root. It is a process of its own, so that nothing that a tenant sends reaches the daemon that keeps VMs
 //! protected. This file accepts connections, and tells which VM is calling from the vsock address or the Unix socket,
 //! never from what the guest says. A connection then goes through `admission`, gets a worker from `keeper`, and is
-//! served by `reports`. `tenant` holds each VM's state.
+//! served by `reports`. `tenant` holds each VM's state, and `permits` applies the owner's limits. `upkeep` uses the same
+//! parts for one launch of the operator's, with no daemon.
 
 mod admission;
 mod announcement;
 mod cgroups;
 mod environment;
 mod keeper;
+mod permits;
 mod queue;
 mod quota;
 mod reports;
 mod tenant;
+pub mod upkeep;
 
 use std::collections::HashMap;
 use std::convert::Infallible;

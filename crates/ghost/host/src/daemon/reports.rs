@@ -1,9 +1,11 @@
 //! The daemon's end of a launch's *line*: the socket on which the worker reports on that launch.
 //!
-//! It grants memory and cache classes, stores new versions of the sealed file, and writes the audit log, until the
+//! It grants memory, cache classes and uses of an agent's keys, stores new versions of the sealed file, and writes the audit log, until the
 //! launch's last process has ended. It runs on the thread that admitted the launch. `orders` has the messages.
 
+use std::collections::HashMap;
 use std::sync::Arc;
+use std::thread::{self, JoinHandle};
 
 use louver_protocol::line::{Line, lock};
 use louver_protocol::wire::Ending;
@@ -13,8 +15,8 @@ use super::quota::Account;
 use super::tenant::Tenant;
 use crate::Result;
 use crate::cache::Holder;
-use crate::error::refuse;
-use crate::orders::{Note, Readiness, Report, Seating, Wish};
+use crate::error::{Doing, refuse};
+use crate::orders::{Note, Permission, Readiness, Report, Seating, Usage, Wish};
 use crate::sealed::Header;
 use crate::store::safe::Safe;
 
@@ -52,9 +54,77 @@ impl Holder for Launch {
     }
 }
 
-pub fn serve(tenant: &Arc<Tenant>, mut visit: Visit, account: &Account, line: &Line) {
-    let holder: Arc<dyn Holder> =
-        Arc::new(Launch(visit.keeper.clone(), account.id, tenant.clone()));
+/// The uses of an agent's keys that wait for the approver, by their tickets.
+#[derive(Default)]
+struct Pending {
+    questions: HashMap<u64, (Usage, JoinHandle<Result<()>>)>,
+    last_ticket: u64,
+}
+
+impl Launch {
+    /// A use that cannot be logged is refused.
+    fn conclude(&self, usage: &Usage, outcome: Result<()>) -> Permission {
+        let Self(keeper, id, tenant) = self;
+        let reason = outcome.as_ref().err().map(ToString::to_string);
+        let mut fields = vec![
+            ("launch", id as _),
+            ("uid", &keeper.user.uid as _),
+            ("action", &usage.action as _),
+            ("key", &usage.key as _),
+        ];
+        fields.extend(reason.as_ref().map(|it| ("reason", it as _)));
+        let logged = tenant
+            .shelf
+            .audit(if outcome.is_ok() { "used" } else { "denied" }, &fields);
+        Permission::Decided(outcome.and(logged).map_err(|error| error.to_string()))
+    }
+
+    fn permit(&self, usage: Usage, pending: &mut Pending) -> Permission {
+        let (keeper, tenant) = (&self.0, self.2.clone());
+        let question = tenant.count_use(keeper.group.manifest.name(), keeper.user.uid, &usage);
+        let ask = |question| {
+            thread::Builder::new()
+                .spawn(move || tenant.ask_approver(question))
+                .doing("start a thread")
+        };
+        match question.and_then(|it| it.map(ask).transpose()) {
+            Ok(Some(asking)) => {
+                pending.last_ticket += 1;
+                pending
+                    .questions
+                    .insert(pending.last_ticket, (usage, asking));
+                Permission::Pending(pending.last_ticket)
+            }
+            other => self.conclude(&usage, other.map(drop)),
+        }
+    }
+
+    fn look_again(&self, ticket: u64, pending: &mut Pending) -> Permission {
+        match pending
+            .questions
+            .extract_if(|each, (_, asking)| *each == ticket && asking.is_finished())
+            .next()
+        {
+            Some((_, (usage, asking))) => self.conclude(
+                &usage,
+                asking
+                    .join()
+                    .unwrap_or_else(|_| refuse!("the host's approver has failed")),
+            ),
+            None => Permission::Pending(ticket),
+        }
+    }
+}
+
+pub fn serve(
+    tenant: &Arc<Tenant>,
+    mut visit: Visit,
+    account: &Account,
+    line: &Line,
+    may_linger: bool,
+) {
+    let launch = Arc::new(Launch(visit.keeper.clone(), account.id, tenant.clone()));
+    let (holder, mut pending): (Arc<dyn Holder>, _) = (launch.clone(), Pending::default());
     let Tenant { shelf, cache, .. } = &**tenant;
     let audit = |event, key, value: &dyn std::fmt::Debug| {
         drop(shelf.audit(event, &[("launch", &account.id), (key, value)]))
@@ -88,6 +158,8 @@ pub fn serve(tenant: &Arc<Tenant>, mut visit: Visit, account: &Account, line: &L
                 let _ = with_safe(&visit, |safe| safe.confirm(digest));
                 let _ = line.send(&());
             }
+            Report::Use(usage) => drop(line.send(&launch.permit(usage, &mut pending))),
+            Report::Await(ticket) => drop(line.send(&launch.look_again(ticket, &mut pending))),
             Report::Note(Note::Denied, text) => audit("denied", "reason", &text),
             Report::Note(Note::Failed, text) => audit("failed", "reason", &text),
             Report::Note(Note::Swapped, text) => audit("swapped", "size", &text),
@@ -97,7 +169,7 @@ pub fn serve(tenant: &Arc<Tenant>, mut visit: Visit, account: &Account, line: &L
                     Some(Ending::Killed(signal)) => audit("killed", "signal", &signal),
                     None => {}
                 }
-                visit.end(ending.is_some());
+                visit.end(ending.is_some() && may_linger);
                 let _ = line.send(&());
             }
         }

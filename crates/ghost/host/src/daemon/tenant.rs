@@ -11,6 +11,7 @@ use louver_protocol::line::lock;
 
 use super::cgroups::Cgroups;
 use super::keeper::Keeper;
+use super::permits::Permits;
 use super::quota::Quota;
 use crate::Result;
 use crate::cache::Cache;
@@ -34,6 +35,7 @@ pub struct Group {
 pub struct Tenant {
     pub shelf: Shelf,
     pub quota: Quota,
+    pub permits: Permits,
     pub cache: Arc<Cache>,
     pub cgroups: Option<Arc<Cgroups>>,
     /// When one of its launches last had to be thrown out of its class.
@@ -50,6 +52,7 @@ impl Tenant {
             cgroups,
             evicted: Mutex::default(),
             quota: Quota::default(),
+            permits: Permits::default(),
             groups: Mutex::default(),
             slots: Mutex::default(),
         }
@@ -67,7 +70,7 @@ impl Tenant {
         self.stamp(group.manifest.name()) == group.stamp
     }
 
-    fn group(&self, name: &str) -> Result<Arc<Group>> {
+    pub fn group(&self, name: &str) -> Result<Arc<Group>> {
         let (mut groups, stamp) = (lock(&self.groups), self.stamp(name));
         if groups.get(name).is_none_or(|group| group.stamp != stamp) {
             let (enrolment, manifest) = self.shelf.enrolment(name)?;

@@ -9,13 +9,30 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use louver_protocol::wire::Bytes;
+use louver_protocol::wire::{Bytes, INHERITABLE};
+use serde::{Deserialize, Serialize};
 
-use super::{Kind, Manifest, Use, Value};
+use super::{Channel, Kind, Manifest, Use, Value};
 use crate::layout::{Layout, Place};
 use crate::{Error, Result};
 
 type Outcome<T> = std::result::Result<T, String>;
+
+/// A descriptor of the proxy's, beside the standard three, that a command names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Descriptor {
+    pub number: i32,
+    pub may_read: bool,
+    pub may_write: bool,
+}
+
+#[derive(Debug)]
+pub struct Allowed {
+    pub use_index: usize,
+    /// With the program's name.
+    pub command: Vec<Bytes>,
+    pub descriptors: Vec<Descriptor>,
+}
 
 struct Reading<'a> {
     rules: &'a Use,
@@ -26,6 +43,7 @@ struct Reading<'a> {
     rest: VecDeque<Bytes>,
     options: Vec<Bytes>,
     operands: Vec<Bytes>,
+    descriptors: Vec<Descriptor>,
     has_command: bool,
 }
 
@@ -46,9 +64,77 @@ impl Reading<'_> {
         Some(self.home?.join(parts.as_path()))
     }
 
+    /// Any number that is not passed would be one of the program's own descriptors, perhaps of a sealed file. So only
+    /// one spelling is taken.
+    fn take_descriptor(&mut self, digits: &[u8], may_read: bool, may_write: bool) -> Outcome<()> {
+        let number = str::from_utf8(digits)
+            .ok()
+            .and_then(|it| it.parse::<i32>().ok());
+        let number = number.filter(|it| it.to_string().as_bytes() == digits);
+        let (reads, writes) = (
+            may_read && self.rules.allows(Channel::Read),
+            may_write && self.rules.allows(Channel::Write),
+        );
+        match number {
+            Some(0) if may_read => {}
+            Some(1 | 2) if may_write => {}
+            Some(number) if INHERITABLE.contains(&number) && (reads || writes) => {
+                let known = self
+                    .descriptors
+                    .extract_if(.., |it| it.number == number)
+                    .next();
+                self.descriptors.push(Descriptor {
+                    number,
+                    may_read: reads || known.is_some_and(|it| it.may_read),
+                    may_write: writes || known.is_some_and(|it| it.may_write),
+                });
+            }
+            _ => {
+                return Err(format!(
+                    "{} is not a descriptor that it can be given",
+                    shown(digits)
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// The option that the program would take this one for, if it takes abbreviations.
+    fn in_full(&self, word: &[u8]) -> Option<Bytes> {
+        let end = word.iter().position(|it| *it == b'=').unwrap_or(word.len());
+        let name = str::from_utf8(word[..end].strip_prefix(b"--")?).ok()?;
+        let matching = |fits: &dyn Fn(&str) -> bool| {
+            let groups = self.rules.long_options.split_whitespace();
+            Vec::from_iter(groups.filter(|it| it.split('|').any(fits)))
+        };
+        let exact = matching(&|it| it == name);
+        let [group] = if exact.is_empty() {
+            matching(&|it| it.starts_with(name))
+        } else {
+            exact
+        }[..] else {
+            return None;
+        };
+        Some([b"--", group.split('|').next()?.as_bytes(), &word[end..]].concat())
+    }
+
     /// Returns the word to pass on. A shell leaves a `~` that is quoted or follows `=`, and only some programs expand
     /// it.
-    fn accept(&self, word: Bytes, expected: &Value) -> Outcome<Bytes> {
+    fn accept(&mut self, word: Bytes, expected: &Value) -> Outcome<Bytes> {
+        let prefix = self.rules.descriptor_prefix.as_ref();
+        let descriptor = match expected {
+            Value::Kind(Kind::Input) => Some((&word[..], true, false)),
+            Value::Kind(Kind::Output) => Some((&word[..], false, true)),
+            Value::Kind(Kind::Guest) => {
+                prefix.and_then(|it| Some((word.strip_prefix(it.as_bytes())?, true, true)))
+            }
+            _ => None,
+        };
+        if let Some((digits, may_read, may_write)) = descriptor {
+            return self
+                .take_descriptor(digits, may_read, may_write)
+                .map(|()| word);
+        }
         let expanded = self.with_home(&word).map(|it| crate::orders::bytes_of(&it));
         match (expected, expanded) {
             (Value::Kind(Kind::Sealed), Some(expanded)) if word.starts_with(b"~/") => {
@@ -83,7 +169,7 @@ impl Reading<'_> {
             {
                 "has a control character"
             }
-            Value::Kind(Kind::Text) => return Ok(()),
+            Value::Kind(Kind::Text | Kind::Input | Kind::Output) => return Ok(()),
             Value::Kind(Kind::Guest) => match place() {
                 (Place::Sealed(_), _) => "is sealed",
                 (Place::Own, path) if self.rules.sealed && path != Path::new("/dev/null") => {
@@ -112,7 +198,15 @@ impl Reading<'_> {
         let is_command = self.rules.commands.iter().any(|it| *it == text);
         self.has_command |= is_command;
         let is_allowed = is_command || self.rules.flags.has_word(&text);
-        self.options.extend(is_allowed.then(|| flag.into()));
+        if is_allowed {
+            self.options.push(flag.into());
+            self.options.extend(
+                self.rules
+                    .implies
+                    .get(&*text)
+                    .map(|it| it.as_bytes().into()),
+            );
+        }
         is_allowed
     }
 
@@ -185,19 +279,26 @@ impl Reading<'_> {
 
     /// Returns all that this use has against the command.
     fn read(&mut self) -> Vec<String> {
-        let (mut are_options_over, mut problems) = (false, Vec::new());
+        let (mut are_options_over, mut operands, mut problems) = (false, 0, Vec::new());
         while let Some(word) = self.rest.pop_front() {
             if !are_options_over && word == b"--" && !self.rules.keeps_order {
                 are_options_over = true;
             } else if !are_options_over && matches!(word[..], [b'-', _, ..]) {
+                let word = self.in_full(&word).unwrap_or(word);
                 problems.extend(self.take_dashed(&word).err());
             } else {
                 problems.extend(self.take_operand(word).err());
+                operands += 1;
                 are_options_over |= self
                     .rules
                     .options_end_after
                     .is_some_and(|it| self.operands.len() > it);
             }
+        }
+        if let Some(most) = self.rules.most_operands.filter(|it| operands > *it) {
+            problems.push(format!(
+                "there are {operands} operands, and at most {most} may be"
+            ));
         }
         if !self.has_command && !self.rules.commands.is_empty() {
             problems.push(format!(
@@ -217,7 +318,7 @@ impl Manifest {
         directory: &Path,
         program: &str,
         words: &[Bytes],
-    ) -> Result<(usize, Vec<Bytes>)> {
+    ) -> Result<Allowed> {
         let mut refusals = Vec::new();
         let depth = self
             .sealed
@@ -242,16 +343,18 @@ impl Manifest {
                 rest: words.to_vec().into(),
                 options: start.map(Bytes::from).collect(),
                 operands: Vec::new(),
+                descriptors: Vec::new(),
                 has_command: false,
             };
             let problems = reading.read();
             if problems.is_empty() {
                 let separator =
                     Vec::from_iter((!reading.operands.is_empty()).then(|| b"--".into()));
-                return Ok((
-                    index,
-                    [reading.options, separator, reading.operands].concat(),
-                ));
+                return Ok(Allowed {
+                    use_index: index,
+                    command: [reading.options, separator, reading.operands].concat(),
+                    descriptors: reading.descriptors,
+                });
             }
             // A use whose command is missing is not the one that was meant.
             refusals.push((

@@ -22,9 +22,11 @@ use louver_config::{Fault, Format, require};
 use serde::Deserialize;
 use toml::Spanned;
 
+use crate::agents::Protocol;
 use crate::error::{Doing, refuse};
 use crate::{Error, Result};
 pub(crate) use arguments::shown as quoted;
+pub use arguments::{Allowed, Descriptor};
 pub use sealed_paths::SealedPaths;
 
 const MAX_BYTES: usize = 64 << 10;
@@ -33,23 +35,23 @@ const FORMAT: Format = Format {
     version: 1,
     max_bytes: MAX_BYTES,
 };
-pub const SHIPPED: [(&str, &str); 4] = [
-    (
-        "bzip2",
-        include_str!("../../../../../manifests/ghost/bzip2.toml"),
-    ),
-    ("cc", include_str!("../../../../../manifests/ghost/cc.toml")),
-    (
-        "gpg",
-        include_str!("../../../../../manifests/ghost/gpg.toml"),
-    ),
-    (
-        "ssh",
-        include_str!("../../../../../manifests/ghost/ssh.toml"),
-    ),
-];
 
-/// BLAKE3 of each of `SHIPPED` as it was when stores of the first format were first written. An enrolment that holds
+macro_rules! shipped {
+    ($($name:literal),*) => {
+        [$(($name, include_str!(concat!("../../../../../manifests/ghost/", $name, ".toml")))),*]
+    };
+}
+pub const SHIPPED: [(&str, &str); 7] = shipped!(
+    "bzip2",
+    "cc",
+    "gpg",
+    "gpg-agent",
+    "p11-kit",
+    "ssh",
+    "ssh-agent"
+);
+
+/// BLAKE3 of each manifest that was shipped when stores of the first format were first written. An enrolment that holds
 /// such a text stands for the shipped manifest, whose rules for variables and the audit log it lacks.
 const FIRST_SHIPPED: [(&str, &str); 4] = [
     (
@@ -72,7 +74,7 @@ const FIRST_SHIPPED: [(&str, &str); 4] = [
 /// What `learn` puts beside each line that someone must settle.
 pub const UNDECIDED: &str = "DECIDE";
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(try_from = "Vec<String>")]
 pub struct Patterns(pub Vec<Pattern>);
 
@@ -92,18 +94,21 @@ pub enum Channel {
     Network,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Kind {
     Guest,
     Sealed,
     Text,
+    /// The number of a descriptor of the guest's, which the program reads, or writes.
+    Input,
+    Output,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(
     untagged,
-    expecting = "expected \"guest\", \"sealed\", \"text\" or a list of patterns"
+    expecting = "expected \"guest\", \"sealed\", \"text\", \"input\", \"output\" or a list of patterns"
 )]
 pub enum Value {
     Kind(Kind),
@@ -127,6 +132,17 @@ pub enum Children {
     Own,
 }
 
+/// How a ghost listens. It has a socket of its own in the worker, which passes it the guest's clients' requests.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Service {
+    pub protocol: Protocol,
+    /// `{uid}` stands for the user's number.
+    pub socket: String,
+    /// A file that it makes once it is ready, if that is later than when it listens.
+    pub ready: Option<PathBuf>,
+}
+
 #[derive(Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub struct Use {
@@ -147,7 +163,21 @@ pub struct Use {
     options: BTreeMap<String, Value>,
     operands: Option<Value>,
     options_end_after: Option<usize>,
+    most_operands: Option<usize>,
     keeps_order: bool,
+    /// All of the program's long options, apart by spaces, if it takes any start of one that is not ambiguous. Those that
+    /// are joined by `|` mean the first.
+    long_options: String,
+    /// What comes before a descriptor's number, in place of a path of the guest's.
+    descriptor_prefix: Option<String>,
+    /// For a flag, another that is passed with it.
+    implies: BTreeMap<String, String>,
+    /// It also has the options of the use before it.
+    inherits: bool,
+    pub serves: Option<Service>,
+    /// This is the use of `louver ghost upkeep`, whose proxy is the operator's command.
+    #[serde(skip)]
+    pub is_upkeep: bool,
 }
 
 #[derive(Debug, Deserialize)]
@@ -157,6 +187,9 @@ pub struct Manifest {
     _version: u32,
     name: Spanned<String>,
     pub programs: BTreeMap<String, PathBuf>,
+    /// More programs, which only the host can run.
+    #[serde(default)]
+    pub upkeep: BTreeMap<String, PathBuf>,
     #[serde(default)]
     pub files: Patterns,
     #[serde(default)]
@@ -240,6 +273,35 @@ impl<const LEAST: u64, const MOST: u64, const USUAL: u64> Default for Within<LEA
 }
 
 impl Use {
+    /// A ghost on the host gets none of the host's files, since the guest may have planted some among the sealed ones.
+    fn for_upkeep() -> Self {
+        use Channel::*;
+        Self {
+            sealed: true,
+            channels: vec![Stdin, Stdout, Stderr, Terminal],
+            guest_paths: Patterns(Pattern::new("/dev/stdin").into_iter().collect()),
+            is_upkeep: true,
+            ..Self::default()
+        }
+    }
+
+    fn inherit(&mut self, earlier: &Self) {
+        self.flags.0.extend_from_slice(&earlier.flags.0);
+        self.logged.extend_from_slice(&earlier.logged);
+        self.implies.extend(earlier.implies.clone());
+        self.options = earlier
+            .options
+            .clone()
+            .into_iter()
+            .chain(std::mem::take(&mut self.options))
+            .collect();
+        self.long_options += &format!(" {}", earlier.long_options);
+        self.descriptor_prefix = self
+            .descriptor_prefix
+            .take()
+            .or(earlier.descriptor_prefix.clone());
+    }
+
     pub fn allows(&self, channel: Channel) -> bool {
         self.channels.contains(&channel)
     }
@@ -349,7 +411,20 @@ impl Manifest {
                 at,
                 "`log` is a path inside the sealed directory",
             )?;
+            require(
+                each.serves.is_none() || each.sealed,
+                at,
+                "a use that `serves` must be `sealed`",
+            )?;
         }
+        for index in 1..manifest.uses.len() {
+            if let [.., earlier, this] = &mut manifest.uses[..=index]
+                && this.get_ref().inherits
+            {
+                this.get_mut().inherit(earlier.get_ref());
+            }
+        }
+        manifest.uses.push(Spanned::new(0..0, Use::for_upkeep()));
         Ok(manifest)
     }
 
@@ -395,6 +470,15 @@ impl Manifest {
     /// Where the guest keeps that directory's sealed file.
     pub fn sealed_file_under(&self, home: &str) -> PathBuf {
         Path::new(home).join(format!(".louver-{}.sealed", self.name()))
+    }
+
+    pub fn file_of(&self, program: &str) -> Option<&PathBuf> {
+        self.programs.get(program).or(self.upkeep.get(program))
+    }
+
+    /// The index of the use that `is_upkeep`. It names no program, so no guest's command can match it.
+    pub fn upkeep_index(&self) -> usize {
+        self.uses.len() - 1
     }
 
     pub fn use_at(&self, index: usize) -> &Use {

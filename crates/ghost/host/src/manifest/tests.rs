@@ -19,7 +19,11 @@ fn allow(name: &str, command: &str) -> std::result::Result<(bool, String), Strin
     };
     let (program, words) = command.split_once(' ').unwrap();
     let words = Vec::from_iter(words.split(' ').map(Vec::from));
-    let (index, words) = manifest
+    let Allowed {
+        use_index: index,
+        command: words,
+        ..
+    } = manifest
         .allow(&layout, "/h".as_ref(), program, &words)
         .map_err(|it| it.to_string())?;
     Ok((
@@ -167,19 +171,19 @@ fn a_refusal_names_the_word_that_is_wrong() {
     for (name, command, reason) in [
         (
             "gpg",
-            "gpg --list-keys --homedir x",
-            "\"--homedir\" is not allowed",
+            "gpg --list-keys --keyring x",
+            "\"--keyring\" is not allowed",
         ),
-        ("gpg", "gpg -k --with-colons -r me", "\"-r\" is not allowed"),
+        ("gpg", "gpg -k --with-colons -i", "\"-i\" is not allowed"),
         (
             "gpg",
-            "gpg -s -u me --with-colons f",
-            "\"--with-colons\" is not allowed",
+            "gpg -s -u me --multifile f",
+            "\"--multifile\" is not allowed",
         ),
         (
             "gpg",
-            "gpg --with-colons --digest-algo MD5 -s",
-            "\"--with-colons\" is not allowed",
+            "gpg --multifile --digest-algo MD5 -s",
+            "\"--multifile\" is not allowed",
         ),
         (
             "cc",
@@ -258,6 +262,53 @@ fn a_log_shows_no_value_that_may_be_a_secret() {
                 .redact(command.split(' ').next().unwrap(), &words[1..])
                 .join(" "),
             expected
+        );
+    }
+}
+
+#[test]
+fn gpgs_options_are_taken_in_its_own_spellings() {
+    let ending = |command| {
+        allow("gpg", command).map(|(_, it)| it.split_once("utf-8 ").unwrap().1.to_owned())
+    };
+    assert_eq!(
+        ending("gpg --detach --armour --local=me").unwrap(),
+        "--detach-sign --armor --local-user=me"
+    );
+    assert_eq!(ending("gpg --clear a").unwrap(), "--clearsign -- a");
+    // Each is one of gpg's own, or ambiguous there.
+    for command in [
+        "gpg --export-secret-k",
+        "gpg -s --status-f 1",
+        "gpg --sign-k a",
+        "gpg -s --passphrase-r 1",
+    ] {
+        assert!(ending(command).is_err(), "{command}");
+    }
+}
+
+#[test]
+fn a_descriptor_is_the_guests_or_is_refused() {
+    assert!(
+        allow("gpg", "gpg --enable-special --status-fd 5 -d -- -&6")
+            .unwrap()
+            .1
+            .contains("--batch")
+    );
+    for words in [
+        "--status-fd 0",
+        "--status-fd 256",
+        "--status-fd 05",
+        "--passphrase-fd 1",
+        "-- -&",
+        "-- -&4.asc",
+        "--output=-&+4",
+    ] {
+        assert!(
+            allow("gpg", &format!("gpg -d {words}"))
+                .unwrap_err()
+                .contains("not a descriptor"),
+            "{words}"
         );
     }
 }

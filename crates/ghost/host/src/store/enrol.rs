@@ -199,7 +199,7 @@ fn gather(store: &Store, root: &Path, manifest: &Manifest) -> Result<Tree> {
         let entry = gathering.keep(text.as_bytes())?;
         gathering.insert(&layout::resolve(path, |_| None), entry)?;
     }
-    for path in manifest.programs.values() {
+    for path in manifest.programs.values().chain(manifest.upkeep.values()) {
         if !gathering.add(path)? {
             refuse!("the program {path:?} is missing; install its package, or name it with --deb");
         }

@@ -7,9 +7,11 @@
 
 mod audit;
 mod enrol;
+mod limits;
 mod list;
 pub(crate) mod safe;
 mod transfer;
+mod upkeep;
 
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
@@ -19,8 +21,10 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 
 pub use enrol::Source;
+pub use limits::Limits;
 pub use list::{Group, Guest};
 pub use transfer::{Export, Import, Imported};
+pub use upkeep::{Change, SealedFile};
 
 use crate::Result;
 use crate::error::{Doing, refuse};

@@ -91,12 +91,23 @@ fn files(items: &[Item]) -> HashMap<&[u8], &[u8]> {
     )
 }
 
+/// The files among `old` that `new` lack or change.
+pub(super) fn lost(old: &[Item], new: &[Item]) -> Vec<String> {
+    let new = files(new);
+    let lost = files(old)
+        .into_iter()
+        .filter(|(path, bytes)| new.get(path) != Some(bytes));
+    let mut lost = Vec::from_iter(lost.map(|(path, _)| String::from_utf8_lossy(path).into_owned()));
+    lost.sort();
+    lost
+}
+
 impl Safe {
     fn key(&self) -> Key {
         self.shelf.key(&self.group)
     }
 
-    fn items(&self) -> Result<Option<Vec<Item>>> {
+    pub(super) fn items(&self) -> Result<Option<Vec<Item>>> {
         let opened = self
             .load()?
             .map(|bytes| sealed::open(&self.key(), &bytes))
@@ -128,19 +139,12 @@ impl Safe {
 
     /// The present version's files that `items` lack or change. None if that version cannot be read.
     fn lost_to(&self, items: &[Item]) -> Option<Vec<String>> {
-        let (old, new) = (self.items().ok()??, files(items));
-        let lost = files(&old)
-            .into_iter()
-            .filter(|(path, bytes)| new.get(path) != Some(bytes));
-        let mut lost =
-            Vec::from_iter(lost.map(|(path, _)| String::from_utf8_lossy(path).into_owned()));
-        lost.sort();
-        Some(lost)
+        Some(lost(&self.items().ok()??, items))
     }
 
     /// A file that is `lost` may be the only copy of a key. So the present version is backed up first, even if it is
     /// damaged.
-    fn keep_what_is_lost(&self, lost: Option<&[String]>) -> Result<Option<PathBuf>> {
+    pub(super) fn keep_what_is_lost(&self, lost: Option<&[String]>) -> Result<Option<PathBuf>> {
         let Some(sealed) = self.load()?.filter(|_| lost != Some(&[])) else {
             return Ok(None);
         };
@@ -157,7 +161,12 @@ impl Safe {
     }
 
     /// Seals and stores `items`, as a version later than both `after` and the host's.
-    fn store_items(&self, items: &[Item], after: u64, room_mib: u64) -> Result<Imported> {
+    pub(super) fn store_items(
+        &self,
+        items: &[Item],
+        after: u64,
+        room_mib: u64,
+    ) -> Result<Imported> {
         let pages = |item: &Item| {
             item.bytes
                 .as_ref()

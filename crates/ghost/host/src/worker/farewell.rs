@@ -24,6 +24,8 @@ pub struct Farewell<'a> {
     pub input: Option<UnixStream>,
     /// The first process's status, as `wait` gives it.
     pub status: i32,
+    /// The proxy is on the host, and gets no copy of the sealed file.
+    pub is_upkeep: bool,
 }
 
 impl Farewell<'_> {
@@ -32,6 +34,7 @@ impl Farewell<'_> {
             worker,
             daemon,
             guest,
+            is_upkeep,
             ..
         } = self;
         let saved = worker
@@ -40,7 +43,9 @@ impl Farewell<'_> {
             .try_for_each(|vault| vault.save(worker, daemon));
         let _ = guest.drain_all(|_| true);
         if super::spawn::is_ending() {
-            refuse!("the host's daemon has gone; sealed files are as they were last saved");
+            refuse!(
+                "the host's daemon has gone, or has ended this ghost; sealed files are as they were last saved"
+            );
         }
         saved.doing("save the sealed files")?;
         if let Some(reason) = guest.failure() {
@@ -49,6 +54,7 @@ impl Farewell<'_> {
         if let Err(error) = worker
             .vault
             .iter()
+            .filter(|_| !*is_upkeep)
             .try_for_each(|vault| vault.deliver(worker, daemon, guest, false))
         {
             guest.tell(FromHost::Warning(format!("{error}; the host has kept it")));

@@ -28,6 +28,7 @@ use super::guest::Guest;
 use super::pressure::Pressure;
 use super::reserve::Reserve;
 use super::seats::Seats;
+use super::serving::Server;
 use super::stand_ins::StandIns;
 use super::swap::Swap;
 use crate::layout::Layout;
@@ -258,7 +259,13 @@ impl Launch<'_> {
         let mut events = Events::default();
         events.watched = Some(first);
         events.deaths = Some(Vec::new());
+        let (guest, uid) = (self.guest.clone(), self.worker.user.uid);
+        let server =
+            (self.rules.serves.as_ref()).map(|it| Server::new(it, uid, &guest, self.daemon));
         thread::scope(|scope| {
+            server
+                .iter()
+                .for_each(|server| _ = scope.spawn(|| server.run()));
             while let Ok(next) = events.next(self.seats.is_waiting().then_some(MOMENT)) {
                 // ESRCH is a thread that has been killed, which says so itself.
                 if let Some(error) = self
@@ -277,6 +284,7 @@ impl Launch<'_> {
                         guest: self.guest.clone(),
                         input: input.take(),
                         status,
+                        is_upkeep: self.rules.is_upkeep,
                     };
                     scope.spawn(|| farewell.say());
                 }

@@ -6,7 +6,7 @@
 //! Read the rest in this order:
 //!
 //! - `jail` and `filter` confine the worker and its ghosts.
-//! - `start`, `spawn`, `launch` and `farewell` are a launch from beginning to end.
+//! - `start`, `spawn`, `launch` and `farewell` are a launch from beginning to end, and `serving` is for one that listens.
 //! - `calls` dispatches system calls to `paths`, `opening`, `descriptors`, `file_calls`, `closing`, `locks` and
 //!   `sockets`.
 //! - `guest`, `stand_ins` and `guest_file` keep the guest's files, and `vault` and `drafts` the sealed ones.
@@ -34,6 +34,7 @@ mod pause;
 mod pressure;
 mod reserve;
 mod seats;
+mod serving;
 mod sockets;
 mod spawn;
 mod stand_ins;

@@ -8,6 +8,7 @@
 use std::ffi::{CStr, OsStr};
 use std::io::Result;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use libc::*;
@@ -85,6 +86,7 @@ impl<'b> Call<'_, 'b> {
             (Place::Sealed(_), _) if !rules.sealed => {
                 "is sealed, and this command's output goes to the guest"
             }
+            (Place::Sealed(_), _) if rules.is_upkeep => return Ok(None),
             (Place::Sealed(inner), Intent::Change)
                 if launch.worker.manifest.frozen.covers(&inner) =>
             {
@@ -385,6 +387,13 @@ impl<'b> Call<'_, 'b> {
         path: Option<u64>,
         mode: u64,
     ) -> Result<Verdict> {
+        // gpg-agent sets the mode that its directory of keys has, at each start. That changes nothing that is frozen.
+        if let Some(path) = path.filter(|_| self.launch.rules.sealed)
+            && let Some((_, place)) = self.saved_place(&self.whole_path(descriptor, path)?)
+            && (place.metadata()).is_ok_and(|it| u64::from(it.mode() & 0o7777) == mode)
+        {
+            return Ok(DONE);
+        }
         self.change(descriptor, path, 0, |target| {
             Request::ChangeMode(target, mode as u32 & 0o7777)
         })

@@ -6,11 +6,11 @@
 
 use std::ffi::{CString, c_char};
 use std::io::{self, Result};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{mem, ptr};
 
-use louver_protocol::wire::Bytes;
+use louver_protocol::wire::{Bytes, INHERITABLE};
 use louver_sys::bpf::{self, Code};
 use louver_sys::trace::tracee::Tracee;
 use rustix::process::{Resource, Rlimit, setrlimit};
@@ -30,6 +30,8 @@ pub struct Image {
     pub environment: Vec<Bytes>,
     pub directory: Bytes,
     pub standard: [OwnedFd; 3],
+    /// Any further descriptors, each with its number in the ghost.
+    pub inherited: Vec<(i32, OwnedFd)>,
     pub umask: u32,
     pub stack: u64,
     pub filter: Code,
@@ -88,11 +90,16 @@ impl Image {
         }
         // SAFETY: `SIG_DFL` installs no handler. All zeroes is a valid `sigset_t`, the empty one, which `sigprocmask`
         // only reads. `close_range` only marks descriptors close-on-exec, so `go` and the others stay open for their
-        // owners.
+        // owners. Nor does `dup2` replace one of those, which `spawn` has put above all of these numbers.
         unsafe {
             (1..libc::SIGRTMIN()).for_each(|signal| _ = libc::signal(signal, libc::SIG_DFL));
             libc::sigprocmask(libc::SIG_SETMASK, &mem::zeroed(), ptr::null_mut());
             libc::close_range(3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC as i32);
+            for (number, file) in &self.inherited {
+                if libc::dup2(file.as_raw_fd(), *number) < 0 {
+                    return Err(io::Error::last_os_error());
+                }
+            }
         }
         rustix::io::write(go, &[0])?;
         rustix::io::read(go, &mut [0])?;
@@ -100,7 +107,7 @@ impl Image {
     }
 
     /// Starts the process. The calling thread becomes its tracer.
-    pub fn spawn(self) -> Result<Tracee> {
+    pub fn spawn(mut self) -> Result<Tracee> {
         let (command, environment) = (strings(&self.command)?, strings(&self.environment)?);
         let (file, directory) = (
             CString::new(self.file.clone())?,
@@ -108,7 +115,15 @@ impl Image {
         );
         let (command, environment) = (pointers(&command), pointers(&environment));
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
-        let theirs = OwnedFd::from(theirs);
+        let mut theirs = OwnedFd::from(theirs);
+        for file in self
+            .inherited
+            .iter_mut()
+            .map(|it| &mut it.1)
+            .chain([&mut theirs])
+        {
+            *file = rustix::io::fcntl_dupfd_cloexec(&*file, INHERITABLE.end)?;
+        }
         // SAFETY: other threads may hold locks at the fork, so the child must neither allocate nor lock. It runs only
         // `prepare`, `execve` and `_exit`, which do neither. `file` is a C string, and `command` and `environment` are
         // arrays of C strings that end in a null. The vectors that own those strings are shadowed above, but live until

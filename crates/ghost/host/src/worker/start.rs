@@ -13,7 +13,7 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::rc::Rc;
 
-use louver_protocol::wire::{Handle, Hello, Status, WINDOW};
+use louver_protocol::wire::{Handle, Hello, Reply, Request, Status, WINDOW};
 use louver_sys::trace::tracee::Tracee;
 
 use super::filter;
@@ -23,7 +23,7 @@ use super::spawn::Image;
 use super::stand_ins::{StandIn, inode};
 use crate::Result;
 use crate::error::Doing;
-use crate::manifest::Channel;
+use crate::manifest::{Channel, Descriptor};
 use crate::orders::{Start, bytes_of};
 
 impl Launch<'_> {
@@ -89,6 +89,38 @@ impl Launch<'_> {
         Ok([input, output, errors])
     }
 
+    /// The stand-in for one of the proxy's other descriptors. What can be read of it is read ahead.
+    fn inherit(&mut self, wanted: &Descriptor) -> io::Result<OwnedFd> {
+        let (handle, number) = (self.guest.open()?, wanted.number);
+        let (
+            Reply::Inherited {
+                status,
+                reads,
+                writes,
+            },
+            _,
+        ) = self
+            .guest
+            .ask_with(Request::Inherit { handle, number }, &[])?
+        else {
+            return Err(io::ErrorKind::InvalidData.into());
+        };
+        let (ours, theirs) = UnixStream::pair()?;
+        self.stand_ins.insert(
+            inode(&rustix::fs::fstat(&theirs)?),
+            StandIn::Stream(handle, status),
+        );
+        self.guest.attach(
+            handle,
+            ours,
+            Kind::of(&status),
+            reads && wanted.may_read,
+            writes && wanted.may_write,
+        )?;
+        self.guest.let_flow(handle);
+        Ok(theirs.into())
+    }
+
     /// Returns the first process, and a copy of its standard input if what it leaves unread goes back to the guest.
     pub fn start(&mut self, start: &Start) -> Result<(Tracee, Option<UnixStream>)> {
         let (worker, hello) = (self.worker, &start.hello);
@@ -132,8 +164,18 @@ impl Launch<'_> {
         if is_file {
             self.guest.let_flow(0);
         }
+        let inherited = start.descriptors.iter().map(|wanted| {
+            let stand_in = self
+                .inherit(wanted)
+                .doing(format_args!("pass the descriptor {}", wanted.number));
+            Ok((wanted.number, stand_in?))
+        });
+        let file = worker
+            .manifest
+            .file_of(&String::from_utf8_lossy(&hello.command[0]));
         let image = Image {
-            file: bytes_of(&worker.manifest.programs[&*String::from_utf8_lossy(&hello.command[0])]),
+            file: file.map(|it| bytes_of(it)).unwrap_or_default(),
+            inherited: inherited.collect::<Result<_>>()?,
             command: hello.command.clone(),
             environment: start.surroundings.variables.clone(),
             directory: bytes_of(&directory),

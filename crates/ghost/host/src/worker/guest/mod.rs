@@ -2,8 +2,9 @@
 //!
 //! Requests go out one at a time, and each waits for its reply. A listening thread has `conversation` check every
 //! message, since the guest is hostile, and then passes on replies, stream data and signals. If the proxy lies or goes
-//! away, the ghost is killed. `streams` moves the data of streams.
+//! away, the ghost is killed. `streams` moves the data of streams, and `clients` that of an agent's clients.
 
+mod clients;
 mod end;
 mod streams;
 
@@ -19,6 +20,7 @@ use louver_sys::errno;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::Shutdown;
 
+pub use clients::{Replies, Requests};
 pub use end::End;
 pub use streams::Kind;
 
@@ -35,6 +37,8 @@ const HEARTBEAT: Timespec = Timespec {
 struct State {
     conversation: Conversation,
     streams: HashMap<Handle, Stream>,
+    /// Where each client's requests go.
+    clients: HashMap<Handle, clients::Inbox>,
     reply: Option<(Reply, Vec<u8>)>,
     /// The ghost's process group, while its first process lives.
     group: Option<i32>,
@@ -121,6 +125,11 @@ impl Guest {
         };
         match heard {
             Heard::Reply(reply) => state.reply = Some((reply, payload)),
+            Heard::Data(handle) if state.clients.contains_key(&handle) => {
+                state.clients[&handle].deliver(&payload);
+                return Ok(());
+            }
+            Heard::End(handle, _) if kind(handle).is_none() => _ = state.clients.remove(&handle),
             Heard::Data(handle) => {
                 deliver(handle, Some(payload));
                 return Ok(());
@@ -156,7 +165,7 @@ impl Guest {
                     .write_error
                     .or(state.conversation.flows[&handle].write_error)
             }
-            Heard::Taken(_) | Heard::Late => {}
+            Heard::Taken(_) | Heard::Late | Heard::Accepted => {}
         }
         self.changed.notify_all();
         Ok(())
@@ -171,6 +180,7 @@ impl Guest {
                 .streams
                 .drain()
                 .for_each(|(_, stream)| _ = stream.end.shut(Shutdown::Both));
+            state.clients.clear();
             state.failure = Some(reason);
             self.changed.notify_all();
         }
@@ -304,6 +314,7 @@ impl Guest {
         let mut state = lock(&self.state);
         state.conversation.flows.remove(&handle);
         state.streams.remove(&handle);
+        state.clients.remove(&handle);
         self.changed.notify_all();
     }
 
