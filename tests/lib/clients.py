@@ -142,7 +142,9 @@ class Pkcs11(Case):
         self.assertIn(sign, result.stdout, result.stderr)
         self.assertEqual(result.returncode, 0, result.stderr)
         self.assertGreater(crossings(result.stderr), 10)
-        self.assertNotRegex(result.stderr, r"louver: \w+: C_")
+        # OpenSSL's provider tries to copy an operation, and does without if the module cannot.
+        spared = "(?!GetOperationState: the manifest refuses)" if signer == "OpenSSL" else ""
+        self.assertNotRegex(result.stderr, rf"louver: \w+: C_{spared}")
         return result
 
     def test_each_client_signs_with_softhsm(self):
