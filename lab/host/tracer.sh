@@ -19,9 +19,10 @@ read_tracer() {
 		echo 'the tracer does not answer'
 }
 
-# write_tracer MSR VALUE: below 8.
+# write_tracer MSR VALUE: below 65536.
 write_tracer() {
-	printf '%b\0\0\0\0\0\0\0' "\\0$2" | dd of=/dev/cpu/0/msr bs=8 seek=$(($1 / 8)) conv=notrunc 2>/dev/null
+	printf '%b\0\0\0\0\0\0' "$(printf '\\0%o' $(($2 & 255)) $(($2 >> 8)))" |
+		dd of=/dev/cpu/0/msr bs=8 iflag=fullblock seek=$(($1 / 8)) conv=notrunc 2>/dev/null
 }
 
 # traced COUNTER MODE...: the sum so far, over all processors.
@@ -29,7 +30,8 @@ traced() {
 	local counter mode sum=0
 	counter=$(position_of "$1" instructions exits vmfuncs cr3-writes string-bytes tlb-refills tlb-walks \
 		entries entries-without-fence entries-without-bhb returns returns-without-verw \
-		instructions-until-guest bare-instructions wrpkrus cache-misses entries-with-pebs) || return
+		instructions-until-guest bare-instructions wrpkrus cache-misses entries-with-pebs \
+		instructions-without-bits host-value-lapses) || return
 	shift
 	for mode; do
 		mode=$(position_of "$mode" host-kernel host-user guest-kernel guest-user) || return
@@ -66,4 +68,10 @@ set_watching() {
 set_cache_model() {
 	local bits
 	bits=$(position_of "$1" off all window - - - window-without-flushes) && write_tracer 0x4c564000 "$bits"
+}
+
+# watch_spec_ctrl GUEST-BITS [HOST-VALUE]: what IA32_SPEC_CTRL should have in each guest, and be in the host. That is
+# otherwise what it is now.
+watch_spec_ctrl() {
+	write_tracer 0x4c566000 "$1" && write_tracer 0x4c567000 "${2:-$(read_tracer 0x48 0)}"
 }

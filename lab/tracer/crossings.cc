@@ -58,6 +58,13 @@ Calls &calls_of(BX_CPU_C &cpu)
 
 } // namespace
 
+// A watch may end in the middle of a crossing, whose mitigations must not count for the next watch.
+void forget_crossings()
+{
+    processors = {};
+    phases_by_vmcs.clear();
+}
+
 // An instruction of the guest's has been fetched.
 void note_mode(BX_CPU_C &cpu)
 {

@@ -51,6 +51,8 @@ void offer_counters(Bit32u leaf, cpuid_function_t &answer);
 void write_counter_msr(BX_CPU_C &cpu, Bit32u index, Bit64u value);
 bool read_counter(BX_CPU_C &cpu);
 
+void write_spec_ctrl_msr(BX_CPU_C &cpu, Bit32u index, Bit64u value);
+
 bool answer_cpuid(BX_CPU_C &cpu);
 bool read_msr(BX_CPU_C &cpu, Bit32u index, Bit64u *value);
 void write_msr(Bit32u index, Bit64u value);
@@ -80,4 +82,5 @@ extern bool lets_flag_writes_pass;
     tracer::write_msr(index, value); \
     tracer::write_cache_msr(*BX_CPU(cpu_id), index, value); \
     tracer::write_counter_msr(*BX_CPU(cpu_id), index, value); \
+    tracer::write_spec_ctrl_msr(*BX_CPU(cpu_id), index, value); \
 } while (0)

@@ -81,8 +81,10 @@ void write_msr(Bit32u index, Bit64u value)
 {
     if (index == SNAPSHOT_MSR && std::getenv("LAB_SNAPSHOT") != nullptr)
         std::_Exit(SIM->save_state(std::getenv("LAB_SNAPSHOT")) ? EXIT_SUCCESS : EXIT_FAILURE);
-    if (index == WATCH_MSR)
+    if (index == WATCH_MSR) {
         awaits_guest = is_watching = value != 0;
+        forget_crossings();
+    }
     if (index != CONTROL_MSR)
         return;
     expected = (value & FINDINGS_ARE_EXPECTED) != 0;

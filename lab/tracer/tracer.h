@@ -109,6 +109,9 @@ enum Counter {
     CACHE_MISSES,
     // Always: VM entries that turn PEBS on for the guest.
     ENTRIES_WITH_PEBS,
+    // Once a script has said what it expects of IA32_SPEC_CTRL.
+    INSTRUCTIONS_WITHOUT_BITS,
+    HOST_VALUE_LAPSES,
     COUNTERS
 };
 extern bool awaits_guest;
@@ -164,10 +167,16 @@ void drop_context(BX_CPU_C &cpu);
 // crossings.cc
 
 void note_mode(BX_CPU_C &cpu);
+void forget_crossings();
 
 // misses.cc
 
 void evict(BX_CPU_C &cpu, const Scope &scope);
+
+// speculation.cc
+
+// @run instructions have run in @mode since the last call, all with the value that the processor has now.
+void check_spec_ctrl(BX_CPU_C &cpu, Mode mode, u64 run);
 
 // tlb.cc
 

@@ -107,6 +107,7 @@ void mode_changed(BX_CPU_C &cpu)
         processor.vcpu->instructions += run;
     if (processor.is_bare && run != 0)
         counts[BARE_INSTRUCTIONS][processor.mode] += run - (processor.has_just_crossed ? 1 : 0);
+    check_spec_ctrl(cpu, processor.mode, run);
     // An entry that faults at once counts as one instruction.
     if (processor.mode >= GUEST_KERNEL && run > 1)
         awaits_guest = false;
