@@ -28,7 +28,7 @@ groups:
         annotations:
           summary: "{{ $labels.name }} has spent its budget of exits; see louver vm report"
       - alert: LouverHostNotReady
-        expr: louver_host_ready == 0 unless louver_host_open_to_meltdown == 0
+        expr: louver_host_ready == 0 unless (louver_host_open_to_meltdown == 0 unless louver_host_enhanced_ibrs == 1)
         for: 10m
         labels: {severity: warning}
         annotations:

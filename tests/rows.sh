@@ -53,6 +53,11 @@ self_test_controls() {
 	start "self-test-controls-$1" with_controls self-test-controls "controls='${*:2}'" old --cpu "$1"
 }
 
+# forcing_daemon CPU
+forcing_daemon() {
+	start "forcing-daemon-$1" with_controls forcing-daemon "" old --cpu "$1" --package util-linux
+}
+
 # same_results NAME SETTINGS
 same_results() {
 	start "$1" in_lab same-results "kernel=6.12 $2" "6.12 tools-disk"

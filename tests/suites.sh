@@ -18,8 +18,11 @@ quick() {
 	start controls with_controls controls "" "old windows-shaped 6.1"
 	has_pku || start pku library_tests pku pku_guards
 	start pagetable library_tests pagetable "cell_process cell_guards" "" --stock
-	session haswell "guest_options=pti=on cpu=host state=guest_kpti"
+	session haswell "guest_options=pti=on cpu=host state=guest_kpti standby=1"
 	start daemon daemon
+	start forcing-icelake with_controls forcing "" "old sets-ibrs" --cpu icelake
+	start forcing-sapphire with_controls forcing "" "old sets-ibrs" --cpu sapphire
+	forcing_daemon sapphire
 	start untested-host with_controls untested-host "" old --package util-linux
 	self_test_controls haswell hiding:hidden unwinding:exits-in-gates no-execute:hidden,crossings,vmfunc revoking:vmfunc tracking:new-tables \
 		execute-only:own-code vmfunc:crossings unprotecting:unprotect
@@ -47,13 +50,13 @@ medium() {
 	local backend cpu selftests='^(mov_ss|sigreturn|single_step|syscall_nt|syscall_arg|sysret|ioperm|test_syscall)'
 	start linux-6.12-cut in_lab linux "kernel=6.12 vcpus=2 cycles=10 brief=yes" 6.12 --cpus 2
 	same_results selftests-cut "vcpus=1 suite=selftests passes='gates+nmi trap' only='$selftests'"
-	session icelake "guest_options=pti=off cpu=host,-fsrm state=not_affected"
+	session icelake "guest_options=pti=off cpu=host,-fsrm state=not_affected standby=1"
 	for cpu in haswell skylake icelake sapphire; do
 		self_test $cpu 1
 	done
 	self_test skylake 2
 	self_test_controls skylake mbec:hidden,crossings,vmfunc
-	[[ $host_series == 6.12 ]] || self_test_controls sapphire cet:cet
+	self_test_controls sapphire forcing:forced-bits keeping-bits:forced-bits "$([[ $host_series == 6.12 ]] || echo cet:cet)"
 	start low-kernel with_controls low-kernel "" "low v86"
 	start low-pages with_controls low-pages "" old
 	start window-36 in_lab window bits=36 6.1 --address-bits 36
@@ -64,6 +67,10 @@ medium() {
 	start emulation-umip in_lab emulation cpu=host 6.1
 	start trackers-linux with_controls trackers "vcpus=1 kernel=6.1" "old 6.1"
 	start mitigations in_lab mitigations "" old --cpu icelake
+	forcing_daemon icelake
+	# This host sets bits for itself.
+	start forcing-mitigated-host with_controls forcing "" "old sets-ibrs" --cpu sapphire --host mitigated
+	self_test_controls icelake forcing:forced-bits keeping-bits:forced-bits own-value:forced-bits
 	start hostile-controls with_fuzzer with_controls hostile-controls "" "old hostile hostile-pae hostile-no-pae"
 	start mbec with_controls mbec "" "old hostile" --cpu skylake
 	for backend in process pku pagetable; do
@@ -116,7 +123,7 @@ long() {
 		debian "$kernel" haswell N bare
 	done
 	debian 6.1 skylake N seabios ovmf
-	session sapphire "guest_options=pti=off guest_image=vmlinuz cpu=Nehalem,+la57 state=not_affected"
+	session sapphire "guest_options=pti=off guest_image=vmlinuz cpu=Nehalem,+la57 state=not_affected standby=0"
 	start five-level in_lab trap-only "kernel=6.1 vcpus=1 feature=la57" 6.1 --cpu sapphire
 	start mach-pae in_lab mach kernel=mach-pae mach-pae --cpu skylake
 	start mach-64 in_lab mach kernel=mach-64 mach-64
@@ -133,6 +140,9 @@ long() {
 	same_results selftests-mitigated "vcpus=1 suite=selftests passes=gates+nmi mitigate=verw,bhb"
 	for kernel in 6.1 6.12; do
 		start "mitigations-$kernel" in_lab linux-mitigations "kernel=$kernel" "$kernel" --cpu icelake
+	done
+	for cpu in icelake sapphire; do
+		start "forcing-linux-$cpu" in_lab forcing-linux "" "6.1 no-pae" --cpu $cpu
 	done
 	for letters in a-e f-m n-r s-z; do
 		same_results "stressors-$letters" "vcpus=2 suite=stressors passes='gates+nmi trap' only='^[$letters]'"

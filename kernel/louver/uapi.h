@@ -15,7 +15,7 @@
 #include <linux/ioctl.h>
 #include <linux/types.h>
 
-#define LOUVER_API_VERSION 6
+#define LOUVER_API_VERSION 7
 
 /* Bits of louver_info.host. Protection needs every one of the first five. */
 #define LOUVER_HOST_EPT			(1 << 0)
@@ -41,6 +41,15 @@
 #define LOUVER_HOST_SMT			(1 << 16)
 /* Only the benchmark's build of the modules has this tracker. */
 #define LOUVER_HOST_L3_TRACKER		(1 << 17)
+/* More flaws, and the bits of IA32_SPEC_CTRL that the processor has. IBRS counts only if enhanced. */
+#define LOUVER_HOST_SPECTRE_V2		(1 << 18)
+#define LOUVER_HOST_RRSBA		(1 << 19)
+#define LOUVER_HOST_SSB			(1 << 20)
+#define LOUVER_HOST_HAS_IBRS		(1 << 21)
+#define LOUVER_HOST_HAS_STIBP		(1 << 22)
+#define LOUVER_HOST_HAS_SSBD		(1 << 23)
+#define LOUVER_HOST_HAS_RRSBA_DIS	(1 << 24)
+#define LOUVER_HOST_HAS_BHI_DIS		(1 << 25)
 
 struct louver_info {
 	__u32 version;
@@ -84,6 +93,23 @@ struct louver_protect {
 	/* With EOPNOTSUPP, the vCPU that stood in the way and its condition. */
 	__u32 vcpu;
 	__u32 condition;
+};
+
+/* The bits of IA32_SPEC_CTRL that can be forced. */
+#define LOUVER_FORCE_IBRS	(1 << 0)
+#define LOUVER_FORCE_STIBP	(1 << 1)
+#define LOUVER_FORCE_SSBD	(1 << 2)
+#define LOUVER_FORCE_RRSBA_DIS	(1 << 6)
+#define LOUVER_FORCE_BHI_DIS	(1 << 10)
+
+/*
+ * Keeps these bits set in the processor while the guest runs, in place of any earlier set. The
+ * guest, and its VMM, still read what the guest wrote. This needs no views, and lasts until
+ * LOUVER_UNPROTECT. EINVAL if the processor lacks one of the bits.
+ */
+struct louver_force {
+	__u32 bits;
+	__u32 drops_views;	/* 1 also ends all else that LOUVER_UNPROTECT would */
 };
 
 #define LOUVER_VECTORS		256
@@ -134,6 +160,7 @@ struct louver_trial {
 #define LOUVER_EXIT_ROOT	5
 #define LOUVER_EXIT_DESCRIPTOR	6
 #define LOUVER_EXIT_VMFUNC	7
+#define LOUVER_EXIT_MSR		8
 #define LOUVER_EXIT_CAUSES	16
 
 /* Why a required guest is held. */
@@ -154,8 +181,9 @@ struct louver_status {
 	__u32 held;		/* LOUVER_HELD_*, or 0; no vCPU runs */
 	__u32 ran_process;	/* this kernel has run a process under protection */
 	__u32 calls;		/* counts the VM's calls for its attendant */
-	__u32 reserved;
-	__u64 since;		/* when protection, standby or a hold last began or ended; or 0 */
+	__u16 forced;		/* LOUVER_FORCE_* */
+	__u16 sets_forced;	/* this kernel sets those at each system call, and is left to */
+	__u64 since;		/* of the last change of protection, standby, hold or forced bits; or 0 */
 	__u64 exits[LOUVER_EXIT_CAUSES];
 };
 
@@ -183,6 +211,9 @@ struct louver_vcpu_state {
 	__u32 event_gates;
 	__u32 uses_pebs;
 	__u32 has_cet;		/* this rules out gates too */
+	__u32 has_smep;
+	/* The forced bits that the processor has held at each VM exit since they changed; 0 before the first. */
+	__u32 forced_seen;
 	/* Whichever of lstar and sysenter is surest to be the kernel's own, or zero. */
 	__u64 own_entry;
 	__u64 kernel_base;	/* the lowest address that is hidden */
@@ -306,6 +337,7 @@ struct louver_roots {
 #define LOUVER_EVENT_HELD		8
 #define LOUVER_EVENT_RELEASED		9
 #define LOUVER_EVENT_RETURN_UNFIT	10	/* it ran with interrupts on, and lost its gate */
+#define LOUVER_EVENT_FORCED_CHANGED	11
 
 #define LOUVER_MAX_EVENTS	64
 #define LOUVER_MAX_TRAPS	128
@@ -357,6 +389,7 @@ struct louver_placed {
 
 #define LOUVER_IOCTL		0xAE
 
+#define LOUVER_FORCE		_IOW(LOUVER_IOCTL, 0xED, struct louver_force)
 #define LOUVER_FIND_ROOTS	_IOWR(LOUVER_IOCTL, 0xEE, struct louver_roots)
 #define LOUVER_GET_CODE		_IOWR(LOUVER_IOCTL, 0xEF, struct louver_code)
 #define LOUVER_GET_INFO		_IOR(LOUVER_IOCTL, 0xF0, struct louver_info)

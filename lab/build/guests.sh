@@ -100,7 +100,7 @@ build_low_kernel() {
 # refresh_guest NAME: brings build/guests/NAME up to date.
 refresh_guest() {
 	local guest=$build/guests/$1 kernel=$host_kernel architecture inputs sources
-	[[ $1 =~ ^(old|windows-shaped|hostile.*|v86|low)$ ]] || need_guest_kernel "$1"
+	[[ $1 =~ ^(old|sets-ibrs|windows-shaped|hostile.*|v86|low)$ ]] || need_guest_kernel "$1"
 	mapfile -t sources < <(find "$root"/lab/*guest -type f | sort)
 	inputs=$(digest "${BASH_SOURCE[0]}" "${sources[@]}" "$kernel/release")
 	[[ $(cat "$guest/inputs" 2>/dev/null) == "$inputs" ]] && return
@@ -109,6 +109,7 @@ refresh_guest() {
 	mkdir -p "$guest"
 	case $1 in
 	old) build_test_kernel "$guest/kernel" ;;
+	sets-ibrs) build_test_kernel "$guest/kernel" -DSETS_IBRS=1 ;;
 	windows-shaped) build_test_kernel "$guest/kernel" -DWINDOWS_SHAPED=1 ;;
 	hostile) build_test_kernel "$guest/kernel" -DHOSTILE=1 -I"$root/lab/old-guest" "$root"/lab/hostile-guest/*.c ;;
 	hostile-pae) build_hostile_32 "$guest/kernel" -DWITH_PAE=1 ;;

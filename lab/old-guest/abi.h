@@ -8,6 +8,7 @@
  * - Each root is copied from a reference table, just before the image's tables.
  *
  * Built with WINDOWS_SHAPED, it also does what Windows does (windows.c, entry_windows.S).
+ * Built with SETS_IBRS, it can set that bit at each system call and clear it at the return.
  * Built with HOSTILE, it has the abuses of lab/hostile-guest.
  *
  * This header is what its assembly, its C and its user mode agree on.
@@ -17,6 +18,9 @@
 
 #ifndef WINDOWS_SHAPED
 #define WINDOWS_SHAPED	0
+#endif
+#ifndef SETS_IBRS
+#define SETS_IBRS	0
 #endif
 #ifndef HOSTILE
 #define HOSTILE		0
@@ -28,6 +32,7 @@
 #define TRAMPOLINE	0x8000
 #define MAX_CPUS	4
 #define TIMER_VECTOR	0xef
+#define SPEC_CTRL	0x48
 
 #define KERNEL_CS	0x10
 #define USER_DS		0x2b
@@ -57,7 +62,8 @@ enum syscall {
 	SYS_SELF_CHECK, SYS_HOTPLUG, SYS_REUSE, SYS_SWAP_IDT, SYS_NMIS, SYS_DISGUISE,
 	SYS_SELF_MAP, SYS_REWRITE, SYS_LOW_PAGE, SYS_NEST, SYS_PARK_LOW, SYS_SPLIT_ROOT,
 	SYS_OWN_ENTRY, SYS_DROP_NX, SYS_AS_LOADER, SYS_VISIT_OWN_ROOT, SYS_CLEAR_REFERENCE,
-	SYS_SHARE_TABLE, SYS_FAR_PAGE, SYS_FREE_ROOT, SYS_FRESH_ROOT, SYS_CHORES, SYS_MOVE_GDT, SYS_FAIL,
+	SYS_SHARE_TABLE, SYS_FAR_PAGE, SYS_FREE_ROOT, SYS_FRESH_ROOT, SYS_CHORES, SYS_MOVE_GDT,
+	SYS_READ_SPEC_CTRL, SYS_WRITE_SPEC_CTRL, SYS_IBRS_AT_ENTRY, SYS_FAIL,
 };
 
 /* The ways in which a page that the kernel has run comes to a process; see reuse.c. */

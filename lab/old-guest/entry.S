@@ -1,6 +1,19 @@
 /* The ways in and out, in the manner of Linux 2.6.32 to 3.10. */
 #include "frame.inc"
 
+/* As the first patches against Spectre did, which had a switch too. */
+.macro write_spec_ctrl value
+#if SETS_IBRS
+	cmpb $0, has_ibrs_at_entry(%rip)
+	jz 1f
+	mov $SPEC_CTRL, %ecx
+	mov $\value, %eax
+	xor %edx, %edx
+	wrmsr
+1:
+#endif
+.endm
+
 	.text
 	.globl system_call, event_stubs, return_to_user, switch_stacks, padding
 #if !WINDOWS_SHAPED
@@ -12,10 +25,12 @@ system_call:
 	each_register save
 	mov %gs:CPU_USER_RSP, %rcx
 	mov %rcx, FRAME_RSP(%rsp)
+	write_spec_ctrl 1
 	sti
 	mov %rsp, %rdi
 	call handle_syscall
 	cli
+	write_spec_ctrl 0
 	mov FRAME_RSP(%rsp), %rcx
 	mov %rcx, %gs:CPU_USER_RSP
 	each_register restore

@@ -10,6 +10,7 @@
 #define RAM_LIMIT	0xfee00000
 
 u64 secret = 1;
+uint8_t has_ibrs_at_entry;
 
 static u64 read_serial(void)
 {
@@ -216,6 +217,15 @@ static u64 run_syscall(enum syscall number, u64 argument)
 		return 0;
 	case SYS_FAR_PAGE:
 		map(current()->root, USER_CODE, FAR_FRAME | USER_PAGE);
+		return 0;
+	case SYS_READ_SPEC_CTRL:
+		return read_msr(SPEC_CTRL);
+	case SYS_WRITE_SPEC_CTRL:
+		write_msr(SPEC_CTRL, argument);
+		return 0;
+	case SYS_IBRS_AT_ENTRY:
+		has_ibrs_at_entry = argument;
+		write_msr(SPEC_CTRL, argument);
 		return 0;
 	case SYS_PARK_LOW:
 		park_low();

@@ -106,6 +106,34 @@ static u64 cheapest_exit(void)
 	return least;
 }
 
+/* The ticks of a null system call. They count the host's instructions too, if it exits. */
+static u64 cheapest_call(void)
+{
+	u64 least = -1;
+
+	for (int i = 0; i < 1000; i++) {
+		u64 start = __builtin_ia32_rdtsc(), spent;
+
+		call(SYS_INCREMENT, 0);
+		spent = __builtin_ia32_rdtsc() - start;
+		least = spent < least ? spent : least;
+	}
+	return least;
+}
+
+/* Has the kernel write IA32_SPEC_CTRL 500 times, and returns how often it has not read that value back. */
+static u64 flood_spec_ctrl(void)
+{
+	const u64 values[] = { 0x441, 0, 1, 6, 0 };
+	u64 wrong = 0;
+
+	for (int i = 0; i < 500; i++) {
+		call(SYS_WRITE_SPEC_CTRL, values[i % 5]);
+		wrong += call(SYS_READ_SPEC_CTRL, 0) != values[i % 5];
+	}
+	return wrong;
+}
+
 static int run_command(char *command)
 {
 	if (same(command, "exposure")) {
@@ -153,6 +181,16 @@ static int run_command(char *command)
 		store_idt_often();
 	} else if (same(command, "exit-cost")) {
 		print_number("", cheapest_exit());
+	} else if (same(command, "call-cost")) {
+		print_number("", cheapest_call());
+	} else if (same(command, "spec-ctrl")) {
+		print_number("", call(SYS_READ_SPEC_CTRL, 0));
+	} else if (same(command, "set-stibp")) {
+		call(SYS_WRITE_SPEC_CTRL, 2);
+	} else if (same(command, "flood-spec-ctrl")) {
+		print_number("", flood_spec_ctrl());
+	} else if (SETS_IBRS && (same(command, "ibrs-on") || same(command, "ibrs-off"))) {
+		call(SYS_IBRS_AT_ENTRY, same(command, "ibrs-on"));
 	} else if (same(command, "rewrite")) {
 		print_number("", call(SYS_REWRITE, 0));
 	} else if (same(command, "nmis-on") || same(command, "nmis-off")) {

@@ -58,3 +58,18 @@ tests:
         exp_alerts:
           - exp_labels: {name: db, policy: preferred, severity: warning}
             exp_annotations: {summary: "db is unprotected; the host's journal says why"}
+  - name: a host that is not ready matters only if its processor needs Louver
+    interval: 1m
+    input_series:
+      - {series: 'louver_host_ready{instance="amd"}', values: 0x12}
+      - {series: 'louver_host_open_to_meltdown{instance="amd"}', values: 0x12}
+      - {series: 'louver_host_enhanced_ibrs{instance="amd"}', values: 0x12}
+      - {series: 'louver_host_ready{instance="icelake"}', values: 0x12}
+      - {series: 'louver_host_open_to_meltdown{instance="icelake"}', values: 0x12}
+      - {series: 'louver_host_enhanced_ibrs{instance="icelake"}', values: 1x12}
+    alert_rule_test:
+      - alertname: LouverHostNotReady
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {instance: icelake, severity: warning}
+            exp_annotations: {summary: "icelake cannot protect VMs; louver check says why"}

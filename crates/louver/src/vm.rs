@@ -35,21 +35,27 @@ fn judged(status: Status) -> (Status, Verdict) {
 
 fn protect(vm: &Vm, options: &Options) -> Result<(Status, Verdict)> {
     let mut status = protect::protect(vm, options)?;
-    let warning = intent(&vm.process).and_then(|daemon| match daemon.protects {
+    let has_views = status.mode != Some(Mode::None);
+    let warning = intent(&vm.process).and_then(|daemon| match daemon.gives_views {
         false if is_stood_down() => Some(STOOD_DOWN),
-        false => Some(WILL_UNPROTECT),
-        true => (options.mode == Some(Mode::Trap) || options.mitigate != Choice::Unstated)
-            .then_some(WILL_PLAN),
+        false if has_views || !daemon.forces_bits => Some(WILL_UNPROTECT),
+        true if matches!(options.mode, Some(Mode::Trap | Mode::None)) => Some(WILL_PLAN),
+        _ => (options.mitigate != Choice::Unstated).then_some(WILL_PLAN),
     });
     status
         .warnings
         .extend(warning.filter(|_| status.mode.is_some()));
-    Ok(judged(status))
+    Ok(match options.mode {
+        // No isolation was asked for.
+        Some(Mode::None) => (status, Verdict::Good),
+        _ => judged(status),
+    })
 }
 
 fn unprotect(vm: &Vm) -> Result<(Status, Verdict)> {
     let mut status = protect::unprotect(vm)?;
-    let will_be_undone = intent(&vm.process).is_some_and(|daemon| daemon.protects);
+    let will_be_undone =
+        intent(&vm.process).is_some_and(|daemon| daemon.gives_views || daemon.forces_bits);
     status
         .warnings
         .extend(will_be_undone.then_some(WILL_PROTECT));

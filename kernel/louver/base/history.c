@@ -17,6 +17,8 @@ static const char *change_of_state(u32 kind)
 		return "held, since it requires protection and cannot have it; see `louver vm status`";
 	case LOUVER_EVENT_RELEASED:
 		return "no longer held";
+	case LOUVER_EVENT_FORCED_CHANGED:
+		return "the forced bits of IA32_SPEC_CTRL have changed";
 	default:
 		return NULL;
 	}

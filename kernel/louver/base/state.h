@@ -130,6 +130,8 @@ struct louver_vm {
 	struct louver_fingerprint fingerprint;	/* of the kernel that standby is for */
 	u32 kernel_changes;		/* counts the signs of another kernel */
 	u32 mitigations;		/* LOUVER_MITIGATE_* */
+	u32 forced;			/* LOUVER_FORCE_*, with or without protection; see run/forcing.c */
+	bool sets_forced;		/* this kernel does itself; a vCPU sets this without the lock */
 
 	/* See attend.c. Waiting vCPUs and polling attendants read these without the lock. */
 	bool required;

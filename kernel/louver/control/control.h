@@ -10,6 +10,7 @@
 /* protect.c */
 int louver_protect(struct louver_vm *vm, struct louver_protect *result);
 void louver_unprotect(struct louver_vm *vm);
+int louver_force(struct louver_vm *vm, const struct louver_force *request);
 int louver_stand_by(struct louver_vm *vm, const struct louver_standby *request);
 int louver_attend(struct louver_vm *vm, const struct louver_attend *request);
 

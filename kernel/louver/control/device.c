@@ -96,8 +96,9 @@ static int dispatch(struct binding *binding, unsigned int command, void *argumen
 	case LOUVER_PROTECT:
 		return protect(vm, argument);
 	case LOUVER_UNPROTECT:
-		louver_unprotect(vm);
-		return 0;
+		return louver_force(vm, &(struct louver_force){ .drops_views = true });
+	case LOUVER_FORCE:
+		return louver_force(vm, argument);
 	case LOUVER_STAND_BY:
 		return louver_host_can_protect() ? louver_stand_by(vm, argument) : -ENODEV;
 	case LOUVER_SET_PLAN:

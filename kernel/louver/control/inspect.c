@@ -30,6 +30,8 @@ int louver_get_status(struct louver_vm *vm, struct louver_status *status)
 		.held = vm->held,
 		.ran_process = vm->ran_process,
 		.calls = vm->calls,
+		.forced = vm->forced,
+		.sets_forced = READ_ONCE(vm->sets_forced),
 		.since = vm->since,
 	};
 	if (vm->protected)
@@ -65,6 +67,7 @@ static u64 own_entry(struct kvm_vcpu *vcpu, const struct louver_own_kernel *kern
 
 static int describe_vcpu(struct kvm_vcpu *vcpu, void *data)
 {
+	const struct louver_forcing *forcing = &louver_anchor(vcpu)->forcing;
 	struct louver_own_kernel kernel = louver_own_kernel(vcpu);
 	struct louver_vcpu_state *state = data;
 	struct louver_layout layout;
@@ -77,6 +80,8 @@ static int describe_vcpu(struct kvm_vcpu *vcpu, void *data)
 		.levels = kernel.levels,
 		.uses_pebs = louver_uses_pebs(vcpu),
 		.has_cet = layout.has_cet,
+		.has_smep = kernel.has_smep,
+		.forced_seen = forcing->seen & ~forcing->missed,
 		.own_entry = own_entry(vcpu, &kernel),
 		.root.cr3 = kernel.cr3,
 		.lstar = kernel.lstar,

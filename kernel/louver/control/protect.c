@@ -123,7 +123,7 @@ static void stop(struct louver_vm *vm, u32 event)
 
 /*
  * Turns protection off, and also ends a standby, the guest's need for protection, and a hold
- * for that.
+ * for that. Forced bits stay.
  */
 void louver_unprotect(struct louver_vm *vm)
 {
@@ -159,6 +159,32 @@ int louver_stand_by(struct louver_vm *vm, const struct louver_standby *request)
 		vm->fingerprint = fingerprint;
 	}
 	louver_discard_views(vm->kvm);
+	return 0;
+}
+
+/* Each vCPU has these LOUVER_FORCE_* @bits from its next entry on. */
+static void set_forced(struct louver_vm *vm, u32 bits)
+{
+	guard(mutex)(&vm->lock);
+	if (bits == vm->forced)
+		return;
+	louver_stop_vcpus(vm);
+	vm->forced = bits;
+	WRITE_ONCE(vm->sets_forced, false);
+	louver_note(vm, LOUVER_EVENT_FORCED_CHANGED);
+}
+
+/* Serves LOUVER_FORCE. The bits change first, so that a guest which is released has them at once. */
+int louver_force(struct louver_vm *vm, const struct louver_force *request)
+{
+	if (request->drops_views > 1 || (request->bits & ~louver_host_can_force()))
+		return -EINVAL;
+	if (request->bits && !louver_host_can_protect())
+		return -ENODEV;
+
+	set_forced(vm, request->bits);
+	if (request->drops_views)
+		louver_unprotect(vm);
 	return 0;
 }
 

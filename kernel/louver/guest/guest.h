@@ -21,6 +21,7 @@ struct louver_walk {
 struct louver_own_kernel {
 	unsigned int levels;
 	u64 cr3, lstar, sysenter_eip;
+	bool has_smep;
 };
 
 static inline gfn_t louver_current_root(struct kvm_vcpu *vcpu)

@@ -81,6 +81,7 @@ struct louver_own_kernel louver_own_kernel(struct kvm_vcpu *vcpu)
 		kernel.levels = louver_levels(vcpu);
 		kernel.cr3 = kvm_read_cr3(vcpu);
 		kernel.sysenter_eip = vmcs_readl(GUEST_SYSENTER_EIP);
+		kernel.has_smep = kvm_is_cr4_bit_set(vcpu, X86_CR4_SMEP);
 		return kernel;
 	}
 	host = louver_nested_host(vcpu);
@@ -88,6 +89,7 @@ struct louver_own_kernel louver_own_kernel(struct kvm_vcpu *vcpu)
 		kernel.levels = host.cr4 & X86_CR4_LA57 ? PT64_ROOT_5LEVEL : PT64_ROOT_4LEVEL;
 	kernel.cr3 = host.cr3;
 	kernel.sysenter_eip = host.sysenter_eip;
+	kernel.has_smep = host.cr4 & X86_CR4_SMEP;
 	return kernel;
 }
 

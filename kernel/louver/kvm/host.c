@@ -10,6 +10,8 @@
 
 /* Whether Louver uses mode-based execute control, which gives user pages a right of their own. */
 bool louver_mbec __ro_after_init;
+/* Whether the processor can keep a guest from changing chosen bits of IA32_SPEC_CTRL, with no exit. */
+bool louver_has_virtual_spec_ctrl __ro_after_init;
 /* The processor may have virtual NMIs while kvm_intel.vnmi=0 keeps them off. */
 static bool uses_virtual_nmis __ro_after_init;
 /* The slots of LSTAR and SYSCALL_MASK among KVM's user-return MSRs. Any 64-bit CPU has both. */
@@ -45,11 +47,40 @@ static u32 host_flaws(void)
 	       flag_if(taa, LOUVER_HOST_TAA) |
 	       flag_if(boot_cpu_has_bug(X86_BUG_RFDS), LOUVER_HOST_RFDS) |
 	       flag_if(boot_cpu_has_bug(X86_BUG_BHI), LOUVER_HOST_BHI) |
+	       flag_if(boot_cpu_has_bug(X86_BUG_SPECTRE_V2), LOUVER_HOST_SPECTRE_V2) |
+	       flag_if(capabilities & ARCH_CAP_RRSBA, LOUVER_HOST_RRSBA) |
+	       flag_if(boot_cpu_has_bug(X86_BUG_SPEC_STORE_BYPASS), LOUVER_HOST_SSB) |
 	       flag_if(md_clear, LOUVER_HOST_STOPS_MDS) |
 	       flag_if(md_clear && taa_clear, LOUVER_HOST_STOPS_TAA) |
 	       flag_if(capabilities & ARCH_CAP_RFDS_CLEAR, LOUVER_HOST_STOPS_RFDS) |
 	       flag_if(!long_history, LOUVER_HOST_STOPS_BHI) |
 	       flag_if(may_have_smt, LOUVER_HOST_SMT);
+}
+
+/*
+ * The LOUVER_FORCE_* bits that the processor has. IBRS that is not enhanced must be written
+ * anew at each entry to the kernel, so leaving it set would only slow the guest.
+ */
+u32 louver_host_can_force(void)
+{
+	if (!boot_cpu_has(X86_FEATURE_MSR_SPEC_CTRL))
+		return 0;
+	return flag_if(boot_cpu_has(X86_FEATURE_IBRS_ENHANCED), LOUVER_FORCE_IBRS) |
+	       flag_if(boot_cpu_has(X86_FEATURE_STIBP), LOUVER_FORCE_STIBP) |
+	       flag_if(boot_cpu_has(X86_FEATURE_SPEC_CTRL_SSBD), LOUVER_FORCE_SSBD) |
+	       flag_if(boot_cpu_has(X86_FEATURE_RRSBA_CTRL), LOUVER_FORCE_RRSBA_DIS) |
+	       flag_if(boot_cpu_has(X86_FEATURE_BHI_CTRL), LOUVER_FORCE_BHI_DIS);
+}
+
+static u32 host_controls(void)
+{
+	u32 bits = louver_host_can_force();
+
+	return flag_if(bits & LOUVER_FORCE_IBRS, LOUVER_HOST_HAS_IBRS) |
+	       flag_if(bits & LOUVER_FORCE_STIBP, LOUVER_HOST_HAS_STIBP) |
+	       flag_if(bits & LOUVER_FORCE_SSBD, LOUVER_HOST_HAS_SSBD) |
+	       flag_if(bits & LOUVER_FORCE_RRSBA_DIS, LOUVER_HOST_HAS_RRSBA_DIS) |
+	       flag_if(bits & LOUVER_FORCE_BHI_DIS, LOUVER_HOST_HAS_BHI_DIS);
 }
 
 static bool has_execute_only(void)
@@ -75,8 +106,22 @@ u32 louver_host_features(void)
 	       (plain ? LOUVER_HOST_PLAIN_VMX : 0) |
 	       (vmfunc ? LOUVER_HOST_VMFUNC : 0) | (louver_mbec ? LOUVER_HOST_MBEC : 0) |
 	       (has_execute_only() ? LOUVER_HOST_EXECUTE_ONLY : 0) |
-	       host_flaws();
+	       host_flaws() | host_controls();
 }
+
+static int show_features(char *buffer, const struct kernel_param *parameter)
+{
+	return sysfs_emit(buffer, "%u\n", louver_host_features());
+}
+
+static int keep_features(const char *value, const struct kernel_param *parameter)
+{
+	return -EPERM;
+}
+
+/* Unlike LOUVER_GET_INFO, this needs no privilege, and never keeps the module from being unloaded. */
+module_param_call(host_features, keep_features, show_features, NULL, 0444);
+MODULE_PARM_DESC(host_features, "What Louver knows of this processor, as LOUVER_HOST_* bits");
 
 static bool host_has(u32 features)
 {
@@ -116,6 +161,7 @@ void louver_note_virtual_nmis(bool are_on)
 void louver_host_init(void)
 {
 	louver_mbec = can_use_mbec();
+	louver_has_virtual_spec_ctrl = louver_can_virtualise_spec_ctrl();
 	louver_lstar_slot = kvm_find_user_return_msr(MSR_LSTAR);
 	louver_syscall_mask_slot = kvm_find_user_return_msr(MSR_SYSCALL_MASK);
 }

@@ -49,13 +49,14 @@ static_assert(CR4_RESERVED_BITS & X86_CR4_LASS);
 #define LOUVER_RESUME		1
 
 /* host.c */
-extern bool louver_mbec;
+extern bool louver_mbec, louver_has_virtual_spec_ctrl;
 extern int louver_lstar_slot, louver_syscall_mask_slot;
 void louver_host_init(void);
 u32 louver_host_features(void);
 bool louver_host_can_protect(void);
 bool louver_host_can_have_gates(void);
 bool louver_host_can_have_cells(void);
+u32 louver_host_can_force(void);
 
 /* emulate.c */
 struct louver_far_call {
@@ -67,6 +68,13 @@ bool louver_decode_far_call(struct kvm_vcpu *vcpu, struct louver_far_call *call)
 int louver_emulate(struct kvm_vcpu *vcpu);
 bool louver_try_emulating(struct kvm_vcpu *vcpu, int *result);
 
+/* spec_ctrl.c */
+u8 louver_passed_spec_ctrl(struct kvm_vcpu *vcpu);
+void louver_intercept_spec_ctrl(struct kvm_vcpu *vcpu, u8 types, bool exits);
+bool louver_can_virtualise_spec_ctrl(void);
+void louver_virtualise_spec_ctrl(struct kvm_vcpu *vcpu, u64 mask, u64 shadow);
+u64 louver_end_virtual_spec_ctrl(struct kvm_vcpu *vcpu);
+
 /* ports.c */
 bool louver_decode_port_access(struct kvm_vcpu *vcpu);
 int louver_emulate_port_access(struct kvm_vcpu *vcpu);
@@ -76,6 +84,14 @@ int louver_emulate_port_access(struct kvm_vcpu *vcpu);
 static inline struct louver_anchor *louver_anchor(struct kvm_vcpu *vcpu)
 {
 	return &to_vmx(vcpu)->louver;
+}
+
+/* Has the hooks call Louver for the vCPU, or no longer, after a change of its anchor. */
+static inline void louver_update_hooks(struct kvm_vcpu *vcpu)
+{
+	struct louver_anchor *anchor = louver_anchor(vcpu);
+
+	anchor->is_hooked = anchor->lv || anchor->cell || anchor->forcing.bits;
 }
 
 static inline struct louver_vcpu *to_louver_vcpu(struct kvm_vcpu *vcpu)
@@ -145,9 +161,15 @@ static inline u64 louver_host_efer(void)
 	return kvm_host.efer;
 }
 
+/* KVM's copy of IA32_SPEC_CTRL. It loads that for each run, and gives it to the guest and the VMM. */
 static inline u64 louver_spec_ctrl(struct kvm_vcpu *vcpu)
 {
 	return to_vmx(vcpu)->spec_ctrl;
+}
+
+static inline void louver_set_spec_ctrl(struct kvm_vcpu *vcpu, u64 value)
+{
+	to_vmx(vcpu)->spec_ctrl = value;
 }
 
 static inline bool louver_uses_pebs(struct kvm_vcpu *vcpu)

@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
  * The hooks that KVM's VMX code calls. Each passes a protected vCPU on to run/entry.c or
- * run/exits.c, and one that has its owner's views to run/cell.c. Include this after vmx.h.
+ * run/exits.c, one that has its owner's views to run/cell.c, and one with forced bits of
+ * IA32_SPEC_CTRL to run/forcing.c. Include this after vmx.h.
  */
 #ifndef LOUVER_VMX_HOOKS_H
 #define LOUVER_VMX_HOOKS_H
@@ -29,7 +30,10 @@ void louver_cell_leave(struct kvm_vcpu *vcpu);
 void louver_cell_flush_tlb(struct louver_cell *cell);
 int louver_cell_handle_exit(struct kvm_vcpu *vcpu, fastpath_t fastpath);
 
-/* Whether the vCPU has either a struct louver_vcpu or a struct louver_cell. */
+void louver_forcing_enter(struct kvm_vcpu *vcpu);
+void louver_forcing_leave(struct kvm_vcpu *vcpu);
+
+/* Whether the vCPU has forced bits, or either a struct louver_vcpu or a struct louver_cell. */
 static inline bool louver_is_hooked(struct kvm_vcpu *vcpu)
 {
 	return unlikely(to_vmx(vcpu)->louver.is_hooked);
@@ -41,8 +45,10 @@ static inline void louver_enter(struct kvm_vcpu *vcpu)
 		return;
 	if (to_vmx(vcpu)->louver.lv)
 		__louver_enter(vcpu);
-	else
+	else if (to_vmx(vcpu)->louver.cell)
 		louver_cell_enter(vcpu);
+	if (to_vmx(vcpu)->louver.forcing.bits)
+		louver_forcing_enter(vcpu);
 }
 
 static inline void louver_leave(struct kvm_vcpu *vcpu)
@@ -51,8 +57,16 @@ static inline void louver_leave(struct kvm_vcpu *vcpu)
 		return;
 	if (to_vmx(vcpu)->louver.lv)
 		__louver_leave(vcpu);
-	else
+	else if (to_vmx(vcpu)->louver.cell)
 		louver_cell_leave(vcpu);
+	if (to_vmx(vcpu)->louver.forcing.is_forced)
+		louver_forcing_leave(vcpu);
+}
+
+/* Whether KVM is to read IA32_SPEC_CTRL after this run, even if the guest cannot write it. */
+static inline bool louver_checks_spec_ctrl(struct vcpu_vmx *vmx)
+{
+	return unlikely(vmx->louver.forcing.is_forced);
 }
 
 static inline void louver_flush_tlb(struct kvm_vcpu *vcpu)
@@ -61,7 +75,7 @@ static inline void louver_flush_tlb(struct kvm_vcpu *vcpu)
 		return;
 	if (to_vmx(vcpu)->louver.lv)
 		__louver_flush_tlb(to_vmx(vcpu)->louver.lv);
-	else
+	else if (to_vmx(vcpu)->louver.cell)
 		louver_cell_flush_tlb(to_vmx(vcpu)->louver.cell);
 }
 
@@ -69,8 +83,9 @@ static inline int louver_handle_exit(struct kvm_vcpu *vcpu, fastpath_t fastpath)
 {
 	if (!louver_is_hooked(vcpu))
 		return LOUVER_NOT_OURS;
-	return to_vmx(vcpu)->louver.lv ? __louver_handle_exit(vcpu, fastpath) :
-				      louver_cell_handle_exit(vcpu, fastpath);
+	if (to_vmx(vcpu)->louver.lv)
+		return __louver_handle_exit(vcpu, fastpath);
+	return to_vmx(vcpu)->louver.cell ? louver_cell_handle_exit(vcpu, fastpath) : LOUVER_NOT_OURS;
 }
 
 static inline void louver_filter_perf_msrs(struct kvm_vcpu *vcpu,

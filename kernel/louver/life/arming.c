@@ -10,6 +10,10 @@ static bool arm;
 module_param(arm, bool, 0644);
 MODULE_PARM_DESC(arm, "Create each VM with Louver's protection on");
 
+static unsigned int force;
+module_param(force, uint, 0644);
+MODULE_PARM_DESC(force, "Create each VM with these bits of IA32_SPEC_CTRL forced, if the processor has them");
+
 /* Turns protection on, and logs @event. Each vCPU joins before its next entry. */
 void louver_turn_on(struct louver_vm *vm, u32 event)
 {
@@ -28,18 +32,23 @@ void louver_turn_on(struct louver_vm *vm, u32 event)
 	louver_rebuild_windows(vm);
 }
 
-/* Protects a new VM if the arm parameter is set. If this fails, so does KVM_CREATE_VM. */
+/* Gives a new VM what the parameters ask for. If this fails, so does KVM_CREATE_VM. */
 int louver_vm_created(struct kvm *kvm)
 {
+	u32 forced = READ_ONCE(force) & louver_host_can_force();
+	bool is_armed = READ_ONCE(arm);
 	struct louver_vm *vm;
 
-	if (!READ_ONCE(arm) || !louver_host_can_protect())
+	if ((!is_armed && !forced) || !louver_host_can_protect())
 		return 0;
 	vm = louver_vm_get(kvm);
 	if (!vm)
 		return -ENOMEM;
 
 	guard(mutex)(&vm->lock);
+	vm->forced = forced;
+	if (!is_armed)
+		return 0;
 	/* Only the daemon knows which VMs require protection. Until it has said, each does. */
 	vm->required = true;
 	louver_turn_on(vm, LOUVER_EVENT_CREATED);

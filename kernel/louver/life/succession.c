@@ -114,6 +114,11 @@ void louver_expect_kernel(struct louver_vm *vm, bool is_booting)
 	WRITE_ONCE(vm->kernel_changes, vm->kernel_changes + 1);
 	vm->ran_process = false;
 	vm->first_process_waits |= is_booting;
+	/* Stopping the vCPUs ends their leases on IA32_SPEC_CTRL, which were the old kernel's. */
+	if (READ_ONCE(vm->sets_forced)) {
+		louver_stop_vcpus(vm);
+		WRITE_ONCE(vm->sets_forced, false);
+	}
 	/* Whoever chose the reference has vouched for one kernel only. */
 	if (vm->tracker == LOUVER_TRACK_REFERENCE)
 		WRITE_ONCE(vm->tracker, LOUVER_TRACK_ROOTS);

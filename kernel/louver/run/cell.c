@@ -185,7 +185,7 @@ void louver_cell_free(struct kvm_vcpu *vcpu)
 	if (!cell)
 		return;
 	louver_anchor(vcpu)->cell = NULL;
-	louver_anchor(vcpu)->is_hooked = false;
+	louver_update_hooks(vcpu);
 	for (int view = 0; view < cell->views; view++)
 		free_pages((unsigned long)cell->tables[view], 1);
 	free_page((unsigned long)cell->eptp_list);
@@ -222,7 +222,7 @@ int louver_cell_enable(struct kvm_vcpu *vcpu, const struct kvm_enable_cap *reque
 	    base > CELL_SPAN - views * SZ_1G || request->args[2] || request->args[3])
 		return -EINVAL;
 	/* The operator's protection comes first. If that begins later, it ends these views. */
-	if (louver_anchor(vcpu)->is_hooked || is_guest_mode(vcpu) ||
+	if (to_louver_vcpu(vcpu) || to_cell(vcpu) || is_guest_mode(vcpu) ||
 	    (vm && (READ_ONCE(vm->protected) || READ_ONCE(vm->standing_by))))
 		return -EBUSY;
 
@@ -238,7 +238,7 @@ int louver_cell_enable(struct kvm_vcpu *vcpu, const struct kvm_enable_cap *reque
 		louver_cell_free(vcpu);
 		return -ENOMEM;
 	}
-	louver_anchor(vcpu)->is_hooked = true;
+	louver_update_hooks(vcpu);
 	vmcs_write64(EPTP_LIST_ADDRESS, __pa(cell->eptp_list));
 	vmcs_write64(VM_FUNCTION_CONTROL, VMX_VMFUNC_EPTP_SWITCHING);
 	return 0;

@@ -11,6 +11,9 @@
 /* mitigations.c */
 void louver_mitigate(struct kvm_vcpu *vcpu, u32 mitigations, enum louver_view view);
 
+/* forcing.c */
+void louver_follow_forcing(struct louver_vm *vm, struct kvm_vcpu *vcpu);
+
 /* callgate.c */
 bool louver_call_through_gate(struct louver_vcpu *lv);
 

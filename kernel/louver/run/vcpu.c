@@ -43,7 +43,7 @@ static void attach(struct louver_vm *vm, struct kvm_vcpu *vcpu)
 		lv->idt_frames[i] = LOUVER_NO_GFN;
 	louver_window_alloc(&lv->window);
 	louver_anchor(vcpu)->lv = lv;
-	louver_anchor(vcpu)->is_hooked = true;
+	louver_update_hooks(vcpu);
 }
 
 /* Frees the vCPU's state. It has given up its roots and its watches on frames by now. */
@@ -54,7 +54,7 @@ void louver_vcpu_free(struct kvm_vcpu *vcpu)
 	if (!lv)
 		return;
 	louver_anchor(vcpu)->lv = NULL;
-	louver_anchor(vcpu)->is_hooked = false;
+	louver_update_hooks(vcpu);
 	louver_gates_put(lv->gates);
 	louver_window_free(&lv->window);
 	for (int i = 0; i < LOUVER_TARGETS; i++)
@@ -106,9 +106,9 @@ static void follow_mode(struct louver_vcpu *lv)
 
 /*
  * Acts on all that the vCPU has yet to notice: signs of a new kernel, protection coming on or
- * going off, a change of mode, and KVM's writes to guest memory. Holds a guest that requires
- * protection and is about to run a process without. Called under SRCU, with the vCPU loaded.
- * Takes vm->lock.
+ * going off, other forced bits, a change of mode, and KVM's writes to guest memory. Holds a
+ * guest that requires protection and is about to run a process without. Called under SRCU, with
+ * the vCPU loaded. Takes vm->lock.
  */
 void louver_catch_up(struct kvm_vcpu *vcpu)
 {
@@ -121,6 +121,7 @@ void louver_catch_up(struct kvm_vcpu *vcpu)
 	louver_request_l1_flush(vcpu);
 	louver_respect_loan(vm, vcpu);
 	louver_take_signs(vcpu);
+	louver_follow_forcing(vm, vcpu);
 
 	if (vm->protected && !to_louver_vcpu(vcpu) && !is_guest_mode(vcpu))
 		attach(vm, vcpu);

@@ -70,6 +70,7 @@ static const struct {
 #endif
 	{ "nmis", set_nmi_rate },
 	{ "nested", run_nested_vm },
+	{ "nested-spec-ctrl", use_nested_spec_ctrl },
 	{ "nothing", do_nothing },
 };
 

@@ -38,5 +38,6 @@ int show_emulated(long unused);
 int use_vsyscall(long unused);
 int set_nmi_rate(long per_second);
 int run_nested_vm(long seconds);
+int use_nested_spec_ctrl(long rounds);
 
 #endif

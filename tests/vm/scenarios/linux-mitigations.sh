@@ -28,7 +28,7 @@ expect_both_on_every_crossing() {
 
 guest_options="pti=off"
 boot 1
-expect_applied "false false"
+expect_applied "false false" --mitigate auto
 expect "why" "the guest has its own" "$(mitigation bhb note)"
 stop_guest g
 
@@ -38,7 +38,8 @@ LACKS_BOTH="mds=off mmio_stale_data=off tsx_async_abort=off reg_file_data_sampli
 guest_options="pti=off $LACKS_BOTH"
 boot 2
 mark_log g
-expect_applied "true true" --mode gates
+expect_applied "true false" --mode gates
+expect_applied "true true" --mode gates --mitigate auto
 expect "cover" "full partial" "$(mitigation verw cover) $(mitigation bhb cover)"
 expect_both_on_every_crossing
 expect_gates g

@@ -46,9 +46,11 @@ must louver vm protect g
 must louver vm status g --json
 expect "mode" gates "$(field mode </tmp/said)"
 expect "VERW, by default" "true full" "$(mitigation verw applied) $(mitigation verw cover)"
-expect "the BHB sequence, in a guest without IBRS" "false none" "$(mitigation bhb applied) $(mitigation bhb cover)"
-expect "those that it lists" "verw bhb" "$(pick mitigations </tmp/said | while read -r each; do echo "$each" | field name; done | xargs)"
-must louver vm protect g --mitigate verw,bhb
+expect "the BHB sequence, on a host without Meltdown" "false none" "$(mitigation bhb applied) $(mitigation bhb cover)"
+expect "those that it lists" "verw bhb ibrs ssbd" "$(pick mitigations </tmp/said | while read -r each; do echo "$each" | field name; done | xargs)"
+must louver vm protect g --mitigate verw,bhb --json
+expect "on request, with the IBRS that it needs" "true partial true" \
+	"$(mitigation bhb applied) $(mitigation bhb cover) $(mitigation ibrs applied)"
 watch_crossings work
 expect "crossings without either" "0 0" "$without_verw $without_bhb"
 expect_isolated g exposure

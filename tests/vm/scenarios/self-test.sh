@@ -10,11 +10,14 @@ must louver check
 expect_said "^self-test  not run"
 must louver vm self-test
 cat /tmp/said
-expect "the check of CET" "${cet:-absent}" "$(sed -n 's/^cet  *\(ok\)\(  *ok\)\{3\}$/\1/p' /tmp/said | grep . || echo absent)"
+expect "the check of CET" "${cet:-absent}" "$(sed -n 's/^cet  *\(ok\)\(  *ok\)\{3\}\(  *-\)\{0,1\}$/\1/p' /tmp/said | grep . || echo absent)"
 must louver vm self-test --json
 mv /tmp/said /tmp/report
 expect "its verdict" true "$(field passed </tmp/report)"
-expect "checks in all four settings" "$([ -n "${cet-}" ] && echo 38 || echo 34)" "$(fields check </tmp/report | wc -w)"
+checks=34
+[ -z "${cet-}" ] || checks=$((checks + 4))
+! grep -qw ibrs /proc/cpuinfo || checks=$((checks + 3))
+expect "checks in all settings" $checks "$(fields check </tmp/report | wc -w)"
 expect "what holds the module afterwards" 0 "$(cat /sys/module/kvm_intel/refcnt)"
 must louver check
 expect_said "^self-test  passed"

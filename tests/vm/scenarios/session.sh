@@ -1,6 +1,7 @@
 # shellcheck shell=dash disable=SC2154,SC2034
 # With the shipped policy, a guest that needs nothing is left alone, whatever is done to it.
-# Takes $guest_options, $cpu, and $state, which is what Louver should call it.
+# Takes $guest_options, $cpu, $state, which is what Louver should call it, and $standby,
+# which is 0 if no kernel would need views on this host.
 
 # shellcheck source=tests/vm/scenarios/parts/attend.sh
 . /in/scenarios/parts/attend.sh
@@ -13,7 +14,7 @@ expect_left_alone() {
 	before=$(traced exits guest-user)
 	must in_guest g "probe syscalls $CALLS"
 	expect_range "exits from user mode in $CALLS system calls, $1" 0 $((CALLS / 20)) $(($(traced exits guest-user) - before))
-	expect "exits of ours" "$ours" "$(status_field g total)"
+	expect "exits of ours" "$ours" "$(exits_for_views g)"
 	expect "its state" "$state" "$(status_field g state)"
 }
 
@@ -36,7 +37,7 @@ must in_guest g "load_modules /mouse"
 eventually "the mouse's driver has taken it" eval 'ask_monitor g "info mice" | grep -q "^\* .*vmmouse"'
 eventually "the daemon leaves it" logged "event=$state"
 # Protection is on while a kernel boots, until its KPTI shows.
-ours=$(status_field g total)
+ours=$(exits_for_views g)
 expect_left_alone "after booting"
 
 move_mouse
@@ -47,20 +48,23 @@ done
 expect_left_alone "after the monitor's commands"
 ask_monitor g "savevm one" >/dev/null
 expect_left_alone "after a snapshot"
+# QEMU resets the guest first. A look by the daemon just then would find no kernel, and rightly arm it.
+kill -STOP "$daemon"
+eventually "its reader waits for a question" grep -q '^0 ' "/proc/$(pidof louver-reader)/syscall"
 ask_monitor g "loadvm one" >/dev/null
+kill -CONT "$daemon"
 expect_left_alone "after going back to it"
 ask_monitor g system_reset >/dev/null
 await_guest g
-ours=$(status_field g total)
+ours=$(exits_for_views g)
 expect_left_alone "after a reboot"
 
 if [ "${cpu%%,*}" = host ]; then
 	must in_guest g "load_modules /disk-modules; mkdir /mnt && mount -t erofs -o ro /dev/vda /mnt && load_modules /mnt/kvm"
 	expect "a VM of the guest's own" ran "$(in_guest g "probe nested 0")"
-	expect "exits of ours" "$ours" "$(status_field g total)"
+	expect "exits of ours" "$ours" "$(exits_for_views g)"
 fi
 
-standby=$([ "$state" = guest_kpti ] && echo 1 || echo 0)
 expect "standby" "$standby" "$(louver vm list --json | field standby | grep -c true)"
 must has_metric 'louver_vm_standby{' "$standby"
 expect "standbys that the reboot has ended" "$standby" "$(grep -c ^event=standby_ended /tmp/journal)"

@@ -9,7 +9,7 @@ use louver_vm::status::{Mode, Tracking};
 pub enum VmCommand {
     /// List the VMs on this machine
     List,
-    /// Isolate a guest's kernel, now or as soon as it boots
+    /// Isolate a guest's kernel, now or as soon as it boots, and turn on the processor's later defences
     Protect {
         #[command(flatten)]
         targets: Targets,
@@ -19,8 +19,8 @@ pub enum VmCommand {
         /// How to learn of new kernel page tables
         #[arg(long, default_value = "auto")]
         tracking: TrackingChoice,
-        /// What each crossing does besides: any of verw, bhb and fence, with commas between, or
-        /// none, or auto [default: what this processor needs and this guest lacks]
+        /// Later mitigations: any of ibrs, bhi, rrsba, ssbd, stibp, verw, bhb and fence, with commas
+        /// between, or none, or auto [default: what this processor needs and this guest lacks]
         #[arg(long, value_name = "LIST", value_parser = str::parse::<Choice>)]
         mitigate: Option<Choice>,
         /// Report what would happen and what it would cost, and change nothing; stock KVM will do
@@ -84,6 +84,8 @@ pub enum ModeChoice {
     Gates,
     /// Change view by a VM exit at each crossing; slow
     Trap,
+    /// No views, and so no isolation; only force bits of IA32_SPEC_CTRL, as for ibrs
+    None,
 }
 
 impl From<ModeChoice> for Mode {
@@ -91,6 +93,7 @@ impl From<ModeChoice> for Mode {
         match choice {
             ModeChoice::Gates => Self::Gates,
             ModeChoice::Trap => Self::Trap,
+            ModeChoice::None => Self::None,
         }
     }
 }

@@ -38,6 +38,14 @@ impl Render for Check {
             (Some(problem), true) => writeln!(out, "louver vm  ready, but {problem}"),
             (Some(problem), false) => writeln!(out, "louver vm  unavailable: {problem}"),
         }?;
+        if !self.vm.forceable.is_empty() {
+            let names = Vec::from_iter(self.vm.forceable.iter().map(|it| it.into_str()));
+            writeln!(
+                out,
+                "forceable  {}, also with `--mode none`",
+                names.join(", ")
+            )?;
+        }
         for warning in &self.vm.warnings {
             writeln!(out, "warning    {warning}")?;
         }

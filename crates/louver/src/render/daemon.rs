@@ -50,7 +50,7 @@ impl Render for PolicyCheck {
         if !self.open_to_meltdown {
             writeln!(
                 out,
-                "This processor is not open to Meltdown, so only a rule with `mitigate` protects a VM."
+                "This processor is not open to Meltdown, so a VM gets only later mitigations, and views only if those need them."
             )?;
         }
         Ok(())

@@ -6,6 +6,7 @@ use std::io::{Result, Write};
 use louver_vm::audit::{Content, Region};
 use louver_vm::evidence::{Evidence, Origin};
 use louver_vm::report::Bundle;
+use louver_vm::status::Mode;
 use louver_vm::status::State;
 
 use super::{Render, printable, title};
@@ -80,9 +81,11 @@ fn render_regions(out: &mut impl Write, regions: &[Region]) -> Result<()> {
 }
 
 fn render_guest(out: &mut impl Write, evidence: &Evidence) -> Result<()> {
-    let mode = evidence
-        .mode
-        .map_or(String::new(), |mode| format!(", {}", mode.into_str()));
+    let mode = match evidence.mode {
+        None => String::new(),
+        Some(Mode::None) => ", with forced bits".to_owned(),
+        Some(mode) => format!(", {}", mode.into_str()),
+    };
     let since = evidence.since.as_deref().unwrap_or("an unknown time");
     let kernel = evidence
         .guest_kernel

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::io::{Result, Write};
 
+use louver_vm::status::Mode;
 use louver_vm::trial::{Checked, Costs, Timings, Trial};
 
 use super::Render;
@@ -19,7 +20,7 @@ fn distinct<'a, T: PartialEq>(checks: &'a [Checked], of: impl Fn(&'a Checked) ->
 }
 
 fn row(out: &mut impl Write, title: &str, cells: impl Iterator<Item = String>) -> Result<()> {
-    let cells: String = cells.map(|cell| format!("{cell:17}")).collect();
+    let cells: String = cells.map(|cell| format!("{cell:18}")).collect();
     writeln!(out, "{title:16}{}", cells.trim_end())
 }
 
@@ -27,7 +28,10 @@ fn render_checks(out: &mut impl Write, checks: &[Checked]) -> Result<()> {
     let settings = distinct(checks, |it| it.setting);
     let titles = settings.iter().map(|setting| {
         let suffix = if setting.mitigated { ", mitigated" } else { "" };
-        format!("{}{suffix}", setting.mode.into_str())
+        match setting.mode {
+            Mode::None => "no views".to_owned(),
+            mode => format!("{}{suffix}", mode.into_str()),
+        }
     });
     row(out, "Check", titles)?;
     // The setting that has got furthest gives the order of the rows.

@@ -4,6 +4,7 @@
 use std::io::{Result, Write};
 
 use louver_discover::VmProcess;
+use louver_vm::flaws::{Judged, Verdict};
 use louver_vm::forecast::{Forecast, Uncovered};
 use louver_vm::mitigate::{Cover, Report};
 use louver_vm::outlook::{Chance, Outlook};
@@ -63,6 +64,22 @@ fn render_mitigations(out: &mut impl Write, reports: &[Report]) -> Result<()> {
     reports.iter().try_for_each(|report| report.render(out))
 }
 
+fn render_flaws(out: &mut impl Write, flaws: &[Judged]) -> Result<()> {
+    for (title, verdict) in [
+        ("mitigated", Verdict::Mitigated),
+        ("partly", Verdict::Partial),
+        ("exposed", Verdict::Exposed),
+        ("uncovered", Verdict::NotCovered),
+    ] {
+        let those = flaws.iter().filter(|it| it.verdict == verdict);
+        let names = Vec::from_iter(those.map(|it| it.flaw.as_str()));
+        if !names.is_empty() {
+            writeln!(out, "  {title:9} {}", names.join(", "))?;
+        }
+    }
+    Ok(())
+}
+
 fn mode_word(mode: Option<Mode>) -> &'static str {
     mode.map_or("-", |it| it.into_str())
 }
@@ -105,15 +122,9 @@ impl Render for Status {
         let Self { gates, exits, .. } = self;
         writeln!(out, "{}: {}", title(&self.process), state_word(self.state))?;
         render_notes(out, self.reason.as_deref(), &self.warnings)?;
-        let Some(tracking) = self
-            .tracking
-            .filter(|_| self.mode.is_some())
-            .map(|it| it.into_str())
-        else {
-            return render_mitigations(out, &self.mitigations);
-        };
-
-        writeln!(out, "  mode      {}", mode_word(self.mode))?;
+        if self.mode.is_some() {
+            writeln!(out, "  mode      {}", mode_word(self.mode))?;
+        }
         if self.mode == Some(Mode::Gates) {
             let syscall = if gates.syscall { "SYSCALL, " } else { "" };
             let sysenter = if gates.sysenter { "SYSENTER, " } else { "" };
@@ -123,16 +134,19 @@ impl Render for Status {
                 gates.vectors, gates.returns
             )?;
         }
-        writeln!(
-            out,
-            "  tracking  {tracking}, {} kernel page tables hidden",
-            self.hidden_tables
-        )?;
+        if let Some(tracking) = self.tracking.filter(|_| self.mode.is_some()) {
+            let (name, count) = (tracking.into_str(), self.hidden_tables);
+            writeln!(out, "  tracking  {name}, {count} kernel page tables hidden")?;
+        }
         render_mitigations(out, &self.mitigations)?;
+        render_flaws(out, &self.flaws)?;
+        if self.mode.is_none() {
+            return Ok(());
+        }
         writeln!(
             out,
             "  exits     {} (entry {}, return {}, execute {}, write {}, read {}, cr3 {}, \
-             descriptor {}, vmfunc {})",
+             descriptor {}, vmfunc {}, msr {})",
             exits.total,
             exits.entry,
             exits.r#return,
@@ -142,6 +156,7 @@ impl Render for Status {
             exits.cr3,
             exits.descriptor,
             exits.vmfunc,
+            exits.msr,
         )
     }
 }

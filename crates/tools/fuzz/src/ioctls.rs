@@ -35,6 +35,7 @@ const REQUESTS: &[u32] = &[
     abi::Code::NUMBER,
     abi::Roots::NUMBER,
     abi::Attend::NUMBER,
+    abi::Force::NUMBER,
 ];
 
 const ERRORS: &[i32] = &[

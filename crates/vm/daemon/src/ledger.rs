@@ -14,6 +14,7 @@ use louver_service::journal::{Field, Priority, log};
 use louver_vm::status::{Mode, State};
 
 use crate::policy::Level;
+use crate::reader::Verdicts;
 
 /// A VM's owner chooses its name and UUID.
 const MAX_LABEL: usize = 256;
@@ -29,6 +30,7 @@ pub struct Ledger {
     pub uuid: String,
     pub level: Level,
     pub standing: Standing,
+    pub verdicts: Verdicts,
     pub over_budget: bool,
     pub is_on_standby: bool,
     pub exits: [u64; abi::EXIT_CAUSES],
@@ -69,6 +71,7 @@ impl Ledger {
             uuid: label(process.uuid.as_deref()),
             level,
             standing: None,
+            verdicts: Verdicts::new(),
             over_budget: false,
             is_on_standby: false,
             exits: Default::default(),
@@ -206,7 +209,7 @@ impl Ledger {
                 self.confirm_lapses();
                 self.is_in_lapse = true;
             }
-            None => {}
+            None => self.verdicts.clear(),
         }
         if !is_news {
             return;

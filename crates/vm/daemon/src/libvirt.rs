@@ -1,12 +1,13 @@
 //! `louver libvirt-hook`, which libvirt runs with a domain's XML before it starts QEMU, and after QEMU has ended.
 //!
 //! The hook leaves what the domain's metadata asks for where the daemon finds it (`wishes`). If the domain's protection
-//! is required, the hook has the kernel module *arm* new VMs, so that they are created with protection on, or else it
-//! fails the start. It must never call libvirt, which is waiting for it.
+//! is required, the hook has the kernel module *arm* new VMs, so that they are created with protection on and with
+//! their forced bits, or else it fails the start. It must never call libvirt, which is waiting for it.
 
 use std::io::Read;
 
-use louver_vm::host;
+use louver_vm::host::{self, Processor};
+use louver_vm::mitigate::Needs;
 use roxmltree::Document;
 
 use crate::policy::{self, Level, Policy};
@@ -73,9 +74,10 @@ impl Domain {
         policy.rule_for(Some(&self.name), Some(&self.uuid), wish)
     }
 
-    fn is_required(&self, policies: &[Policy]) -> bool {
-        let is_open = host::is_open_to_meltdown();
-        (policies.iter()).any(|policy| self.rule(policy, self.wish).requires_protection(is_open))
+    fn requires(&self, policies: &[Policy]) -> Needs {
+        let host = Processor::now();
+        let each = policies.iter().map(|policy| self.rule(policy, self.wish));
+        each.fold(Needs::default(), |all, rule| all | rule.requires(host))
     }
 
     fn may_need_louver(&self) -> bool {
@@ -85,17 +87,23 @@ impl Domain {
 
 /// Before QEMU starts, whether to boot, to arrive or to restore.
 fn prepare(domain: &Domain) -> Result<()> {
-    let is_required =
-        || -> Result<_> { Ok(domain.may_need_louver() && domain.is_required(&policies()?)) };
+    let required = || -> Result<_> {
+        Ok(match domain.may_need_louver() {
+            true => domain.requires(&policies()?),
+            false => Needs::default(),
+        })
+    };
     // Before the lock, which the daemon needs each second. `ready` tells of a host that lacks something, or has failed.
-    if is_required()? && host::ready().is_ok() {
+    if required()?.any() && host::ready().is_ok() {
         louver_self_test::run_once()?;
     }
     let _arming = locks::lock_arming()?;
     wishes::set_wish(&domain.uuid, domain.wish)?;
-    if is_required()? {
+    let required = required()?;
+    if required.any() {
         host::ready().map_err(Error::Required)?;
-        host::set_arming(true).map_err(Error::trying("have the module arm new VMs"))?;
+        host::start_with_at_least(required)
+            .map_err(Error::trying("have the module arm new VMs"))?;
     }
     Ok(())
 }
@@ -109,11 +117,11 @@ fn prepare_session(domain: &Domain) -> Result<()> {
     let policies = policies().unwrap_or_else(|_| vec![Policy::default()]);
     let asks_for_more = |policy| {
         let wished = domain.rule(policy, domain.wish);
-        wished != domain.rule(policy, None) && wished.wants_protection(host::is_open_to_meltdown())
+        wished != domain.rule(policy, None) && wished.needs(Processor::now()).any()
     };
     if policies.iter().all(asks_for_more) {
         Err(Error::SessionWish)
-    } else if domain.is_required(&policies) && !host::is_arming() {
+    } else if host::starts_with() | domain.requires(&policies) != host::starts_with() {
         Err(Error::NotArming)
     } else {
         Ok(())

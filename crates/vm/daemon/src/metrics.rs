@@ -19,6 +19,7 @@ pub struct Snapshot {
     pub hindrance: Option<String>,
     pub is_arming: bool,
     pub is_open_to_meltdown: bool,
+    pub has_enhanced_ibrs: bool,
     pub is_stood_down: bool,
     pub policy_is_valid: bool,
     pub unmatched: Vec<Unmatched>,
@@ -107,6 +108,12 @@ impl Page {
         let standby = self.gauge("louver_vm_standby", help, &WHO)?;
         let help = "Time for which the guest was not known to be isolated.";
         let lapses = self.counter("louver_vm_unprotected_seconds_total", help, &WHO)?;
+        let help = "The guest's verdict for a flaw that this processor has, as labels.";
+        let flaws = self.gauge(
+            "louver_vm_flaw_info",
+            help,
+            &[&WHO[..], &["flaw", "verdict"]].concat(),
+        )?;
         let help = "VM exits that Louver has caused.";
         let exits = self.counter(
             "louver_vm_exits_total",
@@ -130,6 +137,10 @@ impl Page {
             held.with_label_values(&who).set(is_held.into());
             standby.with_label_values(&who).set(vm.is_on_standby.into());
             (lapses.with_label_values(&who)).inc_by(vm.unprotected_time.as_secs_f64());
+            for (flaw, verdict) in &vm.verdicts {
+                let labels = [&who[..], &[flaw, verdict.into_str()]].concat();
+                flaws.with_label_values(&labels).set(1.0);
+            }
             for (cause, count) in CAUSES.into_iter().zip(vm.exits) {
                 let labels = [&who[..], &[cause]].concat();
                 exits.with_label_values(&labels).inc_by(count as f64);
@@ -152,6 +163,12 @@ pub fn render(snapshot: &Snapshot) -> Result<String> {
         "louver_host_open_to_meltdown",
         help,
         snapshot.is_open_to_meltdown,
+    )?;
+    let help = "Whether this Intel processor has enhanced IBRS, which Louver forces on guests.";
+    page.flag(
+        "louver_host_enhanced_ibrs",
+        help,
+        snapshot.has_enhanced_ibrs,
     )?;
     let help = "Whether `louver vm stand-down` has suspended the policy.";
     page.flag("louver_host_stood_down", help, snapshot.is_stood_down)?;
@@ -189,6 +206,7 @@ mod tests {
             hindrance: None,
             is_arming: false,
             is_open_to_meltdown: true,
+            has_enhanced_ibrs: false,
             is_stood_down: false,
             policy_is_valid: true,
             unmatched: Vec::new(),

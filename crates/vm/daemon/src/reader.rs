@@ -5,6 +5,7 @@
 //! reader enters a `sandbox` first. Its standard input is `/dev/louver`, already bound to that one VM. Its standard
 //! output is a socket, on which it answers the daemon's questions, a line of JSON each.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
@@ -13,6 +14,7 @@ use std::time::Duration;
 
 use louver_discover::VmProcess;
 use louver_service::helper::Helper;
+use louver_vm::flaws::{Judged, Verdict};
 use louver_vm::mitigate::Choice;
 use louver_vm::protect::{Leave, Options, protect};
 use louver_vm::status::{Mode, State, status};
@@ -30,6 +32,7 @@ pub(crate) enum Question {
     Protect {
         mitigate: Choice,
         trust_guest_kpti: bool,
+        is_known_unpatched: bool,
     },
     Check,
 }
@@ -50,6 +53,17 @@ pub(crate) struct Finding {
     pub reason: Option<String>,
     pub was_refused: bool,
     pub restraint: Option<Restraint>,
+    pub verdicts: Verdicts,
+}
+
+/// By the flaw's name, for each that the processor has.
+pub type Verdicts = BTreeMap<String, Verdict>;
+
+pub(crate) fn verdicts(flaws: Vec<Judged>) -> Verdicts {
+    let present = flaws
+        .into_iter()
+        .filter(|it| it.verdict != Verdict::NotAffected);
+    present.map(|it| (it.flaw, it.verdict)).collect()
 }
 
 type Answer = std::result::Result<Finding, String>;
@@ -82,10 +96,14 @@ fn answer(vm: &Vm, question: Question) -> louver_vm::Result<Finding> {
         Question::Protect {
             mitigate,
             trust_guest_kpti,
+            is_known_unpatched,
         } => {
             let options = Options {
                 mitigate,
-                leave: Leave::Needless { trust_guest_kpti },
+                leave: Leave::Needless {
+                    trust_guest_kpti,
+                    is_known_unpatched,
+                },
                 ..Options::default()
             };
             protect(vm, &options).or_else(|error| {
@@ -105,6 +123,7 @@ fn answer(vm: &Vm, question: Question) -> louver_vm::Result<Finding> {
         was_refused: refusal.is_some(),
         restraint: restraint(obstacle).filter(|_| is_open),
         reason: refusal.map(|error| error.to_string()).or(status.reason),
+        verdicts: verdicts(status.flaws),
     })
 }
 

@@ -17,7 +17,7 @@ use seccompiler::{
 const UNUSED_ID: u32 = 65533;
 const MAX_MEMORY: u64 = 1 << 30;
 
-/// None of these turns protection off, ends a hold, or reaches another VM.
+/// None of these turns protection off, changes forced bits, ends a hold, or reaches another VM.
 const REQUESTS: [u32; 8] = [
     abi::Protect::NUMBER,
     abi::Plan::NUMBER,

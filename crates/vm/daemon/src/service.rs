@@ -1,8 +1,8 @@
 //! The daemon's main thread. It loads the policy, and again at SIGHUP, and starts a thread (`keeper`) for each VM that
 //! appears.
 //!
-//! It also keeps the kernel module's `arm` parameter set while any VM may require protection, so that such a VM is
-//! isolated from its creation, before the daemon has seen it.
+//! It also keeps the kernel module's `arm` and `force` parameters set while any VM may require protection, so that such
+//! a VM has it from its creation, before the daemon has seen it.
 
 use std::collections::HashSet;
 use std::convert::Infallible;
@@ -15,7 +15,8 @@ use std::time::Duration;
 use std::{io, thread};
 
 use louver_service::journal::{Field, Priority, log};
-use louver_vm::host;
+use louver_vm::host::{self, Processor};
+use louver_vm::mitigate::{Mitigation, Needs};
 use louver_vm::trial::{Trial, hindrance};
 use sd_notify::NotifyState;
 
@@ -41,7 +42,7 @@ fn serve_metrics(address: SocketAddr, fleet: Arc<Fleet>) -> Result<()> {
     let page = move || {
         let (trial, hindrance, is_arming) = (Trial::kept(), hindrance(), host::is_arming());
         let host_is_ready = trial.is_some() && host::ready().is_ok();
-        let (is_open_to_meltdown, is_stood_down) = (host::is_open_to_meltdown(), is_stood_down());
+        let (processor, is_stood_down) = (Processor::now(), is_stood_down());
         let snapshot = {
             let known = fleet.lock();
             Snapshot {
@@ -49,7 +50,8 @@ fn serve_metrics(address: SocketAddr, fleet: Arc<Fleet>) -> Result<()> {
                 trial,
                 hindrance,
                 is_arming,
-                is_open_to_meltdown,
+                is_open_to_meltdown: processor.is_open_to_meltdown,
+                has_enhanced_ibrs: Mitigation::Ibrs.is_available(processor),
                 is_stood_down,
                 policy_is_valid: known.policy_is_valid,
                 unmatched: known.unmatched.clone(),
@@ -67,15 +69,19 @@ fn serve_metrics(address: SocketAddr, fleet: Arc<Fleet>) -> Result<()> {
         .map_err(|error| Error::Listen(address, error))
 }
 
-/// Turns arming on if any VM may be required, and otherwise off if `may_disarm`. Stock
-/// modules have no such switch, and each VM's keeper says so.
+/// Has new VMs start with all that any may require, and with no more if `may_disarm`. Stock
+/// modules have no such switches, and each VM's keeper says so.
 fn settle_arming(fleet: &Fleet, may_disarm: bool) -> Result<()> {
     let _lock = locks::lock_arming()?;
-    let (is_open, any_wish) = (host::is_open_to_meltdown(), wishes::any_wish_requires());
-    let is_required = !is_stood_down() && fleet.lock().policy.requires_any(is_open, any_wish);
-    if is_required || may_disarm {
-        let _ = host::set_arming(is_required);
-    }
+    let (processor, any_wish) = (Processor::now(), wishes::any_wish_requires());
+    let required = match is_stood_down() {
+        true => Needs::default(),
+        false => fleet.lock().policy.requires(processor, any_wish),
+    };
+    let _ = match may_disarm {
+        true => host::start_with(required),
+        false => host::start_with_at_least(required),
+    };
     Ok(())
 }
 

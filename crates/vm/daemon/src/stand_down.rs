@@ -7,6 +7,7 @@
 use std::path::Path;
 
 use louver_discover::VmProcess;
+use louver_vm::mitigate::Needs;
 use louver_vm::{host, protect};
 use serde::Serialize;
 
@@ -40,8 +41,8 @@ pub fn stand_down() -> Result<StoodDown> {
     {
         let _arming = locks::lock_arming()?;
         store::replace(MARK.as_ref(), b"")?;
-        if host::is_arming() {
-            host::set_arming(false)
+        if host::starts_with().any() {
+            host::start_with(Needs::default())
                 .map_err(Error::trying("keep the module from arming new VMs"))?;
         }
     }

@@ -3,7 +3,7 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-pub const API_VERSION: u32 = 6;
+pub const API_VERSION: u32 = 7;
 
 pub const WINDOW: u64 = 0xfee0_1000;
 pub const CODE_PAGES: u64 = 11;
@@ -27,6 +27,14 @@ pub const HOST_STOPS_RFDS: u32 = 1 << 14;
 pub const HOST_STOPS_BHI: u32 = 1 << 15;
 pub const HOST_SMT: u32 = 1 << 16;
 pub const HOST_L3_TRACKER: u32 = 1 << 17;
+pub const HOST_SPECTRE_V2: u32 = 1 << 18;
+pub const HOST_RRSBA: u32 = 1 << 19;
+pub const HOST_SSB: u32 = 1 << 20;
+pub const HOST_HAS_IBRS: u32 = 1 << 21;
+pub const HOST_HAS_STIBP: u32 = 1 << 22;
+pub const HOST_HAS_SSBD: u32 = 1 << 23;
+pub const HOST_HAS_RRSBA_DIS: u32 = 1 << 24;
+pub const HOST_HAS_BHI_DIS: u32 = 1 << 25;
 
 pub const VCPU_SUPPORTED: u32 = 0;
 pub const VCPU_OFFLINE: u32 = 1;
@@ -49,6 +57,7 @@ pub const EXIT_READ: usize = 4;
 pub const EXIT_ROOT: usize = 5;
 pub const EXIT_DESCRIPTOR: usize = 6;
 pub const EXIT_VMFUNC: usize = 7;
+pub const EXIT_MSR: usize = 8;
 pub const EXIT_CAUSES: usize = 16;
 
 pub const TRACK_REFERENCE: u32 = 1;
@@ -60,6 +69,12 @@ pub const TRACK_L3: u32 = 5;
 pub const MITIGATE_VERW: u32 = 1 << 0;
 pub const MITIGATE_BHB: u32 = 1 << 1;
 pub const MITIGATE_FENCE: u32 = 1 << 2;
+
+pub const FORCE_IBRS: u32 = 1 << 0;
+pub const FORCE_STIBP: u32 = 1 << 1;
+pub const FORCE_SSBD: u32 = 1 << 2;
+pub const FORCE_RRSBA_DIS: u32 = 1 << 6;
+pub const FORCE_BHI_DIS: u32 = 1 << 10;
 
 pub const PAGE_ABSENT: u8 = 0;
 pub const PAGE_GUEST: u8 = 1;
@@ -92,6 +107,7 @@ pub const EVENT_REFERENCE_LOST: u32 = 7;
 pub const EVENT_HELD: u32 = 8;
 pub const EVENT_RELEASED: u32 = 9;
 pub const EVENT_RETURN_UNFIT: u32 = 10;
+pub const EVENT_FORCED_CHANGED: u32 = 11;
 pub const MAX_EVENTS: usize = 64;
 pub const MAX_TRAPS: usize = 128;
 
@@ -127,6 +143,7 @@ structures! {
     Info (OUT, 0xf0) { version: u32, host: u32 }
     Bind (IN, 0xf1) { vm_fd: i32, reserved: u32 }
     Protect (IN | OUT, 0xf2) { tracker: u32, mitigations: u32, vcpu: u32, condition: u32 }
+    Force (IN, 0xed) { bits: u32, drops_views: u32 }
     ExitPath { count: u32, reserved: u32, steps: [u64; MAX_STEPS] }
     Plan (IN, 0xf4) {
         base: u64,
@@ -159,7 +176,8 @@ structures! {
         held: u32,
         ran_process: u32,
         calls: u32,
-        reserved: u32,
+        forced: u16,
+        sets_forced: u16,
         since: u64,
         exits: [u64; EXIT_CAUSES],
     }
@@ -176,6 +194,8 @@ structures! {
         event_gates: u32,
         uses_pebs: u32,
         has_cet: u32,
+        has_smep: u32,
+        forced_seen: u32,
         own_entry: u64,
         kernel_base: u64,
         root: RootRegisters,

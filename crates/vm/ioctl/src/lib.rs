@@ -124,6 +124,19 @@ impl Control {
         self.0.ioctl(abi::UNPROTECT, &mut [])
     }
 
+    /// Replaces the `abi::FORCE_*` bits that are forced, and leaves any views as they are.
+    pub fn force(&self, bits: u32) -> io::Result<()> {
+        self.0
+            .ask(|force: &mut abi::Force| force.bits = bits)
+            .map(drop)
+    }
+
+    /// The same, but all else that [`Self::unprotect`] would end is ended.
+    pub fn force_alone(&self, bits: u32) -> io::Result<()> {
+        let fill = |force: &mut abi::Force| (force.bits, force.drops_views) = (bits, 1);
+        self.0.ask(fill).map(drop)
+    }
+
     /// Fails with `StaleNetworkFileHandle` unless `kernel_changes` is still the status's.
     pub fn stand_by(&self, kernel_changes: u32) -> io::Result<()> {
         let fill = |standby: &mut abi::Standby| standby.kernel_changes = kernel_changes;

@@ -69,6 +69,9 @@ fn constants_agree() {
         HOST_L3_TRACKER VCPU_NO_ROOM VCPU_IN_SMM ATTEND_NOTHING ATTEND_ENFORCE ATTEND_HOLD
         ATTEND_UNTESTED HELD_UNTESTED MAX_ROOTS
         EVENT_HELD EVENT_RELEASED EVENT_RETURN_UNFIT WINDOW CODE_PAGES
+        HOST_SPECTRE_V2 HOST_RRSBA HOST_SSB HOST_HAS_IBRS HOST_HAS_STIBP HOST_HAS_SSBD
+        HOST_HAS_RRSBA_DIS HOST_HAS_BHI_DIS EXIT_MSR EVENT_FORCED_CHANGED
+        FORCE_IBRS FORCE_STIBP FORCE_SSBD FORCE_RRSBA_DIS FORCE_BHI_DIS
     )));
 }
 
@@ -78,18 +81,20 @@ fn layouts_agree() {
         Info "info" GET_INFO { version host }
         Bind "bind" BIND { vm_fd }
         Protect "protect" PROTECT { tracker mitigations vcpu condition }
+        Force "force" FORCE { bits drops_views }
         ExitPath "exit_path" { count steps }
         Plan "plan" SET_PLAN { base syscall sysenter handlers exit_count vcpu exits }
         Trial "trial" TRY_PLAN { plan has_reference syscall_gate sysenter_gate event_gates }
         Status "status" GET_STATUS {
             vcpus protected tracker hidden_tables executable_frames exit_gates mitigations
-            standing_by kernel_changes required held ran_process calls since exits
+            standing_by kernel_changes required held ran_process calls forced sets_forced since exits
         }
         Range "range" { base size }
         RootRegisters "root_registers" { cr3 pdptes }
         VcpuState "vcpu_state" GET_VCPU {
             vcpu condition levels has_views copies_root syscall_gates sysenter_gates event_gates
-            uses_pebs has_cet own_entry kernel_base root user_root lstar sysenter spec_ctrl idt gdt ldt tss
+            uses_pebs has_cet has_smep forced_seen own_entry kernel_base root user_root lstar sysenter
+            spec_ctrl idt gdt ldt tss
         }
         Pages "pages" GET_PAGES { vcpu count gpa kinds }
         Read "read" READ { vcpu source gpa data }

@@ -10,7 +10,7 @@ use louver_ioctl::abi;
 use louver_x86::paging::{NARROW_LEVELS, PAE_LEVELS};
 
 use crate::memory::{Ram, address_space};
-use crate::mitigate::{self, Choice, Guest, Selection};
+use crate::mitigate::{self, Choice, Guest, Mitigation, Selection};
 use crate::planner::{self, Planned};
 use crate::status::{Mode, State, Tracking};
 use crate::survey::survey;
@@ -27,8 +27,14 @@ pub enum Leave {
     /// For a command: one that runs its own KPTI, and is not protected already.
     #[default]
     UnprotectedKpti,
-    /// For the daemon: any that needs nothing, even if protection is on, which then stays on.
-    Needless { trust_guest_kpti: bool },
+    /// For the daemon: any that needs no views, even if protection is on, which then stays on. So do the forced bits,
+    /// which the daemon sets itself.
+    Needless {
+        trust_guest_kpti: bool,
+        /// This kernel has been given views before. A process can choose the moments at which it is looked at, so a
+        /// second look is not to take them away.
+        is_known_unpatched: bool,
+    },
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -50,6 +56,7 @@ pub struct Admitted<'a> {
     pub left: Option<(State, &'static str)>,
     ram: Ram<'a>,
     own_kpti: bool,
+    has_obstacle: bool,
     insists_on_gates: bool,
     tracking: Option<Tracking>,
 }
@@ -58,20 +65,21 @@ pub fn admit<'a>(vm: &'a Vm, options: &Options) -> Result<Admitted<'a>> {
     if let Some(failure) = vm.host.failure() {
         return Err(failure.into());
     }
-    if options.tracking == Some(Tracking::L3) && vm.host.bits & abi::HOST_L3_TRACKER == 0 {
+    if options.tracking == Some(Tracking::L3) && !vm.host.processor.has(abi::HOST_L3_TRACKER) {
         return Err(Error::NoL3Tracker);
     }
     let survey = survey(vm)?;
     let mut guest = Admitted {
         vcpu: survey.vcpus.first().copied(),
         own_kpti: survey.has_own_kpti()?,
+        has_obstacle: survey.obstacle.is_some(),
         insists_on_gates: options.mode == Some(Mode::Gates),
         tracking: options.tracking,
         ram: survey.ram,
         selection: Selection::default(),
         left: None,
     };
-    guest.selection = guest.select(vm, &options.mitigate)?;
+    guest.selection = guest.select(vm, &options.mitigate, &survey.vcpus)?;
     // First, since a guest that needs nothing may well run VMs of its own.
     guest.left = guest.why_left(vm, options)?;
     match survey.obstacle {
@@ -82,38 +90,70 @@ pub fn admit<'a>(vm: &'a Vm, options: &Options) -> Result<Admitted<'a>> {
     }
 }
 
+/// The same step for `--mode none`, which any guest can have, even one that has not booted.
+pub fn admit_without_views(vm: &Vm, choice: &Choice) -> Result<Selection> {
+    if let Some(failure) = vm.host.failure() {
+        return Err(failure.into());
+    }
+    if let Choice::Only(named) = choice
+        && let Some(one) = named.iter().find(|one| one.needs_views())
+    {
+        return Err(Error::NeedsViews(one.into_str()));
+    }
+    let guest = Guest::of(&vm.online_vcpus()?, &vm.control.status()?, 0);
+    let selection = Selection::of(choice, vm.host.processor, guest).without_views();
+    match selection.forced() {
+        0 => Err(Error::NothingToForce),
+        _ => Ok(selection),
+    }
+}
+
 pub fn refused_plan(error: io::Error) -> String {
     format!("the module refused the plan: {error}")
 }
 
 impl Admitted<'_> {
-    fn select(&self, vm: &Vm, choice: &Choice) -> Result<Selection> {
+    fn select(&self, vm: &Vm, choice: &Choice, vcpus: &[abi::VcpuState]) -> Result<Selection> {
+        let host = vm.host.processor;
+        let may_need_any = Mitigation::Verw.helps(host) || Mitigation::Bhb.helps(host);
         let own = match &self.vcpu {
-            Some(vcpu) if vcpu.levels != 0 && mitigate::needed(vm.host.bits) != 0 => {
+            Some(vcpu) if vcpu.levels != 0 && may_need_any => {
                 mitigate::guests_own(&address_space(&self.ram, &vcpu.root, vcpu.levels)?, vcpu)?
             }
             _ => 0,
         };
-        let guest = Guest {
-            own,
-            lacks_ibrs: self.vcpu.as_ref().is_some_and(mitigate::lacks_ibrs),
-            is_exposed: false,
-        };
-        Ok(Selection::of(choice, vm.host.bits, guest))
+        let guest = Guest::of(vcpus, &vm.control.status()?, own);
+        Ok(Selection::of(choice, host, guest))
+    }
+
+    /// Whether the guest is to have views for VERW alone. Many a patched kernel runs VERW where `mitigate::own` cannot
+    /// see it, but also sets IBRS. A guest that has not booted is judged again at its first process. One that cannot
+    /// have views goes on without, since nobody has asked for them.
+    fn gets_views_for_verw(&self, is_known_unpatched: bool) -> bool {
+        let looks_unpatched =
+            self.selection.guest.lacks_ibrs && !self.own_kpti && !self.has_obstacle;
+        self.selection.at_crossings() != 0
+            && (is_known_unpatched || self.vcpu.is_none() || looks_unpatched)
     }
 
     /// A guest with its own KPTI can have only trap mode, so nobody gets that without asking.
     fn why_left(&self, vm: &Vm, options: &Options) -> Result<Option<(State, &'static str)>> {
-        let wants_mitigations = options.mitigate != Choice::Unstated && self.selection.applied != 0;
+        let wants_mitigations =
+            options.mitigate != Choice::Unstated && self.selection.at_crossings() != 0;
         if options.mode.is_some() || wants_mitigations {
             return Ok(None);
         }
         let may_rely_on_kpti = match options.leave {
             Leave::UnprotectedKpti => vm.control.status()?.protected == 0,
-            Leave::Needless { .. } if !vm.host.is_open_to_meltdown => {
-                return Ok(Some((State::NotAffected, NEEDS_NOTHING)));
+            Leave::Needless {
+                is_known_unpatched, ..
+            } if !vm.host.processor.is_open_to_meltdown => {
+                let is_left = !self.gets_views_for_verw(is_known_unpatched);
+                return Ok(is_left.then_some((State::NotAffected, NEEDS_NOTHING)));
             }
-            Leave::Needless { trust_guest_kpti } => trust_guest_kpti,
+            Leave::Needless {
+                trust_guest_kpti, ..
+            } => trust_guest_kpti,
         };
         Ok((self.own_kpti && may_rely_on_kpti).then_some((State::GuestKpti, LEFT_TO_KPTI)))
     }

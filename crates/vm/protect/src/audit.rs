@@ -84,7 +84,7 @@ impl Audit {
             process: vm.process.clone(),
             isolated: exposed == 0,
             guest_kpti,
-            exposed_bytes: if vm.host.is_open_to_meltdown {
+            exposed_bytes: if vm.host.processor.is_open_to_meltdown {
                 exposed
             } else {
                 0
@@ -251,7 +251,7 @@ pub fn audit(vm: &Vm) -> Result<Audit> {
             Ok(Audit::of(vm, Vec::new(), false))
         }
         // The verdict on Meltdown does not rest on the walk.
-        Err(Error::Unauditable(_)) if !vm.host.is_open_to_meltdown => Ok(Audit {
+        Err(Error::Unauditable(_)) if !vm.host.processor.is_open_to_meltdown => Ok(Audit {
             isolated: false,
             ..Audit::of(vm, Vec::new(), false)
         }),

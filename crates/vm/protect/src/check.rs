@@ -6,6 +6,7 @@ use crate::host::{
     DEAR_CROSSINGS, FASTER_WITHOUT_GATES, Features, Lack, NO_VMFUNC, cpuinfo, field, is_arming,
     is_nested, open,
 };
+use crate::mitigate::Mitigation;
 use crate::trial::{self, Trial};
 use crate::{Error, Result, flaws};
 
@@ -21,6 +22,8 @@ pub struct Check {
 pub struct VmSupport {
     pub supported: bool,
     pub gates: bool,
+    /// The mitigations that this processor can have with no views.
+    pub forceable: Vec<Mitigation>,
     /// Whether new VMs start with protection on.
     pub arming: bool,
     /// What is missing, and how to get it.
@@ -43,6 +46,7 @@ impl VmSupport {
         Self {
             supported: false,
             gates: false,
+            forceable: Vec::new(),
             arming: is_arming(),
             problem: Some(lack.to_string()),
             self_test: None,
@@ -57,6 +61,9 @@ impl VmSupport {
             None => Self {
                 supported: true,
                 gates: host.gates,
+                forceable: (Mitigation::ALL.into_iter())
+                    .filter(|one| !one.needs_views() && one.is_available(host.processor))
+                    .collect(),
                 arming: is_arming(),
                 problem: match host.gates {
                     false => Some(format!("only trap mode works: {NO_VMFUNC}")),

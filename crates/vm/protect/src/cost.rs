@@ -98,7 +98,7 @@ impl Tariff {
         let paid = match present {
             Some(Mode::Gates) => self.gates.unwrap_or(0.0),
             Some(Mode::Trap) => self.trap,
-            None => 0.0,
+            None | Some(Mode::None) => 0.0,
         };
         let plain = (seen.busy.as_secs_f64() * self.hertz - trips * paid).max(1.0);
         let price = |cycles: f64| Price {

@@ -42,6 +42,12 @@ pub enum Error {
         "the l3 tracker can miss a kernel page table, so only the benchmark's modules have it; use the default tracker"
     )]
     NoL3Tracker,
+    #[error("{0} runs at each crossing, which needs views; leave it or `--mode none` out")]
+    NeedsViews(&'static str),
+    #[error(
+        "`--mode none` would force no bit on this processor; name in `--mitigate` one that `louver check` lists"
+    )]
+    NothingToForce,
     #[error(
         "it is a TDX guest, whose memory no hypervisor can reach; use the guest's own defences"
     )]
@@ -68,6 +74,8 @@ impl Error {
                 | Self::Unauditable(_)
                 | Self::NoGates(_)
                 | Self::NoL3Tracker
+                | Self::NeedsViews(_)
+                | Self::NothingToForce
                 | Self::Tdx
         )
     }
@@ -108,7 +116,9 @@ pub enum Obstacle {
         "it has memory between 0xfee01000 and 0xfef00000, which a PC keeps for interrupts and Louver needs; move that memory"
     )]
     NoRoom,
-    #[error("vCPU {0} runs VMs of its own; stop them, or turn on the guest's own KPTI")]
+    #[error(
+        "vCPU {0} runs VMs of its own; stop them, or turn on the guest's own KPTI, or do without isolation by `--mode none`"
+    )]
     Nested(u32),
     #[error(
         "vCPU {0} runs a kernel outside the upper half of the address space; use the guest's own Meltdown patch"

@@ -73,9 +73,8 @@ pub fn evidence(vm: &Vm, policy: Option<&'static str>) -> Result<Evidence> {
     // Protection may have been turned off between the two.
     let isolated_by = match status.state {
         _ if !audit.isolated => None,
-        State::Protected => Some("by Louver"),
-        State::Armed => Some("by Louver, from the guest's first process on"),
-        _ => audit.guest_kpti.then_some("by the guest's own KPTI"),
+        State::Protected | State::Armed => flaws::isolator(status.state),
+        _ => flaws::isolator(State::GuestKpti).filter(|_| audit.guest_kpti),
     };
     audit.isolated = isolated_by.is_some();
     let state = match status.state {
@@ -84,10 +83,11 @@ pub fn evidence(vm: &Vm, policy: Option<&'static str>) -> Result<Evidence> {
         state => state,
     };
 
-    let cves = flaws::judge_all(&Findings {
+    let findings = Findings {
         isolated_by,
         mitigations: status.mitigations,
-    });
+    };
+    let cves = flaws::judge_cves(&vm.host.flaws, &findings);
     let remains = |cve: &&Cve| !matches!(cve.verdict, Verdict::NotAffected | Verdict::Mitigated);
     Ok(Evidence {
         format: 1,

@@ -1,4 +1,4 @@
-//! Gives the audit a verdict for each flaw of the processor, by CVE.
+//! Gives the status, the audit and the metrics a verdict for each flaw of the processor, by CVE.
 //!
 //! The flaws are those that the host's kernel lists in `/sys/devices/system/cpu/vulnerabilities`. Each is judged by
 //! what the host says there, and by what is in force for this guest. One that Louver does nothing about, or has never
@@ -8,10 +8,11 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use strum::IntoStaticStr;
 
 use crate::mitigate::{Cover, Report};
+use crate::status::State;
 
 const DIRECTORY: &str = "/sys/devices/system/cpu/vulnerabilities";
 pub(crate) const MELTDOWN_FILE: &str = "meltdown";
@@ -68,7 +69,7 @@ const FLAWS: [Flaw; 19] = [
     flaw("VMScape", "vmscape", &["CVE-2025-40300"], &["Mitigation: IBPB"]),
 ];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, IntoStaticStr)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case", const_into_str)]
 pub enum Verdict {
@@ -90,6 +91,17 @@ pub struct Cve {
     pub file: String,
     pub host_says: Option<String>,
 }
+
+/// One flaw's verdict, which holds for all its CVEs.
+#[derive(Debug, Serialize)]
+pub struct Judged {
+    pub flaw: String,
+    pub verdict: Verdict,
+    pub note: Option<&'static str>,
+}
+
+/// What the host says in each file, or None if that could not be read.
+pub(crate) struct Files(BTreeMap<String, Option<String>>);
 
 /// What is known of the guest.
 pub(crate) struct Findings {
@@ -117,16 +129,17 @@ fn judge(flaw: &Flaw, host_says: &str, guest: &Findings) -> (Verdict, Option<&'s
             None => (Verdict::Exposed, None),
         };
     }
-    let mut reports = guest.mitigations.iter();
-    match reports.find(|report| report.against.contains(&flaw.name)) {
-        Some(report) if report.cover == Cover::Full => (Verdict::Mitigated, Some("by Louver")),
-        Some(report) if report.cover == Cover::Partial => (Verdict::Partial, report.note),
-        report => (Verdict::NotCovered, report.and_then(|report| report.note)),
+    let remedies = (guest.mitigations.iter()).filter(|report| report.against.contains(&flaw.name));
+    match remedies.min_by_key(|report| report.cover) {
+        Some(best) if best.cover == Cover::Full => {
+            (Verdict::Mitigated, best.note.or(Some("by Louver")))
+        }
+        Some(best) if best.cover == Cover::Partial => (Verdict::Partial, best.note),
+        best => (Verdict::NotCovered, best.and_then(|report| report.note)),
     }
 }
 
-/// `files` has what the host says in each, or None if that could not be read.
-fn judge_files(files: &BTreeMap<String, Option<String>>, guest: &Findings) -> Vec<Cve> {
+pub(crate) fn judge_cves(Files(files): &Files, guest: &Findings) -> Vec<Cve> {
     let cve = |id: &str, name: &str, file: &str, flaw: &Flaw| {
         let host_says = files.get(file).cloned().flatten();
         let (verdict, note) = judge(flaw, host_says.as_deref().unwrap_or_default(), guest);
@@ -153,17 +166,50 @@ fn judge_files(files: &BTreeMap<String, Option<String>>, guest: &Findings) -> Ve
     known.chain(others).collect()
 }
 
-pub(crate) fn judge_all(guest: &Findings) -> Vec<Cve> {
-    let files = fs::read_dir(DIRECTORY)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .map(|file| {
+/// The verdicts for a guest in this state. Unlike an audit's, that for Meltdown rests on no walk.
+pub(crate) fn judge_flaws(files: &Files, state: State, mitigations: &[Report]) -> Vec<Judged> {
+    let guest = Findings {
+        isolated_by: match state {
+            State::Held => Some("by Louver, which holds the guest"),
+            state => isolator(state),
+        },
+        mitigations: mitigations.to_vec(),
+    };
+    let mut cves = judge_cves(files, &guest);
+    cves.dedup_by(|next, kept| next.flaw == kept.flaw);
+    let judged = cves.into_iter().map(|cve| Judged {
+        flaw: cve.flaw,
+        verdict: cve.verdict,
+        note: cve.note,
+    });
+    judged.collect()
+}
+
+/// The same for a guest to which Louver applies nothing.
+pub fn judge_untouched(state: State) -> Vec<Judged> {
+    judge_flaws(&Files::read(), state, &[])
+}
+
+/// What keeps the kernel of a guest in this state from its processes.
+pub(crate) fn isolator(state: State) -> Option<&'static str> {
+    match state {
+        State::Protected => Some("by Louver"),
+        State::Armed => Some("by Louver, from the guest's first process on"),
+        State::GuestKpti => Some("by the guest's own KPTI"),
+        _ => None,
+    }
+}
+
+impl Files {
+    pub fn read() -> Self {
+        let files = fs::read_dir(DIRECTORY).into_iter().flatten().flatten();
+        let each = files.map(|file| {
             let name = file.file_name().to_string_lossy().into_owned();
             let says = host_says(&name);
             (name, says)
         });
-    judge_files(&files.collect(), guest)
+        Self(each.collect())
+    }
 }
 
 #[cfg(test)]
@@ -244,7 +290,7 @@ mod tests {
             ("absent", Some(NOT_AFFECTED)),
         ];
         let files = files.map(|(name, says)| (name.to_owned(), says.map(str::to_owned)));
-        let cves = judge_files(&files.into(), &guest(true, Cover::Full));
+        let cves = judge_cves(&Files(files.into()), &guest(true, Cover::Full));
         let verdicts: Vec<_> = cves.iter().map(|cve| (&*cve.id, cve.verdict)).collect();
         let expected = [
             ("CVE-2017-5754", Mitigated),

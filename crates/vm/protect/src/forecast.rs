@@ -12,15 +12,16 @@ use louver_ioctl::abi;
 use louver_x86::paging::PAE_LEVELS;
 use serde::Serialize;
 
-use crate::admit::{Admitted, Options, admit};
+use crate::admit::{Admitted, Options, admit, admit_without_views};
 use crate::audit::as_hex;
 use crate::cost::{Cost, Meter};
 use crate::host::Lack;
-use crate::mitigate::{Report, Selection};
+use crate::mitigate::Report;
 use crate::outlook::{BLIND_SPOTS, Outlook, Watch};
 use crate::planner::return_name;
 use crate::protect::offer;
-use crate::status::{Mode, State, Tracking, warnings};
+use crate::status::{Mode, OPEN_TO_MELTDOWN, State, Tracking, warnings};
+use crate::survey::survey;
 use crate::{Error, Result, Vm};
 
 #[derive(Debug, Serialize)]
@@ -81,15 +82,26 @@ fn uncovered(vm: &Vm, guest: &Admitted) -> std::result::Result<Uncovered, String
     })
 }
 
+fn fill_without_views(vm: &Vm, options: &Options, forecast: &mut Forecast) -> Result<()> {
+    forecast.mitigations = admit_without_views(vm, &options.mitigate)?.report(vm.host.processor);
+    forecast.mode = Some(Mode::None);
+    forecast.would_be = Some(if !vm.host.processor.is_open_to_meltdown {
+        State::NotAffected
+    } else if survey(vm)?.has_own_kpti()? {
+        State::GuestKpti
+    } else {
+        forecast.warnings.push(OPEN_TO_MELTDOWN);
+        State::Unprotected
+    });
+    Ok(())
+}
+
 fn fill(vm: &Vm, options: &Options, forecast: &mut Forecast) -> Result<()> {
     let guest = admit(vm, options)?;
     let selection = guest.selection;
     if let Some((state, reason)) = guest.left {
-        forecast.mitigations = Selection {
-            applied: 0,
-            ..selection
-        }
-        .report(vm.host.bits);
+        forecast.mitigations = selection.without_views().report(vm.host.processor);
+        forecast.mode = (selection.forced() != 0).then_some(Mode::None);
         forecast.would_be = Some(state);
         forecast.reason = Some(reason.to_owned());
         return Ok(());
@@ -122,7 +134,7 @@ fn fill(vm: &Vm, options: &Options, forecast: &mut Forecast) -> Result<()> {
         Tracking::Reference if !has_reference => Tracking::Roots,
         wanted => wanted,
     });
-    forecast.mitigations = selection.report(vm.host.bits);
+    forecast.mitigations = selection.report(vm.host.processor);
     forecast.warnings = warnings(vm, guest.vcpu.as_slice(), has_reference, forecast.tracking);
     Ok(())
 }
@@ -138,15 +150,13 @@ impl Forecast {
     }
 
     fn examine(&mut self, vm: &Vm, options: &Options, sampling: Duration) -> Result<()> {
+        // Forced bits add nothing to a crossing, so there is nothing to sample.
+        if options.mode == Some(Mode::None) {
+            return fill_without_views(vm, options, self);
+        }
         if let Some(meter) = self.start_meter(sampling) {
             sleep(sampling);
-            let now = vm.control.status()?;
-            let mode = if now.exit_gates > 0 {
-                Mode::Gates
-            } else {
-                Mode::Trap
-            };
-            self.cost = self.note(meter.finish((now.protected != 0).then_some(mode)));
+            self.cost = self.note(meter.finish(Mode::of(&vm.control.status()?)));
         }
         let filled = fill(vm, options, self);
         if let Some(cost) = &mut self.cost {

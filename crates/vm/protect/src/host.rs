@@ -1,8 +1,8 @@
 //! Whether this machine can protect VMs, and if not, what it lacks and how to get that.
 //!
 //! `check` reports the answer, and each command that opens a VM gets `/dev/louver` through the same checks. This
-//! module also reads and sets the kernel module's parameters: `arm`, with which new VMs start protected, and
-//! `untested`, with which they wait for the self-test.
+//! module also reads and sets the kernel module's parameters: `arm`, with which new VMs start protected, `force`,
+//! with which they start with bits of IA32_SPEC_CTRL forced, and `untested`, with which they wait for the self-test.
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader};
@@ -11,6 +11,7 @@ use std::path::Path;
 use louver_ioctl::{Device, abi};
 
 use crate::kernels::{self, Misfit};
+use crate::mitigate::Needs;
 use crate::trial::{self, Trial};
 use crate::{Error, Result, flaws};
 
@@ -69,6 +70,8 @@ const NEEDS: [(u32, Lack); 5] = [
 const GATES_NEED: u32 = abi::HOST_VMFUNC | abi::HOST_EXECUTE_ONLY;
 
 const ARM_PARAMETER: &str = "/sys/module/kvm_intel/parameters/arm";
+const FORCE_PARAMETER: &str = "/sys/module/kvm_intel/parameters/force";
+const FEATURES_PARAMETER: &str = "/sys/module/kvm_intel/parameters/host_features";
 const UNTESTED_PARAMETER: &str = "/sys/module/kvm_intel/parameters/untested";
 /// `packaging/load-stock` leaves this.
 const REFUSAL_MARK: &str = "/run/louver/modules-refused";
@@ -138,16 +141,51 @@ fn why_no_device() -> Lack {
     })
 }
 
+fn read_number(parameter: &str) -> Option<u32> {
+    fs::read_to_string(parameter).ok()?.trim().parse().ok()
+}
+
+/// The flaws and the defences of the host's processor.
+#[derive(Clone, Copy, Debug)]
+pub struct Processor {
+    /// As `abi::HOST_*` bits.
+    pub bits: u32,
+    pub is_open_to_meltdown: bool,
+}
+
+impl Processor {
+    /// Any user may ask. Without Louver's modules only enhanced IBRS is known, which is enough to tell that a guest
+    /// would gain by them.
+    pub fn now() -> Self {
+        let without_modules = || {
+            let cpuinfo = cpuinfo();
+            match has_flag(&cpuinfo, "vmx") && has_flag(&cpuinfo, "ibrs_enhanced") {
+                true => abi::HOST_SPECTRE_V2 | abi::HOST_HAS_IBRS,
+                false => 0,
+            }
+        };
+        Self {
+            bits: read_number(FEATURES_PARAMETER).unwrap_or_else(without_modules),
+            is_open_to_meltdown: is_open_to_meltdown(),
+        }
+    }
+
+    /// Whether it has any of these `abi::HOST_*` bits.
+    pub fn has(self, bits: u32) -> bool {
+        self.bits & bits != 0
+    }
+}
+
 /// What a machine may have beyond what protection needs.
 pub(crate) struct Features {
     pub gates: bool,
     pub mbec: bool,
-    pub is_open_to_meltdown: bool,
+    pub processor: Processor,
+    /// These are read now, since the daemon's reader can open no file later.
+    pub flaws: flaws::Files,
     pub is_nested: bool,
     /// Its self-test, if that has run.
     pub trial: Option<Trial>,
-    /// All its `abi::HOST_*` bits.
-    pub bits: u32,
 }
 
 impl Features {
@@ -155,10 +193,13 @@ impl Features {
         Self {
             gates: info.host & GATES_NEED == GATES_NEED,
             mbec: info.host & abi::HOST_MBEC != 0,
-            is_open_to_meltdown: is_open_to_meltdown(),
+            processor: Processor {
+                bits: info.host,
+                is_open_to_meltdown: is_open_to_meltdown(),
+            },
+            flaws: flaws::Files::read(),
             is_nested: is_nested(&cpuinfo()),
             trial: Trial::kept(),
-            bits: info.host,
         }
     }
 
@@ -215,6 +256,14 @@ pub fn is_arming() -> bool {
     fs::read(ARM_PARAMETER).is_ok_and(|value| value.starts_with(b"Y"))
 }
 
+/// What the module creates each VM with. Any user may ask.
+pub fn starts_with() -> Needs {
+    Needs {
+        views: is_arming(),
+        forced: read_number(FORCE_PARAMETER).unwrap_or(0),
+    }
+}
+
 /// Has the module hold each required guest from its start, unless this host has passed its self-test.
 pub(crate) fn pass_on_verdict() -> io::Result<()> {
     // In this order, and only for a change, so that a pass which was read just before a failure does not undo that.
@@ -226,10 +275,27 @@ pub(crate) fn pass_on_verdict() -> io::Result<()> {
     }
 }
 
-pub fn set_arming(on: bool) -> io::Result<()> {
+fn set_arming(on: bool) -> io::Result<()> {
     // The verdict goes first, but its failure is no reason to leave new VMs unarmed.
     let passed_on = if on { pass_on_verdict() } else { Ok(()) };
     fs::write(ARM_PARAMETER, if on { "Y" } else { "N" }).and(passed_on)
+}
+
+/// Has the module create each VM with just these.
+pub fn start_with(needs: Needs) -> io::Result<()> {
+    let forced = match starts_with().forced {
+        bits if bits == needs.forced => Ok(()),
+        _ => fs::write(FORCE_PARAMETER, needs.forced.to_string()),
+    };
+    set_arming(needs.views).and(forced)
+}
+
+/// The same, but keeps whatever it creates them with already.
+pub fn start_with_at_least(needs: Needs) -> io::Result<()> {
+    match needs.any() {
+        true => start_with(starts_with() | needs),
+        false => Ok(()),
+    }
 }
 
 #[cfg(test)]

@@ -2,14 +2,14 @@
 //!
 //! [`protect()`] examines the guest (`admit`), and plans its gates. It then turns on trap mode, in which each change
 //! between user mode and the kernel is a VM exit, and from there the guest is isolated. Last it offers the plan, which
-//! only makes the guest faster. Each ioctl here leaves the VM either unprotected or isolated, so this process may die
-//! between any two.
+//! only makes the guest faster. Bits of IA32_SPEC_CTRL are forced once nothing can be refused any more. Each ioctl here
+//! leaves the VM either unprotected or isolated, so this process may die between any two.
 
 use std::io;
 
 use louver_ioctl::{Device, abi};
 
-use crate::admit::{Admitted, admit, refused_plan};
+use crate::admit::{Admitted, admit, admit_without_views, refused_plan};
 pub use crate::admit::{Leave, Options};
 use crate::discover;
 use crate::memory::Ram;
@@ -47,7 +47,7 @@ fn turn_on(vm: &Vm, tracking: Tracking, mitigations: u32) -> Result<()> {
 }
 
 fn isolate(vm: &Vm, guest: &Admitted) -> Result<()> {
-    let (vetted, mitigations) = (guest.vet(vm)?, guest.selection.applied);
+    let (vetted, mitigations) = (guest.vet(vm)?, guest.selection.at_crossings());
     turn_on(vm, guest.tracking(vetted.as_ref()), mitigations)?;
     // From here on the module itself gives up the reference for another kernel.
     match vetted {
@@ -58,9 +58,18 @@ fn isolate(vm: &Vm, guest: &Admitted) -> Result<()> {
 
 pub fn protect(vm: &Vm, options: &Options) -> Result<Status> {
     let mode = options.mode;
+    if mode == Some(Mode::None) {
+        let selection = admit_without_views(vm, &options.mitigate)?;
+        vm.control.force_alone(selection.forced())?;
+        return status_knowing(vm, selection);
+    }
     let guest = admit(vm, options)?;
-    let selection = guest.selection;
-    let report = || status_knowing(vm, selection.guest.own);
+    let report = || {
+        if options.leave == Leave::UnprotectedKpti {
+            vm.control.force(guest.selection.forced())?;
+        }
+        status_knowing(vm, guest.selection)
+    };
     if let Some((state, reason)) = guest.left {
         return Ok(Status {
             state,
@@ -74,7 +83,7 @@ pub fn protect(vm: &Vm, options: &Options) -> Result<Status> {
         return report();
     }
 
-    let was_protected = vm.control.status()?.protected != 0;
+    let before = vm.control.status()?;
     let planned = guest.plan(vm);
     if mode == Some(Mode::Gates) {
         let planned = planned
@@ -96,8 +105,8 @@ pub fn protect(vm: &Vm, options: &Options) -> Result<Status> {
             Ok(status)
         }
         (Err(reason), Some(_)) => {
-            if !was_protected {
-                vm.control.unprotect()?;
+            if before.protected == 0 {
+                vm.control.force_alone(before.forced.into())?;
             }
             Err(Error::NoGates(reason))
         }
@@ -124,7 +133,7 @@ fn unprotect_each_of(process: &VmProcess) -> Result<()> {
     Ok(())
 }
 
-/// Ends the protection, standby and hold of every VM on the host. One that fails stops no other.
+/// Ends the protection, forced bits, standby and hold of every VM on the host. One that fails stops no other.
 pub fn unprotect_all() -> Result<Vec<(VmProcess, Result<()>)>> {
     let each = discover::holders()?.into_iter().map(|process| {
         let result = unprotect_each_of(&process);

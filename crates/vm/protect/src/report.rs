@@ -68,6 +68,7 @@ fn describe(event: &abi::Event) -> Event {
             abi::EVENT_HELD => "held",
             abi::EVENT_RELEASED => "released",
             abi::EVENT_RETURN_UNFIT => "return_unfit",
+            abi::EVENT_FORCED_CHANGED => "forced_bits_changed",
             _ => "unknown",
         },
     }

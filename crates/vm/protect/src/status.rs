@@ -11,12 +11,14 @@ use louver_ioctl::abi;
 use serde::{Deserialize, Serialize};
 use strum::IntoStaticStr;
 
-use crate::mitigate::{Guest, Report, Selection, lacks_ibrs};
+use crate::flaws::{Judged, judge_flaws};
+use crate::mitigate::{Guest, Report, Selection};
 use crate::survey::{HOLD_MS, Survey, glance, survey};
 use crate::{Obstacle, Result, Vm, host};
 
 const STANDING_BY: &str = "it is on standby: protection comes on at any sign of another kernel";
 const NO_VIEWS: &str = "one of its processes would have run without isolation";
+pub(crate) const OPEN_TO_MELTDOWN: &str = "without views it stays open to Meltdown";
 const UNTRIED: &str = "it waits for this host to pass its self-test";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, IntoStaticStr)]
@@ -43,6 +45,8 @@ pub enum State {
 pub enum Mode {
     Gates,
     Trap,
+    /// No views, but forced bits of IA32_SPEC_CTRL.
+    None,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, IntoStaticStr)]
@@ -116,6 +120,7 @@ pub struct Exits {
     pub cr3: u64,
     pub descriptor: u64,
     pub vmfunc: u64,
+    pub msr: u64,
 }
 
 #[derive(Debug, Serialize)]
@@ -126,7 +131,7 @@ pub struct Status {
     pub mode: Option<Mode>,
     /// Protection is off, but comes on at any sign of another kernel.
     pub standby: bool,
-    /// When protection, standby or a hold last began or ended, or else when the VM started.
+    /// When protection, standby, a hold or the forced bits last changed, or else when the VM started.
     pub since: Option<String>,
     /// Why the VM is exposed or held, or has no gates.
     pub reason: Option<String>,
@@ -137,13 +142,14 @@ pub struct Status {
     pub mbec: bool,
     pub gates: Gates,
     pub mitigations: Vec<Report>,
+    pub flaws: Vec<Judged>,
     pub hidden_tables: u32,
     pub executable_pages: u32,
     pub exits: Exits,
 }
 
 /// The names of the `abi::EXIT_*` causes, in their order.
-pub const CAUSES: [&str; 8] = [
+pub const CAUSES: [&str; 9] = [
     "entry",
     "return",
     "execute",
@@ -152,6 +158,7 @@ pub const CAUSES: [&str; 8] = [
     "cr3",
     "descriptor",
     "vmfunc",
+    "msr",
 ];
 
 fn exits(counts: &[u64; abi::EXIT_CAUSES]) -> Exits {
@@ -165,6 +172,7 @@ fn exits(counts: &[u64; abi::EXIT_CAUSES]) -> Exits {
         cr3: counts[abi::EXIT_ROOT],
         descriptor: counts[abi::EXIT_DESCRIPTOR],
         vmfunc: counts[abi::EXIT_VMFUNC],
+        msr: counts[abi::EXIT_MSR],
     }
 }
 
@@ -176,8 +184,8 @@ pub(crate) fn warnings(
     tracking: Option<Tracking>,
 ) -> Vec<&'static str> {
     let mut warnings = Vec::new();
-    if !vm.host.is_open_to_meltdown {
-        warnings.push("this processor is not open to Meltdown, so isolation only slows the guest");
+    if !vm.host.processor.is_open_to_meltdown {
+        warnings.push("this processor is not open to Meltdown, so isolation only slows the guest; `--mode none` has all but verw, bhb and fence");
     }
     if vm.host.is_nested {
         warnings.push(host::DEAR_CROSSINGS);
@@ -205,7 +213,11 @@ pub(crate) fn warnings(
 
 /// A guest is paused only if a glance could mislead.
 fn look<'a>(vm: &'a Vm, raw: &abi::Status) -> Result<Survey<'a>> {
-    if raw.protected == 0 && raw.held == 0 && vm.host.is_open_to_meltdown {
+    let is_off = raw.protected == 0 && raw.held == 0;
+    if is_off && !vm.host.processor.is_open_to_meltdown {
+        // The state then rests on nothing in the guest's memory.
+        return glance(vm);
+    } else if is_off {
         // Its own KPTI shows on any root, but only while no process's end can free that.
         let seen = vm.control.while_held(HOLD_MS, || glance(vm))??;
         if !seen.is_in_passing || !seen.vcpus.is_empty() {
@@ -237,7 +249,7 @@ fn state_of(vm: &Vm, raw: &abi::Status, seen: &Survey) -> Result<State> {
             State::Armed
         } else if is_sound && has_views && seen.obstacle.is_none() {
             State::Protected
-        } else if !vm.host.is_open_to_meltdown {
+        } else if !vm.host.processor.is_open_to_meltdown {
             State::NotAffected
         } else if is_on {
             State::Exposed
@@ -258,17 +270,33 @@ fn since(vm: &Vm, raw: &abi::Status) -> Option<String> {
 }
 
 pub fn status(vm: &Vm) -> Result<Status> {
-    status_knowing(vm, 0)
+    status_knowing(vm, Selection::default())
 }
 
-/// `own` has the `abi::MITIGATE_*` bits of what the guest was found to have itself.
-pub(crate) fn status_knowing(vm: &Vm, own: u32) -> Result<Status> {
+impl Mode {
+    pub(crate) fn of(raw: &abi::Status) -> Option<Self> {
+        match raw.protected {
+            0 => (raw.forced != 0).then_some(Self::None),
+            _ if raw.exit_gates > 0 => Some(Self::Gates),
+            _ => Some(Self::Trap),
+        }
+    }
+}
+
+/// `chosen` is from a `protect`, which knows what was asked for, and what the guest has itself.
+pub(crate) fn status_knowing(vm: &Vm, chosen: Selection) -> Result<Status> {
     let seen = look(vm, &vm.control.status()?)?;
     // The look has had each vCPU catch up, as with a state that was loaded while it was paused.
     let raw = vm.control.status()?;
     let state = state_of(vm, &raw, &seen)?;
     let is_on = raw.protected != 0;
     let obstacle = seen.obstacle.filter(|_| is_on || state == State::Held);
+    let guest = Guest {
+        is_exposed: is_on && !matches!(state, State::Protected | State::Armed),
+        is_on_failed_host: vm.host.failure().is_some(),
+        ..Guest::of(&seen.vcpus, &raw, chosen.guest.own)
+    };
+    let mitigations = chosen.as_in(&raw, guest).report(vm.host.processor);
     let vcpus = if is_on { seen.vcpus } else { Vec::new() };
     let tracking = Tracking::of(raw.tracker);
     let has_reference = tracking == Some(Tracking::Reference)
@@ -276,23 +304,10 @@ pub(crate) fn status_knowing(vm: &Vm, own: u32) -> Result<Status> {
             .first()
             .map_or(Ok(false), |vcpu| vm.has_reference(vcpu))?;
 
-    let selection = Selection {
-        applied: raw.mitigations,
-        guest: Guest {
-            own,
-            lacks_ibrs: vcpus.iter().any(lacks_ibrs),
-            is_exposed: is_on && !matches!(state, State::Protected | State::Armed),
-        },
-    };
-
     Ok(Status {
         process: vm.process.clone(),
         state,
-        mode: (is_on && state != State::Held).then_some(if raw.exit_gates > 0 {
-            Mode::Gates
-        } else {
-            Mode::Trap
-        }),
+        mode: Mode::of(&raw).filter(|_| state != State::Held),
         standby: raw.standing_by != 0,
         since: since(vm, &raw),
         reason: match (&obstacle, vm.host.failure()) {
@@ -306,6 +321,7 @@ pub(crate) fn status_knowing(vm: &Vm, own: u32) -> Result<Status> {
             State::Protected | State::Armed | State::Exposed => {
                 warnings(vm, &vcpus, has_reference, tracking)
             }
+            State::Unprotected if raw.forced != 0 => vec![OPEN_TO_MELTDOWN],
             _ => Vec::new(),
         },
         obstacle,
@@ -317,7 +333,8 @@ pub(crate) fn status_knowing(vm: &Vm, own: u32) -> Result<Status> {
             vectors: vcpus.iter().map(|vcpu| vcpu.event_gates).min().unwrap_or(0),
             returns: raw.exit_gates,
         },
-        mitigations: selection.report(vm.host.bits),
+        flaws: judge_flaws(&vm.host.flaws, state, &mitigations),
+        mitigations,
         hidden_tables: raw.hidden_tables,
         executable_pages: raw.executable_frames,
         exits: exits(&raw.exits),

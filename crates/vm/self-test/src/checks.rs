@@ -7,13 +7,13 @@ use std::thread::{self, ScopedJoinHandle};
 use std::time::Duration;
 
 use louver_ioctl::abi;
+use louver_vm::host::Processor;
 use louver_vm::mitigate::{Choice, Mitigation};
 use louver_vm::protect::{Options, protect};
 use louver_vm::status::{Mode, Tracking};
 use louver_vm::trial::Setting;
 use louver_x86::paging::{ENTRIES, span};
 
-use crate::breakpoints;
 use crate::crossings::{self, Crossing};
 use crate::guest::Label;
 use crate::layout::{
@@ -22,6 +22,7 @@ use crate::layout::{
 use crate::machine::{Features, Machine, Signal, Vcpu, send};
 use crate::probe::{Reach, probe_all, secret, take_probe};
 use crate::stop::{Outcome, failed};
+use crate::{breakpoints, forcing};
 
 const UNDEFINED_OPCODE: u64 = 6;
 const POLL: Duration = Duration::from_micros(100);
@@ -31,7 +32,7 @@ const STORM: usize = 16;
 type Check = fn(&mut Subject) -> Outcome<()>;
 
 /// In the order that they run.
-pub const CHECKS: [(&str, Check); 10] = [
+pub const CHECKS: [(&str, Check); 11] = [
     ("exposed-before", Subject::is_exposed),
     ("hidden", Subject::is_hidden_once_protected),
     ("crossings", Subject::crosses),
@@ -41,12 +42,21 @@ pub const CHECKS: [(&str, Check); 10] = [
     ("interrupts", Subject::takes_interrupts),
     ("new-tables", Subject::hides_new_tables),
     ("own-code", Subject::reads_its_own_code),
+    ("forced-bits", Subject::keeps_forced_bits),
     ("cet", Subject::survives_cet),
     ("unprotect", Subject::is_exposed_again),
 ];
 
+/// All the `abi::FORCE_*` bits that this processor has.
+fn forceable() -> u32 {
+    let all = Choice::Only(Mitigation::ALL.to_vec());
+    all.needs(Processor::now()).forced
+}
+
 pub fn applies(check: &str, setting: Setting, features: &Features) -> bool {
     match check {
+        "forced-bits" => setting.mitigated && forceable() != 0,
+        _ if setting.mode == Mode::None => false,
         "exits-in-gates" => setting.mode == Mode::Gates,
         "cet" => features.ibt,
         _ => true,
@@ -65,6 +75,10 @@ pub fn protect_as(machine: &Machine, Setting { mode, mitigated }: Setting) -> Ou
     let (mitigations, tracking) = match (mitigated, mode) {
         (true, Mode::Gates) => (Mitigation::ALL.to_vec(), Tracking::Roots),
         (true, Mode::Trap) => (Mitigation::ALL.to_vec(), Tracking::Cr3),
+        (true, Mode::None) => {
+            let forced = Mitigation::ALL.into_iter().filter(|one| !one.needs_views());
+            (forced.collect(), Tracking::Roots)
+        }
         (false, _) => (Vec::new(), Tracking::Reference),
     };
     let options = Options {
@@ -293,6 +307,14 @@ impl Subject {
             failed!("the kernel has found its own code changed");
         }
         crossings::check_each(first, &self.crossings, Reach::Hidden)
+    }
+
+    fn keeps_forced_bits(&mut self) -> Outcome<()> {
+        // Without views, no earlier check has run.
+        if self.setting.mode == Mode::None {
+            protect_as(&self.machine, self.setting)?;
+        }
+        forcing::check(&mut self.machine, forceable())
     }
 
     /// Gates do not keep to CET, so a kernel that turns it on must lose them at once.

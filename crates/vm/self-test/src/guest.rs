@@ -94,6 +94,7 @@ labels! {
     Load = "load",
     CopyPage = "copy_page",
     TrackBranches = "track_branches",
+    UseSpecCtrl = "use_spec_ctrl",
     Shared = "shared",
 
     InKernel = "in_kernel",

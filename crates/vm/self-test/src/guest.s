@@ -254,6 +254,16 @@ louver_target load_root
 	mov %rdi, %cr3
 	ret
 
+# Writes EDI to IA32_SPEC_CTRL, and returns what it then reads there.
+louver_target use_spec_ctrl
+	mov $0x48, %ecx
+	mov %edi, %eax
+	xor %edx, %edx
+	wrmsr
+	not %eax
+	rdmsr
+	ret
+
 # Turns on CET's tracking of indirect branches, as Linux does.
 louver_target track_branches
 	mov %cr4, %rax

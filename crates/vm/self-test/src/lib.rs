@@ -5,12 +5,13 @@
 //! This file starts a process for the guests, and makes a report of what that says. Read the modules in this order:
 //!
 //! - `worker`: that process.
-//! - `checks`, with `probe`, `crossings` and `breakpoints`, and then `timing`: what it does.
+//! - `checks`, with `probe`, `crossings`, `breakpoints` and `forcing`, and then `timing`: what it does.
 //! - `machine`, `layout`, `mailbox` and `guest`: the VM and its code.
 
 mod breakpoints;
 mod checks;
 mod crossings;
+mod forcing;
 #[allow(unsafe_code)]
 mod guest;
 mod layout;

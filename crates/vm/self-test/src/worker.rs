@@ -70,7 +70,11 @@ fn check_in(setting: Setting, features: &Features) -> Outcome<()> {
 
 fn check_and_time() -> Outcome<()> {
     let (has_gates, features) = (host::has_all_it_needs()?, Features::offered()?);
-    let modes = [Some(Mode::Trap), has_gates.then_some(Mode::Gates)];
+    let modes = [
+        Some(Mode::Trap),
+        has_gates.then_some(Mode::Gates),
+        Some(Mode::None),
+    ];
     let mut has_passed = true;
     for mode in modes.into_iter().flatten() {
         for mitigated in [false, true] {

@@ -188,6 +188,13 @@ trapped() {
 	echo $(($(echo "$status" | field entry) + $(echo "$status" | field return)))
 }
 
+# exits_for_views GUEST: all of ours so far, but for those of forced bits.
+exits_for_views() {
+	local status
+	status=$(status_json "$1")
+	echo $(($(echo "$status" | field total) - $(echo "$status" | field msr)))
+}
+
 # exits_when_warm GUEST COMMAND: ours, in the second of two runs. An exact count must come before `probe exposure`.
 # Its tracepoint patches the kernel's text, and a patched page exits when it next runs, which may be at any time.
 exits_when_warm() {

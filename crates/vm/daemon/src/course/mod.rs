@@ -28,6 +28,10 @@ pub struct Counters {
     pub has_gates: bool,
     /// As `abi::MITIGATE_*` bits. A `protect` by hand can weaken them, with the gates still in place.
     pub mitigations: u32,
+    /// As `abi::FORCE_*` bits.
+    pub forced: u16,
+    /// Whether the module leaves those to the guest's kernel.
+    pub sets_forced: bool,
     /// How often the VM has called for the daemon, as each new kernel does at its first process.
     pub calls: u32,
     pub kernel_changes: u32,
@@ -37,9 +41,16 @@ pub struct Counters {
     pub exits: u64,
 }
 
+impl Counters {
+    fn outdates_verdicts_of(&self, before: &Self) -> bool {
+        (self.forced, self.sets_forced) != (before.forced, before.sets_forced)
+            || (self.forced != 0 && self.kernel_changes != before.kernel_changes)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
-    /// With the reason, and whether it is time to look for its own KPTI. It may be unprotected already.
+    /// Without views: with the reason, and whether it is time to look at the guest. It may have none already.
     LeaveUnprotected(&'static str, bool),
     Protect,
     Check,
@@ -49,7 +60,7 @@ pub enum Step {
 /// What is remembered between the steps for one VM. It lasts for as long as the VM's rule and exemption do.
 pub struct Course {
     pub rule: Rule,
-    /// Why Louver is to be kept off the VM, if it is. No counter ever has that effect,
+    /// Why the VM is to have no views, if it is not. No counter ever has that effect,
     /// since a guest's processes can drive each of them.
     pub exemption: Option<&'static str>,
     /// As the last plan left them.
@@ -107,8 +118,10 @@ impl Course {
     }
 
     fn is_look_due(&mut self, before: Option<Counters>, now: &Counters) -> bool {
-        if now.protected || before.is_some_and(|before| before.kernel_changes != now.kernel_changes)
-        {
+        let has_new_kernel =
+            before.is_some_and(|before| before.kernel_changes != now.kernel_changes);
+        // The verdicts for forced bits rest on the guest's SMEP, which it can change at any time.
+        if now.protected || has_new_kernel || now.forced != 0 {
             self.looks_left = LOOKS_FOR_KPTI;
         }
         let is_due = self.looks_left > 0 && (now.at >= self.next_check || now.protected);
@@ -128,11 +141,14 @@ impl Course {
 
     pub fn next(&mut self, now: Counters) -> Step {
         let before = self.last.replace(now);
-        if let Some(reason) = self.exemption {
-            return Step::LeaveUnprotected(reason, self.is_look_due(before, &now));
+        if before.is_some_and(|before| now.outdates_verdicts_of(&before)) {
+            (self.next_check, self.looks_left) = (now.at, LOOKS_FOR_KPTI);
         }
         if let Some(before) = &before {
             self.count_exits(before, &now);
+        }
+        if let Some(reason) = self.exemption {
+            return Step::LeaveUnprotected(reason, self.is_look_due(before, &now));
         }
 
         let needs_plan = before.is_none_or(|before| self.needs_plan(&before, &now));
@@ -146,7 +162,7 @@ impl Course {
             };
             self.delay = longest.min(self.delay * 2);
             Step::Protect
-        } else if now.protected && now.at >= self.next_check {
+        } else if (now.protected || now.forced != 0) && now.at >= self.next_check {
             self.next_check = now.at + CHECK_INTERVAL;
             Step::Check
         } else {

@@ -23,6 +23,8 @@ impl Guest {
             protected: true,
             has_gates: true,
             mitigations: 1,
+            forced: 0,
+            sets_forced: false,
             calls: 0,
             kernel_changes: 0,
             vcpus: 2,
@@ -150,4 +152,25 @@ fn a_guest_on_record_as_isolated_is_looked_at_each_minute() {
     guest.run(1000, 0, look);
     guest.course.look_again_later(guest.counters.at);
     assert_eq!(guest.run(1000, 0, look), [60]);
+}
+
+#[test]
+fn a_guest_with_only_forced_bits_is_looked_at_for_good_and_at_each_change() {
+    let (mut guest, look) = (Guest::under(Level::Off), Step::LeaveUnprotected(OFF, true));
+    (guest.counters.protected, guest.counters.forced) = (false, 1);
+    assert_eq!(guest.run(105, 0, look).len(), 11);
+    guest.counters.sets_forced = true;
+    assert_eq!(guest.run(3, 0, look), [1]);
+    guest.counters.kernel_changes += 1;
+    assert_eq!(guest.run(3, 0, look), [1]);
+}
+
+#[test]
+fn a_guest_with_only_forced_bits_can_spend_its_budget() {
+    let mut guest = Guest::under(Level::Off);
+    (guest.counters.protected, guest.counters.forced) = (false, 1);
+    guest.run(40, 1000, Step::Wait);
+    assert!(!guest.course.is_over_budget());
+    guest.run(40, 5000, Step::Wait);
+    assert!(guest.course.is_over_budget());
 }

@@ -15,16 +15,17 @@ use std::{io, thread};
 use louver_discover::VmProcess;
 use louver_ioctl::{Control, abi};
 use louver_service::journal::Priority;
-use louver_vm::status::State;
-use louver_vm::{Vm, trial};
+use louver_vm::status::{Mode, State};
+use louver_vm::{Vm, flaws, trial};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use crate::course::{Counters, Course, Step};
 use crate::fleet::{Fleet, Kept};
+use crate::intent::Duty;
 use crate::ledger::Ledger;
 use crate::policy::Level;
-use crate::reader::{Finding, Question, Reader, Restraint};
+use crate::reader::{Finding, Question, Reader, Restraint, verdicts};
 use crate::{intent, locks};
 
 const TICK: Duration = Duration::from_secs(1);
@@ -38,8 +39,11 @@ struct Keeper {
     /// The VM has started under this daemon, so its kernel may not have run a process yet.
     is_newcomer: bool,
     course: Course,
+    duty: Duty,
     has_new_rule: bool,
     has_protected: bool,
+    /// The status's `kernel_changes` and `calls` when the guest was last given views under this rule.
+    protected_kernel: Option<(u32, u32)>,
     /// Whether the host has passed its self-test. None if that has not run.
     verdict: Option<bool>,
     /// The VM's calls that have been answered. None until the keeper is its attendant.
@@ -54,6 +58,8 @@ fn counters(status: &abi::Status) -> Counters {
         protected: status.protected != 0,
         has_gates: status.exit_gates > 0,
         mitigations: status.mitigations,
+        forced: status.forced,
+        sets_forced: status.sets_forced != 0,
         calls: status.calls,
         kernel_changes: status.kernel_changes,
         vcpus: status.vcpus,
@@ -105,15 +111,37 @@ impl Keeper {
         })
     }
 
+    /// Gives the VM the forced bits of its rule, and returns its status then. These do not depend on the guest, so no
+    /// reader has a say in them. Until the host has passed its self-test, the VM only keeps those that it has.
+    fn force(&mut self, control: &Control, status: &abi::Status) -> io::Result<abi::Status> {
+        let (wanted, present) = (self.duty.forced, u32::from(status.forced));
+        let bits = if self.verdict == Some(true) {
+            wanted
+        } else {
+            wanted & present
+        };
+        if bits != present {
+            control.force(bits)?;
+        }
+        self.has_protected |= !self.duty.needs_views && self.verdict == Some(true) && bits != 0;
+        Ok(abi::Status {
+            forced: bits as u16,
+            ..*status
+        })
+    }
+
     fn protect(&mut self, control: &Control, before: &abi::Status) -> io::Result<Option<Finding>> {
-        let finding = self.ask_twice(&Question::Protect {
+        let kernel = Some((before.kernel_changes, before.calls));
+        let mut finding = self.ask_twice(&Question::Protect {
             mitigate: self.course.rule.mitigate.clone(),
             trust_guest_kpti: self.course.rule.trust_guest_kpti,
+            is_known_unpatched: self.protected_kernel == kernel,
         })?;
         if finding.was_refused {
             return Ok(Some(finding));
         }
         self.has_protected = true;
+        self.protected_kernel = kernel.filter(|_| finding.state == State::Protected);
         self.course.planned_mitigations = Some(control.status()?.mitigations);
         let is_left = match finding.state {
             State::GuestKpti => self.course.rule.trust_guest_kpti,
@@ -126,6 +154,10 @@ impl Keeper {
                     return Ok(None);
                 }
                 result => result?,
+            }
+            // The verdicts were for mitigations that have gone with the views.
+            if before.mitigations != 0 {
+                finding.verdicts = self.ask_twice(&Question::Check)?.verdicts;
             }
         } else if finding.state == State::Protected
             && before.standing_by != 0
@@ -161,6 +193,7 @@ impl Keeper {
     }
 
     fn note(&mut self, state: State, reason: Option<&str>) {
+        self.ledger.verdicts = verdicts(flaws::judge_untouched(state));
         self.ledger
             .record(Some((state, None)), reason.map(str::to_owned));
     }
@@ -186,7 +219,12 @@ impl Keeper {
         if finding.state == State::Held || (finding.state == State::Protected && !may_have_kpti) {
             self.ledger.confirm_lapses();
         }
-        let mode = finding.mode.filter(|_| finding.state == State::Protected);
+        let mode = match finding.state {
+            State::Protected => finding.mode,
+            State::Held => None,
+            _ => (status.protected == 0 && status.forced != 0).then_some(Mode::None),
+        };
+        self.ledger.verdicts = finding.verdicts;
         let reason = match finding.state {
             // Theirs tell a user of the command what to type.
             State::Armed | State::GuestKpti => None,
@@ -203,18 +241,22 @@ impl Keeper {
         if self.answered.is_none() || (status.required != 0) != self.is_required() {
             self.attend(control, status, abi::ATTEND_NOTHING)?;
         }
+        let status = &self.force(control, status)?;
         let step = self.course.next(counters(status));
         self.ledger.exits = status.exits;
         self.ledger.set_over_budget(self.course.is_over_budget());
 
         let is_off = status.protected == 0 && status.standing_by == 0 && status.held == 0;
         if matches!(step, Step::LeaveUnprotected(..)) && !is_off {
-            control.unprotect()?;
+            control.force_alone(status.forced.into())?;
         }
         self.ledger.absorb(&control.events()?);
         self.ledger.is_on_standby = status.standing_by != 0 && self.course.exemption.is_none();
         if let Step::LeaveUnprotected(reason, is_check_due) = step {
-            if is_check_due {
+            if is_check_due && status.forced != 0 {
+                let finding = self.ask_twice(&Question::Check)?;
+                self.record(control, finding)?;
+            } else if is_check_due {
                 self.note_left_alone(reason);
             }
             if self.ledger.state() != Some(State::untouched()) {
@@ -261,15 +303,17 @@ impl Keeper {
         let _turn = locks::take_turn();
         let rule = self.fleet.rule_for(&self.process);
         let verdict = trial::verdict();
-        let exemption = intent::exemption(&rule, verdict);
-        self.has_new_rule = rule != self.course.rule || exemption != self.course.exemption;
+        let duty = intent::duty(&rule, verdict);
+        self.has_new_rule =
+            std::mem::replace(&mut self.duty, duty) != duty || rule != self.course.rule;
         if std::mem::replace(&mut self.verdict, verdict) != verdict {
             // A reader knows only the verdict from before its sandbox.
             (self.reader, self.has_new_rule) = (None, true);
         }
         if self.has_new_rule {
             self.ledger.level = rule.level;
-            self.course = Course::new(rule, exemption, Instant::now());
+            self.protected_kernel = None;
+            self.course = Course::new(rule, duty.exemption, Instant::now());
         }
         let control = match control {
             Some(control) => control,
@@ -300,10 +344,11 @@ impl Keeper {
         loop {
             match self.tick(&mut control) {
                 Err(error) if !self.has_ended_within(Duration::ZERO) => {
-                    let standing = error
-                        .means_unprotected()
-                        .then(|| (State::untouched(), None));
-                    self.ledger.record(standing, Some(error.to_string()));
+                    if error.means_unprotected() {
+                        self.note(State::untouched(), Some(&error.to_string()));
+                    } else {
+                        self.ledger.record(None, Some(error.to_string()));
+                    }
                 }
                 _ => {}
             }
@@ -342,19 +387,18 @@ pub fn start(fleet: &Arc<Fleet>, process: VmProcess) -> io::Result<()> {
     };
     fleet.lock().vms.insert(process.pid, kept);
     let verdict = trial::verdict();
+    let duty = intent::duty(&rule, verdict);
     let keeper = Keeper {
         fleet: fleet.clone(),
         pidfd,
         is_newcomer: started >= fleet.started,
         ledger: Ledger::new(&process, rule.level, started),
-        course: Course::new(
-            rule.clone(),
-            intent::exemption(&rule, verdict),
-            Instant::now(),
-        ),
+        course: Course::new(rule, duty.exemption, Instant::now()),
+        duty,
         process,
         has_new_rule: false,
         has_protected: false,
+        protected_kernel: None,
         verdict,
         answered: None,
         reader: None,

@@ -31,6 +31,11 @@ impl Keeper {
         let may_run = match finding.state {
             State::GuestKpti => self.course.rule.trust_guest_kpti,
             State::Protected => was_protected,
+            State::NotAffected if self.verdict.is_none() => {
+                was_protected
+                    && !self.duty.needs_views
+                    && u32::from(seen.forced) == self.duty.forced
+            }
             _ => false,
         };
         if self.is_required() && !may_run && finding.state != State::Held {
@@ -52,6 +57,7 @@ impl Keeper {
         control: &Control,
         status: &abi::Status,
     ) -> io::Result<()> {
+        self.force(control, status)?;
         if self.is_required() {
             self.protect(control, status)?;
         }

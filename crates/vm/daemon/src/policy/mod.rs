@@ -15,7 +15,8 @@ use std::time::Duration;
 
 pub use louver_config::Mistake;
 use louver_config::{Fault, Format};
-use louver_vm::mitigate::Choice;
+use louver_vm::host::Processor;
+use louver_vm::mitigate::{Choice, Needs};
 use serde::Deserialize;
 use strum::IntoStaticStr;
 use toml::Spanned;
@@ -60,19 +61,20 @@ pub struct Rule {
 }
 
 impl Rule {
-    /// Whether Louver has anything to do for such a VM. Mitigations beyond Meltdown's
-    /// count only if the rule names them, since they can cost a guest trap mode.
-    pub fn wants_protection(&self, is_open_to_meltdown: bool) -> bool {
-        let wants_mitigations = match &self.mitigate {
-            Choice::Unstated => false,
-            Choice::Auto => true,
-            Choice::Only(list) => !list.is_empty(),
-        };
-        self.level != Level::Off && (is_open_to_meltdown || wants_mitigations)
+    /// What Louver has to do for such a VM on this processor.
+    pub fn needs(&self, host: Processor) -> Needs {
+        match self.level {
+            Level::Off => Needs::default(),
+            _ => self.mitigate.needs(host),
+        }
     }
 
-    pub fn requires_protection(&self, is_open_to_meltdown: bool) -> bool {
-        self.level == Level::Required && self.wants_protection(is_open_to_meltdown)
+    /// What such a VM must have from its first instruction.
+    pub fn requires(&self, host: Processor) -> Needs {
+        match self.level {
+            Level::Required => self.needs(host),
+            _ => Needs::default(),
+        }
     }
 }
 
@@ -234,20 +236,16 @@ impl Policy {
         rule
     }
 
-    /// Whether a VM that has yet to start may require protection. `any_wish` may raise any rule.
-    pub fn requires_any(&self, is_open_to_meltdown: bool, any_wish: bool) -> bool {
-        let rules = self.entries.iter().map(|entry| &entry.rule);
-        rules.chain([&self.default]).any(|rule| {
-            let level = if any_wish {
-                Level::Required
-            } else {
-                rule.level
-            };
-            Rule {
-                level,
-                ..rule.clone()
-            }
-            .requires_protection(is_open_to_meltdown)
+    /// All that a VM which has yet to start may require. `any_wish` may raise any rule.
+    pub fn requires(&self, host: Processor, any_wish: bool) -> Needs {
+        let rules = self
+            .entries
+            .iter()
+            .map(|entry| &entry.rule)
+            .chain([&self.default]);
+        let required = rules.filter(|rule| any_wish || rule.level == Level::Required);
+        required.fold(Needs::default(), |all, rule| {
+            all | rule.mitigate.needs(host)
         })
     }
 }

@@ -31,7 +31,11 @@ fn a_uuid_comes_before_a_name_and_that_before_the_default() {
     assert_eq!(level(Some("web"), None), Level::Off);
     assert_eq!(level(Some(UUID), None), Level::Preferred);
     assert_eq!(level(None, None), Level::Preferred);
-    assert!(sample().requires_any(true, false) && !Policy::default().requires_any(true, false));
+    let host = Processor {
+        bits: 0,
+        is_open_to_meltdown: true,
+    };
+    assert!(sample().requires(host, false).views && !Policy::default().requires(host, false).any());
 }
 
 #[test]
@@ -61,17 +65,36 @@ fn an_exact_name_comes_before_the_first_pattern_that_fits() {
 }
 
 #[test]
-fn a_processor_without_meltdown_needs_only_the_mitigations_that_a_rule_names() {
-    for (mitigate, wanted) in [("", false), ("none", false), ("auto", true), ("verw", true)] {
-        let rule = Rule {
-            level: Level::Required,
-            mitigate: mitigate.parse().unwrap_or_default(),
-            ..Policy::default().default
-        };
-        assert_eq!(rule.requires_protection(false), wanted, "{mitigate}");
-        assert!(rule.requires_protection(true));
-    }
-    assert!(!sample().requires_any(false, true));
+fn new_vms_start_with_all_that_any_rule_requires() {
+    use louver_ioctl::abi::*;
+
+    let text = "version = 1\n[default]\nprotection = 'required'\n\
+                [[vm]]\nname = 'a'\nprotection = 'required'\nmitigate = 'ssbd'\n\
+                [[vm]]\nname = 'b'\nprotection = 'off'\nmitigate = 'verw,stibp'\n";
+    let policy = Policy::parse(text.as_bytes()).unwrap();
+    let host = |bits| Processor {
+        bits,
+        is_open_to_meltdown: false,
+    };
+    let intel = host(HOST_SPECTRE_V2 | HOST_HAS_IBRS | HOST_HAS_SSBD | HOST_HAS_STIBP);
+    let forced = FORCE_IBRS | FORCE_SSBD;
+    assert_eq!(
+        policy.requires(intel, false),
+        Needs {
+            views: false,
+            forced
+        }
+    );
+    let forced = forced | FORCE_STIBP;
+    assert_eq!(
+        policy.requires(intel, true),
+        Needs {
+            views: true,
+            forced
+        }
+    );
+    assert!(!policy.requires(host(0), false).any());
+    assert!(!policy.rule_for(Some("b"), None, None).needs(intel).any());
 }
 
 #[test]

@@ -21,6 +21,24 @@ fn covers(choice: Choice, host: u32, own: u32) -> Vec<(Mitigation, bool, Cover)>
 }
 
 fn covers_for(choice: Choice, host: u32, guest: Guest) -> Vec<(Mitigation, bool, Cover)> {
+    covers_on(choice, with_meltdown(host), guest)
+}
+
+fn with_meltdown(bits: u32) -> Processor {
+    Processor {
+        bits,
+        is_open_to_meltdown: true,
+    }
+}
+
+fn without_meltdown(bits: u32) -> Processor {
+    Processor {
+        bits,
+        is_open_to_meltdown: false,
+    }
+}
+
+fn covers_on(choice: Choice, host: Processor, guest: Guest) -> Vec<(Mitigation, bool, Cover)> {
     let reports = Selection::of(&choice, host, guest).report(host);
     let brief = |report: &Report| (report.name, report.applied, report.cover);
     reports.iter().map(brief).collect()
@@ -48,7 +66,7 @@ fn names_a_flaw_that_it_cannot_stop_but_adds_nothing_for_it() {
         covers(Choice::Auto, HOST_MDS | HOST_BHI, 0),
         [
             (Mitigation::Verw, false, Cover::None),
-            (Mitigation::Bhb, false, Cover::None)
+            (Mitigation::Bhi, false, Cover::None)
         ]
     );
 }
@@ -101,6 +119,84 @@ fn claims_nothing_for_a_guest_that_is_exposed_or_lacks_ibrs() {
         covers_for(asked, BHI, unpatched),
         [(Mitigation::Bhb, true, Cover::None)]
     );
+}
+
+const EIBRS: u32 = HOST_SPECTRE_V2 | HOST_HAS_IBRS | HOST_SSB | HOST_HAS_SSBD | HOST_HAS_STIBP;
+const ICE_LAKE: u32 = EIBRS | BHI;
+const SAPPHIRE: u32 = EIBRS | HOST_BHI | HOST_HAS_BHI_DIS | HOST_RRSBA | HOST_HAS_RRSBA_DIS;
+
+#[test]
+fn forces_what_the_processor_needs_and_has_and_takes_views_only_for_a_reason() {
+    let all = FORCE_IBRS | FORCE_BHI_DIS | FORCE_RRSBA_DIS;
+    for (host, list, views, forced) in [
+        (ICE_LAKE, "", false, FORCE_IBRS),
+        (ICE_LAKE | MDS, "", true, FORCE_IBRS),
+        (ICE_LAKE, "auto", true, FORCE_IBRS),
+        (ICE_LAKE, "bhb", true, FORCE_IBRS),
+        (ICE_LAKE, "bhi,rrsba,ssbd", false, FORCE_SSBD),
+        (ICE_LAKE, "none", false, 0),
+        (SAPPHIRE, "", false, all),
+        (SAPPHIRE, "auto", false, all),
+        (SAPPHIRE & !HOST_BHI & !HOST_RRSBA, "", false, FORCE_IBRS),
+        (SAPPHIRE, "bhb", false, 0),
+        (SAPPHIRE, "stibp", false, FORCE_STIBP),
+        (HOST_SPECTRE_V2, "ibrs", false, 0),
+    ] {
+        let choice: Choice = list.parse().unwrap_or_default();
+        let needs = choice.needs(without_meltdown(host));
+        assert_eq!(needs, Needs { views, forced }, "{host:#x}, {list}");
+        assert!(choice.needs(with_meltdown(host)).views);
+    }
+}
+
+#[test]
+fn claims_for_forced_bits_only_what_is_in_force() {
+    let unpatched = Guest {
+        lacks_ibrs: true,
+        ..Guest::default()
+    };
+    let with_smep = Guest {
+        has_smep: true,
+        ..unpatched
+    };
+    let patched = Guest {
+        lacks_ibrs: false,
+        ..with_smep
+    };
+    for (list, guest, name, expected) in [
+        ("auto", with_smep, Mitigation::Ibrs, (true, Cover::Full)),
+        ("auto", unpatched, Mitigation::Ibrs, (true, Cover::Partial)),
+        ("auto", unpatched, Mitigation::Bhi, (true, Cover::Full)),
+        ("auto", unpatched, Mitigation::Ssbd, (false, Cover::None)),
+        ("ssbd", unpatched, Mitigation::Ssbd, (true, Cover::Full)),
+        ("bhi", unpatched, Mitigation::Bhi, (true, Cover::None)),
+        ("bhi", patched, Mitigation::Bhi, (true, Cover::Partial)),
+        ("bhb", patched, Mitigation::Bhb, (false, Cover::None)),
+        (
+            "auto",
+            Guest {
+                sets_forced: true,
+                ..patched
+            },
+            Mitigation::Ibrs,
+            (false, Cover::None),
+        ),
+        (
+            "auto",
+            Guest {
+                is_on_failed_host: true,
+                ..patched
+            },
+            Mitigation::Ibrs,
+            (true, Cover::None),
+        ),
+    ] {
+        let covers = covers_on(list.parse().unwrap(), without_meltdown(SAPPHIRE), guest);
+        assert!(
+            covers.contains(&(name, expected.0, expected.1)),
+            "{list}, {guest:?}: {covers:?}"
+        );
+    }
 }
 
 const VERW: &[u8] = &[0x0f, 0x00, 0x2d, 0x40, 0, 0, 0];
