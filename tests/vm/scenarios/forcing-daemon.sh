@@ -60,8 +60,13 @@ expect "exits for views" 0 "$(exits_for_views g)"
 echo "By hand, and by the policy:"
 must louver vm unprotect g
 expect_said "the daemon will undo this"
-eventually "the daemon has undone that" has_field g mode none
-change_policy preferred 'mitigate = "ibrs,ssbd"'
+await_event 'event=forced.* mitigations="ibrs.*" before=""'
+must has_field g mode none
+lacked=$($can_virtualise && echo bhb || echo rrsba)
+change_policy preferred "mitigate = 'ibrs,ssbd,$lacked'"
+await_event "event=unavailable.* mitigations=\"$lacked\""
+must louver daemon --check
+expect_said "it goes without $lacked"
 eventually "new VMs start with nothing" starts_with N 0
 eventually "SSB is mitigated" has_verdict SSB mitigated
 change_policy off

@@ -61,11 +61,12 @@ with_views() {
 on_request() {
 	must louver vm protect g --mitigate bhb --json
 	expect "with bhb alone" "$($can_virtualise || echo bhb ibrs)" "$(applied)"
-	must louver vm protect g --mode none --mitigate ssbd,stibp,ibrs,bhi --json
-	expect "those that the processor has" "ibrs $($can_virtualise && echo "bhi ")ssbd stibp" "$(applied)"
+	must louver vm protect g --mode none --mitigate ssbd,stibp,default,bhi --json
+	expect "those that the processor has" "$default_names ssbd stibp" "$(applied)"
 	must louver vm audit g --json
 	expect "the audit's Spectre v2, BHI and SSB" "partial $($can_virtualise && echo mitigated || echo not_covered) mitigated" \
 		"$(verdict "Spectre v2" cves) $(verdict BHI cves) $(verdict SSB cves)"
+	expect "what the audit names" "$default_names ssbd stibp" "$(fields applied </tmp/said)"
 	watch_spec_ctrl 0x7
 	expect_forced "with ssbd and stibp" flood
 	must louver vm protect g --mode none

@@ -19,8 +19,8 @@ pub enum VmCommand {
         /// How to learn of new kernel page tables
         #[arg(long, default_value = "auto")]
         tracking: TrackingChoice,
-        /// Later mitigations: any of ibrs, bhi, rrsba, ssbd, stibp, verw, bhb and fence, with commas
-        /// between, or none, or auto [default: what this processor needs and this guest lacks]
+        /// Later mitigations: any of default, ibrs, bhi, rrsba, ssbd, stibp, verw, bhb and fence, with
+        /// commas between, or none, or auto [default: what this processor needs and this guest lacks]
         #[arg(long, value_name = "LIST", value_parser = str::parse::<Choice>)]
         mitigate: Option<Choice>,
         /// Report what would happen and what it would cost, and change nothing; stock KVM will do

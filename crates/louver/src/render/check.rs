@@ -6,6 +6,7 @@ use std::io::{Result, Write};
 use louver_lib::Availability;
 use louver_vm::check::Check;
 use louver_vm::kernels::KernelCheck;
+use louver_vm::mitigate::Mitigation;
 use serde::Serialize;
 
 use super::Render;
@@ -38,13 +39,17 @@ impl Render for Check {
             (Some(problem), true) => writeln!(out, "louver vm  ready, but {problem}"),
             (Some(problem), false) => writeln!(out, "louver vm  unavailable: {problem}"),
         }?;
-        if !self.vm.forceable.is_empty() {
-            let names = Vec::from_iter(self.vm.forceable.iter().map(|it| it.into_str()));
-            writeln!(
+        match &self.vm.forceable[..] {
+            _ if !self.vm.supported => {}
+            [] => writeln!(
                 out,
-                "forceable  {}, also with `--mode none`",
-                names.join(", ")
-            )?;
+                "forceable  none of the processor's defences against Spectre"
+            )?,
+            names => writeln!(
+                out,
+                "forceable  {}, by `louver vm protect --mode none`",
+                Mitigation::list(names)
+            )?,
         }
         for warning in &self.vm.warnings {
             writeln!(out, "warning    {warning}")?;
@@ -59,6 +64,13 @@ impl Render for Check {
         }
         if self.vm.arming {
             writeln!(out, "arming     on: new VMs start with protection")?;
+        }
+        if !self.vm.forced_at_start.is_empty() {
+            writeln!(
+                out,
+                "forcing    new VMs start with {}",
+                Mitigation::list(&self.vm.forced_at_start)
+            )?;
         }
         Ok(())
     }

@@ -4,6 +4,7 @@ use std::io::{Result, Write};
 
 use louver_daemon::check::PolicyCheck;
 use louver_daemon::stand_down::StoodDown;
+use louver_vm::mitigate::Mitigation;
 
 use super::{Render, printable, title};
 
@@ -42,6 +43,13 @@ impl Render for PolicyCheck {
                 title(&vm.process),
                 vm.protection
             )?;
+            if !vm.unavailable.is_empty() {
+                writeln!(
+                    out,
+                    "  warning: it goes without {}, which this processor cannot have",
+                    Mitigation::list(&vm.unavailable)
+                )?;
+            }
         }
         for it in &self.unmatched {
             let [rule, reason] = [&it.rule, &it.reason].map(|text| printable(Some(text)));

@@ -5,6 +5,7 @@ use std::io::{Result, Write};
 
 use louver_vm::audit::{Content, Region};
 use louver_vm::evidence::{Evidence, Origin};
+use louver_vm::mitigate::Mitigation;
 use louver_vm::report::Bundle;
 use louver_vm::status::Mode;
 use louver_vm::status::State;
@@ -81,11 +82,10 @@ fn render_regions(out: &mut impl Write, regions: &[Region]) -> Result<()> {
 }
 
 fn render_guest(out: &mut impl Write, evidence: &Evidence) -> Result<()> {
-    let mode = match evidence.mode {
-        None => String::new(),
-        Some(Mode::None) => ", with forced bits".to_owned(),
-        Some(mode) => format!(", {}", mode.into_str()),
-    };
+    let mode = evidence
+        .mode
+        .filter(|mode| *mode != Mode::None)
+        .map_or(String::new(), |mode| format!(", {}", mode.into_str()));
     let since = evidence.since.as_deref().unwrap_or("an unknown time");
     let kernel = evidence
         .guest_kernel
@@ -99,6 +99,9 @@ fn render_guest(out: &mut impl Write, evidence: &Evidence) -> Result<()> {
         "  state     {}{mode}, since {since}",
         evidence.state.into_str()
     )?;
+    if !evidence.applied.is_empty() {
+        writeln!(out, "  applied   {}", Mitigation::list(&evidence.applied))?;
+    }
     writeln!(
         out,
         "  policy    {}",
@@ -124,7 +127,10 @@ fn render_for_auditor(out: &mut impl Write, evidence: &Evidence) -> Result<()> {
     )?;
     writeln!(out, "Host")?;
     evidence.origin.render(out)?;
-    writeln!(out, "Verdicts")?;
+    writeln!(
+        out,
+        "Verdicts, by what is in force, and by no trial of a leak"
+    )?;
     evidence.cves.iter().try_for_each(|cve| {
         let line = format!(
             "  {:15} {:16} {:13} {}",

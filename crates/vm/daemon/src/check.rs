@@ -4,6 +4,8 @@
 use std::path::Path;
 
 use louver_discover::VmProcess;
+use louver_vm::host::Processor;
+use louver_vm::mitigate::Mitigation;
 use louver_vm::{discover, host};
 use serde::Serialize;
 
@@ -22,6 +24,8 @@ pub struct Assignment {
     pub line: Option<usize>,
     /// Whether its libvirt metadata asks for more than that rule gives.
     pub by_metadata: bool,
+    /// The mitigations that the rule names, and that this processor cannot have.
+    pub unavailable: Vec<Mitigation>,
 }
 
 #[derive(Debug, Serialize)]
@@ -41,15 +45,16 @@ pub fn check_policy(file: Option<&Path>) -> Result<PolicyCheck> {
     let vms = discover::all().ok();
     let assign = |process: VmProcess| {
         let (name, uuid) = (process.name.as_deref(), process.uuid.as_deref());
-        let (entry, level) = (
+        let (entry, rule) = (
             policy.entry_for(name, uuid),
-            intent::rule_for(&policy, &process).level,
+            intent::rule_for(&policy, &process),
         );
         Assignment {
-            protection: level.into_str(),
+            protection: rule.level.into_str(),
             rule: entry.map_or("default".into(), |entry| entry.selector.to_string()),
             line: entry.map(|entry| entry.line),
-            by_metadata: level != policy.rule_for(name, uuid, None).level,
+            unavailable: rule.unavailable(Processor::now()),
+            by_metadata: rule.level != policy.rule_for(name, uuid, None).level,
             process,
         }
     };

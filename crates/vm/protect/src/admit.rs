@@ -95,9 +95,7 @@ pub fn admit_without_views(vm: &Vm, choice: &Choice) -> Result<Selection> {
     if let Some(failure) = vm.host.failure() {
         return Err(failure.into());
     }
-    if let Choice::Only(named) = choice
-        && let Some(one) = named.iter().find(|one| one.needs_views())
-    {
+    if let Some(one) = choice.named().iter().find(|one| one.needs_views()) {
         return Err(Error::NeedsViews(one.into_str()));
     }
     let guest = Guest::of(&vm.online_vcpus()?, &vm.control.status()?, 0);
@@ -138,8 +136,10 @@ impl Admitted<'_> {
 
     /// A guest with its own KPTI can have only trap mode, so nobody gets that without asking.
     fn why_left(&self, vm: &Vm, options: &Options) -> Result<Option<(State, &'static str)>> {
-        let wants_mitigations =
-            options.mitigate != Choice::Unstated && self.selection.at_crossings() != 0;
+        let wants_mitigations = match &options.mitigate {
+            Choice::Auto => self.selection.at_crossings() != 0,
+            list => (list.named().iter()).any(|one| one.needs_views() && self.selection.has(*one)),
+        };
         if options.mode.is_some() || wants_mitigations {
             return Ok(None);
         }

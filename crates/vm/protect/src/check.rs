@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use crate::host::{
     DEAR_CROSSINGS, FASTER_WITHOUT_GATES, Features, Lack, NO_VMFUNC, cpuinfo, field, is_arming,
-    is_nested, open,
+    is_nested, open, starts_with,
 };
 use crate::mitigate::Mitigation;
 use crate::trial::{self, Trial};
@@ -26,6 +26,8 @@ pub struct VmSupport {
     pub forceable: Vec<Mitigation>,
     /// Whether new VMs start with protection on.
     pub arming: bool,
+    /// The mitigations that are forced on each new VM from its start.
+    pub forced_at_start: Vec<Mitigation>,
     /// What is missing, and how to get it.
     pub problem: Option<String>,
     /// None if the self-test has not run on this processor, microcode and build of the modules.
@@ -48,6 +50,7 @@ impl VmSupport {
             gates: false,
             forceable: Vec::new(),
             arming: is_arming(),
+            forced_at_start: Mitigation::forced_by(starts_with().forced),
             problem: Some(lack.to_string()),
             self_test: None,
             nested: is_nested(&cpuinfo()),
@@ -65,6 +68,7 @@ impl VmSupport {
                     .filter(|one| !one.needs_views() && one.is_available(host.processor))
                     .collect(),
                 arming: is_arming(),
+                forced_at_start: Mitigation::forced_by(starts_with().forced),
                 problem: match host.gates {
                     false => Some(format!("only trap mode works: {NO_VMFUNC}")),
                     true => {

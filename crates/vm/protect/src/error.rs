@@ -45,7 +45,7 @@ pub enum Error {
     #[error("{0} runs at each crossing, which needs views; leave it or `--mode none` out")]
     NeedsViews(&'static str),
     #[error(
-        "`--mode none` would force no bit on this processor; name in `--mitigate` one that `louver check` lists"
+        "`--mode none` would force no bit, since `--mitigate` has none that this processor has; `louver check` lists those, if there are any, and `unprotect` turns all off"
     )]
     NothingToForce,
     #[error(

@@ -10,6 +10,7 @@ use serde::Serialize;
 
 use crate::audit::{Audit, audit};
 use crate::flaws::{self, Cve, Findings, Verdict};
+use crate::mitigate::Mitigation;
 use crate::status::{Mode, State, status};
 use crate::{Result, Vm, host, kernels, release};
 
@@ -39,6 +40,8 @@ pub struct Evidence {
     pub since: Option<String>,
     /// The `protection` that the daemon gives this VM, if one runs.
     pub policy: Option<&'static str>,
+    /// The later mitigations that are in force, on which the verdicts rest.
+    pub applied: Vec<Mitigation>,
     pub cves: Vec<Cve>,
     /// Those that are neither mitigated nor absent from this processor.
     pub remaining: Vec<String>,
@@ -97,6 +100,10 @@ pub fn evidence(vm: &Vm, policy: Option<&'static str>) -> Result<Evidence> {
         mode: status.mode,
         since: status.since,
         policy,
+        applied: (findings.mitigations.iter())
+            .filter(|it| it.applied)
+            .map(|it| it.name)
+            .collect(),
         remaining: cves
             .iter()
             .filter(remains)

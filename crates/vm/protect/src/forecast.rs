@@ -135,7 +135,13 @@ fn fill(vm: &Vm, options: &Options, forecast: &mut Forecast) -> Result<()> {
         wanted => wanted,
     });
     forecast.mitigations = selection.report(vm.host.processor);
-    forecast.warnings = warnings(vm, guest.vcpu.as_slice(), has_reference, forecast.tracking);
+    forecast.warnings = warnings(
+        vm,
+        guest.vcpu.as_slice(),
+        has_reference,
+        forecast.tracking,
+        &forecast.mitigations,
+    );
     Ok(())
 }
 

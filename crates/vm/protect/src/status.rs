@@ -182,10 +182,12 @@ pub(crate) fn warnings(
     vcpus: &[abi::VcpuState],
     has_reference: bool,
     tracking: Option<Tracking>,
+    mitigations: &[Report],
 ) -> Vec<&'static str> {
     let mut warnings = Vec::new();
-    if !vm.host.processor.is_open_to_meltdown {
-        warnings.push("this processor is not open to Meltdown, so isolation only slows the guest; `--mode none` has all but verw, bhb and fence");
+    let needs_views = |it: &Report| it.applied && it.name.needs_views();
+    if !vm.host.processor.is_open_to_meltdown && !mitigations.iter().any(needs_views) {
+        warnings.push("this processor is not open to Meltdown, so isolation only slows the guest; `--mode none` gives the same mitigations without it");
     }
     if vm.host.is_nested {
         warnings.push(host::DEAR_CROSSINGS);
@@ -319,7 +321,7 @@ pub(crate) fn status_knowing(vm: &Vm, chosen: Selection) -> Result<Status> {
         },
         warnings: match state {
             State::Protected | State::Armed | State::Exposed => {
-                warnings(vm, &vcpus, has_reference, tracking)
+                warnings(vm, &vcpus, has_reference, tracking, &mitigations)
             }
             State::Unprotected if raw.forced != 0 => vec![OPEN_TO_MELTDOWN],
             _ => Vec::new(),

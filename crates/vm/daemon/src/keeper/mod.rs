@@ -5,6 +5,7 @@
 //! its first process, and the keeper answers once it has acted. A keeper runs as root, so it never parses the guest's
 //! memory, and leaves that to a sandboxed `reader`.
 
+mod forcing;
 mod untested;
 
 use std::os::fd::{AsFd, OwnedFd};
@@ -108,25 +109,6 @@ impl Keeper {
             answered: *self.answered.get_or_insert(0),
             action,
             kernel_changes: seen.kernel_changes,
-        })
-    }
-
-    /// Gives the VM the forced bits of its rule, and returns its status then. These do not depend on the guest, so no
-    /// reader has a say in them. Until the host has passed its self-test, the VM only keeps those that it has.
-    fn force(&mut self, control: &Control, status: &abi::Status) -> io::Result<abi::Status> {
-        let (wanted, present) = (self.duty.forced, u32::from(status.forced));
-        let bits = if self.verdict == Some(true) {
-            wanted
-        } else {
-            wanted & present
-        };
-        if bits != present {
-            control.force(bits)?;
-        }
-        self.has_protected |= !self.duty.needs_views && self.verdict == Some(true) && bits != 0;
-        Ok(abi::Status {
-            forced: bits as u16,
-            ..*status
         })
     }
 
@@ -314,6 +296,7 @@ impl Keeper {
             self.ledger.level = rule.level;
             self.protected_kernel = None;
             self.course = Course::new(rule, duty.exemption, Instant::now());
+            self.log_unavailable();
         }
         let control = match control {
             Some(control) => control,
@@ -341,6 +324,7 @@ impl Keeper {
 
     fn run(mut self) {
         let mut control = None;
+        self.log_unavailable();
         loop {
             match self.tick(&mut control) {
                 Err(error) if !self.has_ended_within(Duration::ZERO) => {

@@ -16,7 +16,7 @@ use std::time::Duration;
 pub use louver_config::Mistake;
 use louver_config::{Fault, Format};
 use louver_vm::host::Processor;
-use louver_vm::mitigate::{Choice, Needs};
+use louver_vm::mitigate::{Choice, Mitigation, Needs};
 use serde::Deserialize;
 use strum::IntoStaticStr;
 use toml::Spanned;
@@ -66,6 +66,14 @@ impl Rule {
         match self.level {
             Level::Off => Needs::default(),
             _ => self.mitigate.needs(host),
+        }
+    }
+
+    /// The mitigations that such a VM goes without, though the rule names them.
+    pub fn unavailable(&self, host: Processor) -> Vec<Mitigation> {
+        match self.level {
+            Level::Off => Vec::new(),
+            _ => self.mitigate.unavailable(host),
         }
     }
 

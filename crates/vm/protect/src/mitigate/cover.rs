@@ -53,7 +53,9 @@ impl Selection {
             Mitigation::Bhb if !self.has_ibrs() && !Mitigation::Ibrs.helps(host) => {
                 none("the guest does not use IBRS, without which the sequence stops nothing")
             }
-            _ if !self.has(one) => none("unless the guest has its own, add it with `--mitigate`"),
+            _ if !self.has(one) => {
+                none("unless the guest has its own, add it to `default` in `--mitigate`")
+            }
             _ if self.guest.is_exposed => none("the guest is exposed"),
             Mitigation::Bhb => (Cover::Partial, "a process can skip a gate by VMFUNC"),
             _ if !stops_all => (
@@ -80,7 +82,7 @@ impl Selection {
                 none("this processor, with this microcode, lacks that bit")
             }
             Mitigation::Ssbd if !self.has(one) => {
-                none("it slows the guest, so only `--mitigate` adds it")
+                none("it slows the guest, so it takes `--mitigate default,ssbd`")
             }
             _ if !self.has(one) => {
                 none("unless the guest has its own, force it with `protect --mode none`")

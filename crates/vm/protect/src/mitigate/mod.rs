@@ -56,29 +56,36 @@ pub enum Choice {
     Unstated,
     /// The same, without those two exceptions.
     Auto,
+    /// What `Unstated` gives, and these too.
+    Also(Vec<Mitigation>),
     Only(Vec<Mitigation>),
 }
 
 impl FromStr for Choice {
-    type Err = &'static str;
+    type Err = String;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let all = Mitigation::ALL;
-        let one = |name: &str| {
-            (all.into_iter().find(|it| it.into_str() == name.trim())).ok_or(
-                "give any of ibrs, bhi, rrsba, ssbd, stibp, verw, bhb and fence, with commas between, or else none or auto",
-            )
-        };
-        match text.to_ascii_lowercase().trim() {
-            "none" => Ok(Self::Only(Vec::new())),
-            "auto" => Ok(Self::Auto),
-            list => {
-                let named: Vec<_> = list.split(',').map(one).collect::<Result<_, _>>()?;
-                Ok(Self::Only(
-                    all.into_iter().filter(|it| named.contains(it)).collect(),
-                ))
-            }
+        let text = text.to_ascii_lowercase();
+        let mut words = Vec::from_iter(text.split(',').map(str::trim));
+        match words[..] {
+            ["none"] => return Ok(Self::Only(Vec::new())),
+            ["auto"] => return Ok(Self::Auto),
+            _ => {}
         }
+        let has_defaults = words.extract_if(.., |word| *word == "default").count() != 0;
+        let names = Mitigation::ALL.map(|one| one.into_str());
+        if let Some(word) = words.iter().find(|word| !names.contains(word)) {
+            return Err(format!(
+                "{word:?} cannot be in this list; give any of default, {}, with commas between, or else none or auto",
+                names.join(", ")
+            ));
+        }
+        let named = (Mitigation::ALL.into_iter()).filter(|one| words.contains(&one.into_str()));
+        Ok(match has_defaults {
+            true if words.is_empty() => Self::Unstated,
+            true => Self::Also(named.collect()),
+            false => Self::Only(named.collect()),
+        })
     }
 }
 
@@ -109,6 +116,19 @@ impl BitOr for Needs {
 }
 
 impl Choice {
+    pub fn named(&self) -> &[Mitigation] {
+        match self {
+            Self::Also(named) | Self::Only(named) => named,
+            Self::Unstated | Self::Auto => &[],
+        }
+    }
+
+    /// Those that it names, and that this processor cannot have.
+    pub fn unavailable(&self, host: Processor) -> Vec<Mitigation> {
+        let named = self.named().iter().copied();
+        named.filter(|one| !one.is_available(host)).collect()
+    }
+
     pub fn needs(&self, host: Processor) -> Needs {
         let selection = Selection::of(self, host, Guest::default());
         Needs {
@@ -164,6 +184,18 @@ impl Mitigation {
             Self::Ssbd => abi::FORCE_SSBD << FORCED_SHIFT,
             Self::Stibp => abi::FORCE_STIBP << FORCED_SHIFT,
         }
+    }
+
+    /// Those that these `abi::FORCE_*` bits are.
+    pub fn forced_by(bits: u32) -> Vec<Self> {
+        let all = Self::ALL.into_iter();
+        all.filter(|one| one.bit() >> FORCED_SHIFT & bits != 0)
+            .collect()
+    }
+
+    /// As `--mitigate` takes them.
+    pub fn list(mitigations: &[Self]) -> String {
+        Vec::from_iter(mitigations.iter().map(|one| one.into_str())).join(",")
     }
 
     pub fn needs_views(self) -> bool {
@@ -252,10 +284,11 @@ impl Selection {
             Mitigation::Bhb => may_have_bhb && one.helps(host),
             _ => one.helps(host),
         };
-        let wanted = match choice {
-            Choice::Unstated | Choice::Auto => bits_where(is_default) & !guest.own,
-            Choice::Only(mitigations) => bits(mitigations.iter().copied()),
+        let defaults = match choice {
+            Choice::Only(_) => 0,
+            _ => bits_where(is_default) & !guest.own,
         };
+        let wanted = defaults | bits(choice.named().iter().copied());
         let available = bits_where(|one| one.is_available(host));
         let mut applied = wanted & available;
         // The sequence stops nothing without IBRS.
@@ -295,7 +328,7 @@ impl Selection {
         self.applied >> FORCED_SHIFT
     }
 
-    fn has(self, one: Mitigation) -> bool {
+    pub fn has(self, one: Mitigation) -> bool {
         self.applied & one.bit() != 0
     }
 }

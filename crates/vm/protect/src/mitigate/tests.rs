@@ -137,6 +137,9 @@ fn forces_what_the_processor_needs_and_has_and_takes_views_only_for_a_reason() {
         (ICE_LAKE, "none", false, 0),
         (SAPPHIRE, "", false, all),
         (SAPPHIRE, "auto", false, all),
+        (SAPPHIRE, "default", false, all),
+        (SAPPHIRE, "ssbd, default", false, all | FORCE_SSBD),
+        (ICE_LAKE, "default,bhb", true, FORCE_IBRS),
         (SAPPHIRE & !HOST_BHI & !HOST_RRSBA, "", false, FORCE_IBRS),
         (SAPPHIRE, "bhb", false, 0),
         (SAPPHIRE, "stibp", false, FORCE_STIBP),
@@ -250,7 +253,7 @@ fn reads_a_list() {
     let both = Choice::Only(vec![Mitigation::Verw, Mitigation::Bhb]);
     assert_eq!("bhb, VERW".parse(), Ok(both));
     assert_eq!("none".parse(), Ok(Choice::Only(Vec::new())));
-    for wrong in ["", "verw,", "none,verw", "mds"] {
+    for wrong in ["", "verw,", "none,verw", "auto,ssbd", "default,", "mds"] {
         assert!(wrong.parse::<Choice>().is_err(), "{wrong}");
     }
 }
