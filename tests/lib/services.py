@@ -105,12 +105,14 @@ class Services(Case):
         )
         nginx = f"{WORK}/usr/sbin/nginx -e stderr -c {place}/nginx.conf"
         names = {"www-data": "nobody", "user keys": f"user daemon --data {tokens}", "/usr/sbin/nginx": nginx}
+        # Debian 13's unit starts only if that file is there.
+        unit = (WORK / "nginx.service").read_text().replace("/usr/sbin/nginx", f"{WORK}/usr/sbin/nginx")
 
-        self.install("nginx", (WORK / "nginx.service").read_text(), {**names, "--capability net_bind_service": ""})
+        self.install("nginx", unit, {**names, "--capability net_bind_service": ""})
         self.assertNotEqual(self.inside("systemctl", "start", "nginx").returncode, 0)
         self.assertIn("0.0.0.0:443 failed (13: Permission denied)", (self.units / "log").read_text())
 
-        self.install("nginx", (WORK / "nginx.service").read_text(), names)
+        self.install("nginx", unit, names)
         self.systemctl("start", "nginx")
         ask = [PYTHON, "-c", ASK_NGINX.format(place=place)]
         self.assert_prints(self.inside(*ask), "first")
