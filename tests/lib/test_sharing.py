@@ -7,6 +7,7 @@ import select
 import signal
 import struct
 import subprocess
+import time
 
 from harness import (CALLS, DEADLINE, LIBRARY_USER, WORK, Case, directory, launcher, plain, protected, settings)
 
@@ -46,6 +47,17 @@ class Sharing(Case):
         os.write(program.stdin.fileno(), b"\n")
         return self.hear(program)
 
+    def kill_often(self, victims, count, moments, after_each):
+        """The scheduler chooses where a signal lands, so this goes on past `count` until each of `moments` is hit."""
+        deaths, deadline = collections.Counter(), None
+        while deaths.total() < count or not moments <= deaths.keys():
+            if deaths.total() >= count:
+                deadline = deadline or time.monotonic() + DEADLINE
+                self.assertLess(time.monotonic(), deadline, deaths)
+            deaths[self.ask(victims)] += 1
+            after_each()
+        return deaths
+
 
 class Database(Sharing):
     def test_each_program_has_its_own_transactions(self):
@@ -63,14 +75,11 @@ class Database(Sharing):
     def assert_survives(self, workload, victims_manifest, survivors_manifest):
         survivor = self.start(survivors_manifest, SHARERS, "survivor", workload)
         self.assertEqual(self.ask(survivor), "0")
-        victims, deaths = self.start(victims_manifest, SHARERS, "victims", workload), collections.Counter()
-        for _ in range(KILLS):
-            deaths[self.ask(victims)] += 1
-            self.assertEqual(self.ask(survivor), "0")
+        victims = self.start(victims_manifest, SHARERS, "victims", workload)
+        moments = {"9 inside"} if KILLS < 1000 else {"9 inside", "9 between"}
+        deaths = self.kill_often(victims, KILLS, moments, lambda: self.assertEqual(self.ask(survivor), "0"))
         print(f"\n{workload}: kills by signal and moment: {dict(sorted(deaths.items()))}")
         self.assertEqual({death.split()[0] for death in deaths}, {"9", "15"})
-        self.assertIn("9 inside", deaths)
-        self.assertTrue(KILLS < 1000 or "9 between" in deaths)
 
     def test_kills_in_transactions_of_one_call(self):
         self.assert_survives("warehouse", SALES, STOCK)
@@ -174,14 +183,16 @@ class Port(Sharing):
         owner, victims = self.start_owner(), self.start(self.client(1, 1), SHARERS, "victims", "burst")
         bystander = self.start(self.client(2, 1), SHARERS, "sender", 16, 300, 2000)
         self.hear(bystander)
-        deaths = collections.Counter()
-        for _ in range(min(KILLS, 100)):
-            before = self.bytes_by_sender()
-            deaths[self.ask(victims)] += 1
+        sent = self.bytes_by_sender()
+
+        def assert_both_go_on():
+            nonlocal sent
             self.ask(bystander)
             self.ask(owner)
-            self.assertEqual(set(self.bytes_by_sender() - before), {1, 2})
-        self.assertIn("9 inside", deaths)
+            before, sent = sent, self.bytes_by_sender()
+            self.assertEqual(set(sent - before), {1, 2})
+
+        self.kill_often(victims, min(KILLS, 100), {"9 inside"}, assert_both_go_on)
         self.assertEqual({len(set(frame[14:])) for frame in self.sent_frames()}, {1})
 
     def test_each_client_receives_only_its_own(self):
