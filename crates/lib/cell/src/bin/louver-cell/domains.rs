@@ -28,7 +28,7 @@ use crate::{image, lock, stub};
 
 #[allow(unsafe_code)]
 fn advise(start: u64, size: u64, advice: i32) -> Result<u64> {
-    // SAFETY: `host_call` must leave the monitor's memory intact. Both callers name pages of a domain that they have
+    // SAFETY: `host_call` must leave the monitor's memory intact. The caller names pages of a domain that it has
     // just mapped, with advice that discards nothing in this process.
     unsafe { host_call(SYS_madvise, [start, size, advice as u64, 0, 0, 0]) }
 }
@@ -77,11 +77,8 @@ impl Thread {
             space.map_zeroes(&(reach.at(part.start)..reach.at(part.end)), READ | WRITE)?;
         }
         advise(reach.at(keys::DOOR), PAGE, MADV_WIPEONFORK)?;
-        // Each channel would get 2 MiB. It fails where there are no huge pages.
-        let _ = advise(
-            reach.at(keys::CHANNELS),
-            keys::CHANNELS_SIZE,
-            MADV_NOHUGEPAGE,
+        space.keep_small_pages(
+            &(reach.at(keys::CHANNELS)..reach.at(keys::CHANNELS + keys::CHANNELS_SIZE)),
         );
 
         let loader = image::map_loader(space, domain + 1, LOADER.as_ref())?;

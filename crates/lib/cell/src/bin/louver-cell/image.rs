@@ -118,6 +118,7 @@ pub fn map_stack(space: &mut Space, view: usize, size: u64) -> Result<u64> {
     let range = space.find(view, size + STACK_GUARD)?;
     space.map_zeroes(&range, 0)?;
     space.protect(&(range.start + STACK_GUARD..range.end), READ | WRITE)?;
+    space.keep_small_pages(&range);
     Ok(range.end)
 }
 

@@ -192,6 +192,22 @@ impl Space {
         self.find_within(&self.views[view].0, size)
     }
 
+    /// Keeps huge pages from a range of which little is used, since a first touch could otherwise cost 2 MiB.
+    #[allow(unsafe_code)]
+    pub fn keep_small_pages(&self, range: &Range<u64>) {
+        let arguments = [
+            range.start,
+            range.end - range.start,
+            MADV_NOHUGEPAGE as u64,
+            0,
+            0,
+            0,
+        ];
+        // SAFETY: `host_call` must leave the monitor's memory intact. This advice changes neither contents nor access.
+        // It fails where there are no huge pages.
+        let _ = unsafe { host_call(SYS_madvise, arguments) };
+    }
+
     /// Makes a call of the host's on the range, whose new access is then this.
     #[allow(unsafe_code)]
     fn change(
