@@ -99,12 +99,8 @@ setting_ibrs_at_each_crossing() {
 	expect "the state and the mode" "guest_kpti none" "$(field state </tmp/said) $(field mode </tmp/said)"
 	expect_no_exits
 	expect "instructions of a system call" "$plain" "$(call_cost)"
-	must louver vm status g --json
-	if $can_virtualise; then
-		expect "exits of ours" 0 "$(field total </tmp/said)"
-		expect_forced "though it clears IBRS at each return" work
-	else
-		expect "what is applied, and Spectre v2" " not_covered" "$(applied) $(verdict "Spectre v2" flaws)"
+	expect_own_ibrs_is_free work
+	if ! $can_virtualise; then
 		must louver vm protect g --mitigate ibrs,stibp
 		expect_forced "with a bit that it does not set" work
 		expect_range "exits in 1000 system calls" 2000 10000 "$(msr_exits g "probe syscalls 1000")"

@@ -121,14 +121,8 @@ a_kernel_that_sets_ibrs() {
 	call_cost=$(answer g call-cost)
 	must louver vm protect g --mode none
 	expect_call_cost "by default" 0 0
-	must louver vm status g --json
-	if $can_virtualise; then
-		expect "exits of ours" 0 "$(field total </tmp/said)"
-		expect_forced "while it clears IBRS at each return" work
-		return
-	fi
-	expect "what is applied, and Spectre v2" " not_covered" "$(applied) $(verdict "Spectre v2" flaws)"
-	expect_said "sets it at each system call"
+	expect_own_ibrs_is_free work
+	! $can_virtualise || return 0
 	expect_range "exits in 1000 system calls" 0 10 "$(msr_exits g call-cost)"
 
 	must louver vm protect g --mode none --mitigate ibrs,ssbd

@@ -62,6 +62,19 @@ msr_exits() {
 	echo $(($(status_field "$1" msr) - before))
 }
 
+# expect_own_ibrs_is_free COMMAND...: g's kernel sets IBRS at each system call, and the command makes some. The processor
+# keeps the bits with no exit if it can, and otherwise they are left to that kernel.
+expect_own_ibrs_is_free() {
+	must louver vm status g --json
+	if $can_virtualise; then
+		expect "exits of ours" 0 "$(field total </tmp/said)"
+		expect_forced "while it clears IBRS at each return" "$@"
+	else
+		expect "what is applied, and Spectre v2" " not_covered" "$(applied) $(verdict "Spectre v2" flaws)"
+		expect_said "sets it at each system call"
+	fi
+}
+
 reboot_guest() {
 	ask_monitor "$1" system_reset >/dev/null
 	await_guest "$1"
