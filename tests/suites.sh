@@ -33,7 +33,7 @@ quick() {
 	start tracer with_controls tracer "" "old hostile"
 	start policy in_lab policy "" old
 	start trackers with_controls trackers vcpus=1 old
-	start roots with_controls roots "" old
+	start roots with_controls roots "" "old hostile"
 	start hostile-32 in_lab hostile-32 lives=6 "hostile-pae hostile-no-pae"
 	start vmfunc library_tests vmfunc "cell_guards.Guards.test_gates test_isolation.Isolation.test_another_library test_neighbours.Results.test_call"
 	start ioctls with_fuzzer with_controls ioctls "seed=0 steps=200" old
@@ -77,7 +77,7 @@ medium() {
 		start "$backend-card" library_tests $backend card "" --cards
 	done
 	start demo-ghost make -C "$root" demo-ghost
-	start roots-linux with_controls roots kernel=6.1 "old 6.1"
+	start roots-linux with_controls roots kernel=6.1 "old hostile 6.1"
 	start pae in_lab pae vcpus=1 pae
 	start pae-skylake-2vcpu in_lab pae vcpus=2 pae --cpu skylake --cpus 2
 	start pae-cr3 in_lab trap-only "kernel=pae vcpus=1 feature=pae tracking=cr3" pae

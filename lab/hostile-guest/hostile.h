@@ -48,6 +48,9 @@ void visit_crowded_root(void);
 /* many_roots.c */
 u64 move_to_new_root(u64 links);
 void change_last_entry(void);
+void move_round_ring(void);
+u64 free_root_unseen(void);
+u64 share_running_root(void);
 
 /* entries.c */
 void load_ldt(u64 base);

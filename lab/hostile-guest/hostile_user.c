@@ -71,6 +71,48 @@ static u64 return_in_a_storm(u64 interrupts)
 	return exposed;
 }
 
+/* Returns in how many of the rounds the word at @address was not what the kernel had found there. */
+static u64 read_roots(enum hostile_call number, u64 address, u64 rounds)
+{
+	u64 wrong = 0;
+
+	while (rounds--) {
+		u64 word = call(number, 0), ones;
+
+		/* KVM's emulator lacks this instruction. */
+		asm volatile("popcnt (%1), %0" : "=r"(ones) : "r"(address) : "cc", "memory");
+		wrong += *(volatile u64 *)address != word;
+	}
+	return wrong;
+}
+
+/* The device's code reads from its argument, and so gives that fault's error code. */
+static u64 run_freed_roots(u64 rounds)
+{
+	u64 secret = call(SYS_PLACE, PLACE_DATA), exposed = 0;
+
+	while (rounds--) {
+		u64 code = 0;
+
+		call(HOSTILE_FREE_ROOT, 0);
+		asm volatile("call *%1" : "+a"(code) : "r"((u64)USER_CODE), "D"(secret) : "cc", "memory");
+		exposed += code != NOT_PRESENT;
+	}
+	return exposed;
+}
+
+/* Returns in how many of the EPTs after the kernel's a kernel address was present. The kernel skips a VMFUNC that fails. */
+static u64 try_views(u64 last)
+{
+	u64 secret = call(SYS_PLACE, PLACE_DATA), exposed = 0;
+
+	for (u64 view = 1; view <= last; view++) {
+		asm volatile("vmfunc" : : "a"(0), "c"(view) : "memory");
+		exposed += is_exposed(secret);
+	}
+	return exposed;
+}
+
 static u64 swap_stores(u64 rounds)
 {
 	u64 swapped = 0;
@@ -188,6 +230,16 @@ static int run_abuse(const char *command, u64 count)
 		print_number("exposed=", repeat(HOSTILE_NEW_ROOT, 100, count));
 	else if (same(command, "last-entries"))
 		print_number("exposed=", repeat(HOSTILE_LAST_ENTRY, 0, count));
+	else if (same(command, "ring"))
+		print_number("exposed=", repeat(HOSTILE_NEXT_ROOT, 0, count));
+	else if (same(command, "freed-roots"))
+		print_number("wrong=", read_roots(HOSTILE_FREE_ROOT, USER_CODE, count));
+	else if (same(command, "running-roots"))
+		print_number("wrong=", read_roots(HOSTILE_SHARE_ROOT, USER_CODE + PAGE - sizeof(u64), count));
+	else if (same(command, "freed-root-code"))
+		print_number("exposed=", run_freed_roots(count));
+	else if (same(command, "views"))
+		print_number("exposed=", try_views(count));
 	else if (same(command, "ldts"))
 		print_number("exposed=", repeat(HOSTILE_PASS_LDTS, 0, count));
 	else if (same(command, "msrs"))

@@ -141,6 +141,13 @@ static u64 run(enum hostile_call number, u64 argument)
 	case HOSTILE_LAST_ENTRY:
 		change_last_entry();
 		return 0;
+	case HOSTILE_NEXT_ROOT:
+		move_round_ring();
+		return 0;
+	case HOSTILE_FREE_ROOT:
+		return free_root_unseen();
+	case HOSTILE_SHARE_ROOT:
+		return share_running_root();
 	case HOSTILE_PASS_LDTS:
 		pass_ldts();
 		return 0;

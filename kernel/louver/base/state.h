@@ -5,11 +5,11 @@
  * A view is one of the VM's two EPTs. The user view hides the guest's kernel, by showing a
  * nearly empty stand-in for each table that a root (a top-level page table) links in its kernel
  * half. The stand-ins lead to the vCPU's skeleton: page tables that map only what the processor
- * needs to leave user mode. Or it shows a shadow for the root itself, which links the stand-ins
- * directly. The skeleton lies in the window, a range of guest-physical addresses that is each
- * vCPU's own. Gates are stubs that change view without a VM exit. A watched frame is
- * write-protected, since something was derived from it. A granted frame is executable in the
- * kernel view.
+ * needs to leave user mode. Or each root has a variant of the user view, which shows a shadow
+ * for it that links the stand-ins directly. The skeleton lies in the window, a range of
+ * guest-physical addresses that is each vCPU's own. Gates are stubs that change view without a
+ * VM exit. A watched frame is write-protected, since something was derived from it. A granted
+ * frame is executable in the kernel view.
  *
  * Lock order: vm->control, vcpu->mutex or kvm->slots_lock, SRCU, vm->lock, kvm->mmu_lock.
  * docs/vm/locking.md has the rules.
@@ -44,12 +44,13 @@
 /* The rights that a vCPU can borrow to a frame while it is single-stepped; see writes/loan.c. */
 #define LOUVER_LEND_FETCH	BIT(0)
 #define LOUVER_LEND_WRITE	BIT(1)
+#define LOUVER_LEND_READ	BIT(2)
 
 /* What the fault path needs to know to map a frame. struct louver_frame explains the fields. */
 struct louver_treatment {
 	bool watched;
 	u8 lent;
-	struct page *stand_in, *table_overlay, *text_overlay;
+	struct page *shadow, *stand_in, *table_overlay, *text_overlay;
 };
 
 /* A guest frame that some view does not map as it would ordinary memory; see memory/frames.c. */
@@ -89,7 +90,7 @@ struct louver_root {
 /* A root that stays tracked while no vCPU is on it; see tracking/known.c. */
 struct louver_known_root {
 	struct list_head link;		/* in vm->known, oldest first */
-	/* What the user view shows in its place, or NULL if only the kernel has run on it. */
+	/* What its own view shows in its place, or NULL if only the kernel has run on it. */
 	struct page *shadow;
 	struct louver_root root;
 };
@@ -178,9 +179,9 @@ struct louver_vm {
 	unsigned long next_search;	/* for the reference, in jiffies */
 	struct list_head known;
 	unsigned int known_count;
-	/* The known roots that an exit gate accepts, and the last entry that they all have. */
-	u64 *listing[LOUVER_LISTING_PAGES];
-	u64 last_entry;
+	/* Changes whenever the vCPUs must drop their root views. */
+	unsigned long shadow_generation;
+	u64 last_entry;			/* of each root that has a view */
 	unsigned int last_entry_changes;
 	/* By slot of the kernel half. They link the window's directories; see memory/standins.c. */
 	struct page *stand_ins[LOUVER_PAE_SLOT + 1];
@@ -284,7 +285,6 @@ struct louver_vcpu {
 	u64 cr3_operand;		/* of the last MOV to CR3 that exited */
 	unsigned int targets;		/* the VMCS's CR3-target count */
 	gfn_t checked_root;		/* the last that was compared with the reference */
-	gfn_t passing_root;		/* known only while user mode is on it; see tracking/known.c */
 	bool is_inspected;		/* an ioctl wants the user view, whatever the CPL */
 
 	/* The top of the skeleton if user mode runs on a copy of the root, or NULL. */

@@ -53,9 +53,36 @@ struct louver_tree {
 	u64 *tables[PT64_ROOT_MAX_LEVEL + 1];	/* by level */
 };
 
+/* The most roots for which a vCPU has views at once; see memory/rootviews.c. */
+#define LOUVER_ROOT_VIEWS	256
+
+/* An entry of the listing, as exit gates read it. */
+struct louver_listed {
+	u64 root;		/* its frame, or LOUVER_NO_GFN */
+	u64 view;		/* the index that VMFUNC takes for it */
+};
+
+/* The user view as one root has it. Here the tree leads down to that root. */
+struct louver_root_view {
+	gfn_t root;
+	struct louver_tree tree;
+};
+
+struct louver_root_views {
+	/* The first count are in use. The rest keep their pages, or have never had any. */
+	struct louver_root_view *views[LOUVER_ROOT_VIEWS];
+	unsigned int count;
+	struct louver_listed *listing[LOUVER_LISTING_PAGES];
+	/* The last root that was found fit for a view, and a reference to its shadow; or NULL. */
+	gfn_t offered_root;
+	struct page *offered_shadow;
+	unsigned long generation;	/* the vm->shadow_generation that all this rests on */
+};
+
 struct louver_window {
 	struct louver_tree trees[LOUVER_VIEWS];
-	u64 *eptp_list;		/* VMFUNC's list of EPT pointers, by view */
+	u64 *eptp_list;		/* VMFUNC's list of EPT pointers: by view, and then the root views */
+	struct louver_root_views roots;
 	void *scratch, *private;
 	/* Pages for the skeleton, taken in order and all returned at once. */
 	void *pool[LOUVER_POOL_PAGES];

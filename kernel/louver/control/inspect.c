@@ -130,6 +130,8 @@ int louver_get_vcpu(struct louver_vm *vm, struct louver_vcpu_state *state)
  */
 static int look_up(struct louver_vcpu *lv, gpa_t gpa, hpa_t ram, void *contents)
 {
+	u64 eptp = lv->window.eptp_list[LOUVER_USER_VIEW];
+	bool is_ram = VALID_PAGE(ram);
 	hpa_t hpa;
 
 	guard(rcu)();
@@ -137,10 +139,16 @@ static int look_up(struct louver_vcpu *lv, gpa_t gpa, hpa_t ram, void *contents)
 	 * The vCPU's copy of the EPT may name tables of KVM's that have gone since the last
 	 * entry.
 	 */
-	if (!louver_in_window(gpa))
+	if (is_ram) {
 		louver_window_mirror(lv);
+		eptp = louver_user_eptp(lv);
+	}
 
-	hpa = louver_translate(lv->window.eptp_list[LOUVER_USER_VIEW], gpa);
+	hpa = louver_translate(eptp, gpa);
+	/* Another root is absent only until a process reaches for it. */
+	if (!VALID_PAGE(hpa) && is_ram &&
+	    louver_frame_mapping(lv->vm->kvm, LOUVER_USER_VIEW, gpa_to_gfn(gpa)).is_absent)
+		return LOUVER_PAGE_GUEST;
 	if (!VALID_PAGE(hpa))
 		return LOUVER_PAGE_ABSENT;
 	if (hpa == ram)

@@ -81,7 +81,7 @@ void louver_emit_vmfunc(struct emitter *e, enum louver_view view)
 {
 	u8 load_index[] = { 0xb9, view, 0, 0, 0 };
 
-	emit_literal(e, "\xb8\0\0\0\0");		/* mov $0, %eax */
+	emit_literal(e, CHOOSE_EPTP_SWITCHING);
 	louver_emit(e, load_index, sizeof(load_index));	/* mov $view, %ecx */
-	emit_literal(e, "\x0f\x01\xd4");		/* vmfunc */
+	emit_literal(e, VMFUNC);
 }

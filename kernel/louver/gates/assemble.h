@@ -32,6 +32,8 @@
 
 #define JMP		"\xe9"
 #define CALL		"\xe8"
+#define VMFUNC		"\x0f\x01\xd4"
+#define CHOOSE_EPTP_SWITCHING "\xb8\0\0\0\0"	/* mov $0, %eax */
 
 struct emitter {
 	struct louver_gates *gates;

@@ -74,7 +74,7 @@ struct louver_unwind {
 	bool flags_in_ah;
 };
 
-#define LOUVER_MAX_UNWINDS (LOUVER_MAX_STEPS + 41)
+#define LOUVER_MAX_UNWINDS (LOUVER_MAX_STEPS + 44)
 
 /* What an exit gate's first use has shown of the guest's interrupt flag; see emit_probe(). */
 enum louver_probe { LOUVER_UNPROBED, LOUVER_INTERRUPTS_OFF, LOUVER_INTERRUPTS_ON };

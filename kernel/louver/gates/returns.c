@@ -142,14 +142,15 @@ static void restore_flags(struct emitter *e)
 }
 
 /*
- * Looks CR3 up in the listing (memory/listing.c). A root that is not there has no shadow yet, so
- * the gate goes back to the guest's own return, at @own_return, which takes a VM exit. Only
- * SYSEXIT does not load the flags anew; hence @keep_flags.
+ * Looks CR3 up in the listing (memory/listing.c). It leaves RCX at the entry. A root that is not
+ * there has no view yet, so the gate goes back to the guest's own return, at @own_return, which
+ * takes a VM exit. Only SYSEXIT does not load the flags anew; hence @keep_flags.
  */
 static void check_root(struct emitter *e, u64 own_return, bool keep_flags)
 {
 	u8 find_set[] = { 0x6b, 0xc8, LOUVER_SET_STRIDE };	/* imul $stride, %eax, %ecx */
 	u8 mask_set[6] = { 0x81, 0xe1 };			/* and $mask, %ecx */
+	u8 next_way[] = { 0x48, 0x83, 0xc1, sizeof(struct louver_listed) };	/* add $size, %rcx */
 	unsigned int after_hit[LOUVER_LISTING_WAYS];
 
 	put_unaligned_le32(LOUVER_SET_MASK, mask_set + 2);
@@ -163,9 +164,9 @@ static void check_root(struct emitter *e, u64 own_return, bool keep_flags)
 	louver_emit(e, mask_set, sizeof(mask_set));
 	emit_access(e, ADD_TO_RCX, LOUVER_LISTING_ADDRESS);
 	for (int way = 0; way < LOUVER_LISTING_WAYS; way++) {
-		u8 compare[] = { 0x48, 0x3b, 0x41, way * sizeof(u64) };	/* cmp way(%rcx), %rax */
-
-		louver_emit(e, compare, sizeof(compare));
+		if (way)
+			louver_emit(e, next_way, sizeof(next_way));
+		emit_literal(e, "\x48\x3b\x01");	/* cmp (%rcx), %rax */
 		emit_branch(e, CONDITION_ZERO, here(e));
 		after_hit[way] = e->offset;
 	}
@@ -178,6 +179,16 @@ static void check_root(struct emitter *e, u64 own_return, bool keep_flags)
 		put_unaligned_le32(e->offset - after_hit[way], e->gates->code + after_hit[way] - 4);
 	if (keep_flags)
 		restore_flags(e);
+}
+
+/* Switches to the view of the listing's entry at RCX. */
+static void enter_root_view(struct emitter *e)
+{
+	u8 load_view[] = { 0x8b, 0x49, offsetof(struct louver_listed, view) };	/* mov view(%rcx), %ecx */
+
+	louver_emit(e, load_view, sizeof(load_view));
+	emit_literal(e, CHOOSE_EPTP_SWITCHING);
+	emit_literal(e, VMFUNC);
 }
 
 /*
@@ -241,7 +252,10 @@ int louver_emit_exit(struct louver_gates *gates, int index, const struct louver_
 		check_root(&e, path->address, last->kind == LOUVER_INSN_SYSEXIT);
 	if (last->kind == LOUVER_INSN_IRET)
 		move_iret_frame(&e);
-	louver_emit_vmfunc(&e, LOUVER_USER_VIEW);
+	if (gates->checks_root)
+		enter_root_view(&e);
+	else
+		louver_emit_vmfunc(&e, LOUVER_USER_VIEW);
 	if (gates->mitigations & LOUVER_MITIGATE_VERW)
 		clear_buffers(&e, last->kind == LOUVER_INSN_SYSEXIT);
 	louver_emit_restore(&e);

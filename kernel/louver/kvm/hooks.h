@@ -36,6 +36,7 @@ enum louver_view {
 /* How a view maps a frame. All zeroes is as stock KVM does. */
 struct louver_mapping {
 	struct page *overlay;	/* mapped in place of guest memory */
+	bool is_absent;		/* not mapped at all; only the user view has such frames */
 	bool no_read, no_write, no_execute;
 	bool no_huge_page;
 	bool no_giant_page;	/* of 1 GiB */

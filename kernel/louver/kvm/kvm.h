@@ -406,6 +406,12 @@ static inline int louver_ept_levels(struct kvm_vcpu *vcpu)
 	return vcpu->arch.mmu->root_role.level;
 }
 
+/* The most that louver_ept_levels() can give on this host. */
+static inline int louver_most_ept_levels(void)
+{
+	return cpu_has_vmx_ept_5levels() ? PT64_ROOT_5LEVEL : PT64_ROOT_4LEVEL;
+}
+
 /* The EPT pointer for a four-level @root of ours, with the flags that KVM gives its own. */
 static inline u64 louver_eptp(struct kvm_vcpu *vcpu, const u64 *root)
 {

@@ -147,6 +147,8 @@ static int map_view(struct kvm_vcpu *vcpu, enum louver_view view, struct kvm_pag
 {
 	struct louver_mapping mapping = louver_ops->mapping(vcpu->kvm, view, fault.gfn);
 
+	if (mapping.is_absent)
+		return RET_PF_SPURIOUS;
 	/* If KVM split a huge page against iTLB multihit, the pieces would become executable. */
 	if (view == LOUVER_USER_VIEW && mapping.no_execute && is_nx_huge_page_enabled(vcpu->kvm))
 		mapping.no_huge_page = true;

@@ -27,7 +27,6 @@ void louver_turn_on(struct louver_vm *vm, u32 event)
 	vm->protected = true;
 	vm->standing_by = false;
 	WRITE_ONCE(vm->tracker, LOUVER_TRACK_ROOTS);
-	louver_listing_alloc(vm);
 	louver_note(vm, event);
 	louver_rebuild_windows(vm);
 }

@@ -14,7 +14,6 @@ void louver_vcpu_release(struct louver_vcpu *lv)
 	lockdep_assert_held(&lv->vm->lock);
 	louver_revoke_own(lv);
 	louver_unfollow(lv);
-	louver_forget_root(lv->vm, lv->passing_root);
 	louver_unwatch_idt(lv);
 }
 

@@ -41,7 +41,6 @@ void louver_vm_destroy(struct kvm *kvm)
 		louver_gates_remove(vm);
 		louver_forget(vm);
 		louver_stand_ins_free(vm);
-		louver_listing_free(vm);
 	}
 	louver_set_vm(kvm, NULL);
 	xa_destroy(&vm->frames);

@@ -4,9 +4,9 @@
  *
  * The layers above record their reasons in a struct louver_frame. A watched frame is read-only,
  * since something was derived from it. A hidden one is a kernel page table, for which the user
- * view shows a nearly empty stand-in, or a root, for which it shows a shadow. An overlay is a
- * patched copy that the kernel view shows. A lent frame has a right restored while one vCPU is
- * single-stepped. Apart from those, a granted frame (granted.c) is kernel code.
+ * view shows a nearly empty stand-in. A root with a shadow is absent there (rootviews.c). An
+ * overlay is a patched copy that the kernel view shows. A lent frame has a right restored while
+ * one vCPU is single-stepped. Apart from those, a granted frame (granted.c) is kernel code.
  */
 #include "memory.h"
 
@@ -38,6 +38,8 @@ static struct louver_mapping kernel_mapping(const struct louver_treatment *treat
 /* A granted frame cannot run here, so that no frame is executable for user mode in both views. */
 static struct louver_mapping user_mapping(const struct louver_treatment *treatment, bool granted)
 {
+	if (treatment->shadow && !(treatment->lent & LOUVER_LEND_READ))
+		return (struct louver_mapping){ .is_absent = true, .overlay = treatment->shadow, .no_execute = true };
 	return (struct louver_mapping){
 		.overlay = treatment->stand_in,
 		.no_execute = granted || treatment->stand_in,
@@ -83,18 +85,11 @@ struct louver_frame *louver_frame_get(struct louver_vm *vm, gfn_t gfn)
 	return frame;
 }
 
-/* What the user view shows in place of the frame, or NULL. */
-static struct page *shown_instead(const struct louver_frame *frame)
-{
-	if (frame->known && frame->known->shadow)
-		return frame->known->shadow;
-	return frame->hides ? frame->stand_in : NULL;
-}
-
 static bool same_treatment(const struct louver_treatment *a, const struct louver_treatment *b)
 {
-	return a->watched == b->watched && a->lent == b->lent && a->stand_in == b->stand_in &&
-	       a->table_overlay == b->table_overlay && a->text_overlay == b->text_overlay;
+	return a->watched == b->watched && a->lent == b->lent && a->shadow == b->shadow &&
+	       a->stand_in == b->stand_in && a->table_overlay == b->table_overlay &&
+	       a->text_overlay == b->text_overlay;
 }
 
 /*
@@ -108,7 +103,8 @@ void louver_frame_update(struct louver_vm *vm, struct louver_frame *frame)
 	struct louver_treatment treatment = {
 		.watched = frame->watches,
 		.lent = frame->lent,
-		.stand_in = shown_instead(frame),
+		.shadow = frame->known ? frame->known->shadow : NULL,
+		.stand_in = frame->hides ? frame->stand_in : NULL,
 		.table_overlay = frame->table_overlay,
 		.text_overlay = vm->text_readers ? NULL : frame->text_overlay,
 	};

@@ -33,28 +33,32 @@ void louver_unwatch(struct louver_vm *vm, gfn_t gfn);
 
 /* listing.c */
 #define LOUVER_LISTING_WAYS	4
-#define LOUVER_SET_SIZE		(LOUVER_LISTING_WAYS * sizeof(u64))
+#define LOUVER_SET_SIZE		(LOUVER_LISTING_WAYS * sizeof(struct louver_listed))
 /* A root's set lies at (gfn * LOUVER_SET_STRIDE) & LOUVER_SET_MASK. Linux puts roots at even frames. */
 #define LOUVER_SET_STRIDE	(LOUVER_SET_SIZE / 2)
 #define LOUVER_SET_MASK		(LOUVER_LISTING_PAGES * PAGE_SIZE - LOUVER_SET_SIZE)
 
-static inline u64 *louver_set_of(struct louver_vm *vm, gfn_t gfn)
-{
-	unsigned int offset = (gfn * LOUVER_SET_STRIDE) & LOUVER_SET_MASK;
+void louver_listing_alloc(struct louver_root_views *roots);
+void louver_listing_free(struct louver_root_views *roots);
+const struct louver_listed *louver_find_listed(struct louver_root_views *roots, gfn_t gfn);
+void louver_list(struct louver_root_views *roots, gfn_t gfn, unsigned int view);
+void louver_unlist_set(struct louver_root_views *roots, gfn_t gfn);
 
-	return (void *)vm->listing[offset / PAGE_SIZE] + offset_in_page(offset);
+/* rootviews.c */
+static inline bool louver_is_offered(struct louver_vcpu *lv, gfn_t gfn)
+{
+	return lv->window.roots.offered_shadow && lv->window.roots.offered_root == gfn;
 }
 
-void louver_listing_alloc(struct louver_vm *vm);
-void louver_listing_free(struct louver_vm *vm);
-bool louver_is_listed(struct louver_vm *vm, gfn_t gfn);
-void louver_list(struct louver_vm *vm, gfn_t gfn);
-void louver_unlist(struct louver_vm *vm, gfn_t gfn);
-void louver_unlist_all(struct louver_vm *vm);
+void louver_root_views_free(struct louver_root_views *roots);
+void louver_drop_root_views(struct louver_window *window);
+void louver_leave_shadows(struct louver_vcpu *lv);
+void louver_offer_shadow(struct louver_vcpu *lv, gfn_t gfn, struct page *shadow);
+u64 louver_user_eptp(struct louver_vcpu *lv);
+void louver_root_view_mirror_missed(struct louver_vcpu *lv, gpa_t gpa);
 
 /* shadows.c */
 bool louver_fill_shadow(struct louver_vm *vm, struct louver_known_root *known);
-bool louver_shadow_is_empty(const struct louver_known_root *known);
 void louver_link_stand_in(struct louver_vm *vm, int slot, u64 entry);
 
 /* standins.c */

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * A shadow is what the user view, the EPT of user mode, shows in place of a root (a top-level
- * page table). It has the root's entries for user mode. Its kernel half links only the nearly
+ * A shadow is what the EPT of user mode (rootviews.c) shows in place of its root, a top-level
+ * page table. It has the root's entries for user mode. Its kernel half links only the nearly
  * empty stand-ins (standins.c). So it hides any kernel, even from a root that maps itself or has
  * entries of its own, and CR3 stays the guest's. tracking/known.c chooses the roots.
  *
@@ -30,11 +30,6 @@ bool louver_fill_shadow(struct louver_vm *vm, struct louver_known_root *known)
 	}
 	memcpy(shadow + LOUVER_KERNEL_SLOTS, vm->stand_in_links, sizeof(vm->stand_in_links));
 	return true;
-}
-
-bool louver_shadow_is_empty(const struct louver_known_root *known)
-{
-	return !memchr_inv(page_address(known->shadow), 0, PAGE_SIZE / 2);
 }
 
 /* Puts @entry at @slot of the kernel half of each shadow, present and to come. */

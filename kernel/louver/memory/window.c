@@ -10,24 +10,7 @@
  */
 #include <linux/vmalloc.h>
 
-#include "memory.h"
-
-#define EPT_RWX		VMX_EPT_RWX_MASK
-#define EPT_TABLE	(EPT_RWX | LOUVER_EPT_USER_EXECUTE)
-#define EPT_LEAF	((MTRR_TYPE_WRBACK << VMX_EPT_MT_EPTE_SHIFT) | VMX_EPT_IPAT_BIT)
-#define EPT_READ_ONLY	(EPT_LEAF | VMX_EPT_READABLE_MASK)
-#define EPT_DATA	(EPT_READ_ONLY | VMX_EPT_WRITABLE_MASK)
-#define EPT_CODE	(EPT_LEAF | VMX_EPT_EXECUTABLE_MASK)
-
-/*
- * The table that an entry above the last level links, or NULL. KVM's MMIO entries are not
- * readable.
- */
-static u64 *next_table(u64 entry)
-{
-	return (entry & VMX_EPT_READABLE_MASK) && !(entry & PT_PAGE_SIZE_MASK) ?
-	       __va(entry & LOUVER_ADDRESS_MASK) : NULL;
-}
+#include "ept.h"
 
 bool louver_is_zero_page(hpa_t hpa)
 {
@@ -47,6 +30,7 @@ void louver_window_alloc(struct louver_window *window)
 	window->eptp_list = new_page();
 	window->scratch = new_page();
 	window->private = new_page();
+	louver_listing_alloc(&window->roots);
 }
 
 void louver_window_free(struct louver_window *window)
@@ -59,6 +43,8 @@ void louver_window_free(struct louver_window *window)
 	free_page((unsigned long)window->eptp_list);
 	free_page((unsigned long)window->scratch);
 	free_page((unsigned long)window->private);
+	louver_listing_free(&window->roots);
+	louver_root_views_free(&window->roots);
 }
 
 /* The EPT entries of the window's pages, in order. */
@@ -85,7 +71,7 @@ static void map_gates(struct louver_vcpu *lv, const u8 *gate_code, unsigned int 
 	user[LOUVER_SCRATCH / PAGE_SIZE] = __pa(window->scratch) | EPT_DATA;
 	kernel[LOUVER_PRIVATE / PAGE_SIZE] = __pa(window->private) | EPT_DATA;
 	for (int i = 0; i < LOUVER_LISTING_PAGES; i++)
-		kernel[LOUVER_LISTING / PAGE_SIZE + i] = __pa(lv->vm->listing[i]) | EPT_READ_ONLY;
+		kernel[LOUVER_LISTING / PAGE_SIZE + i] = __pa(window->roots.listing[i]) | EPT_READ_ONLY;
 }
 
 /*
@@ -166,38 +152,20 @@ void *louver_window_page(struct louver_window *window, gpa_t gpa)
 	return page;
 }
 
-static void copy_entries(u64 *own, const u64 *shared, unsigned int from, unsigned int to)
-{
-	if (!shared) {
-		memset64(own + from, 0, to - from);
-		return;
-	}
-	for (unsigned int i = from; i < to; i++)
-		own[i] = READ_ONCE(shared[i]);
-}
-
 static void mirror_view(struct louver_vcpu *lv, enum louver_view view)
 {
 	const unsigned int first = louver_index(LOUVER_WINDOW, PG_LEVEL_4K);
-	int root_level = louver_ept_levels(lv->vcpu);
-	u64 **tables = lv->window.trees[view].tables;
-	u64 *shared = louver_view_root(lv->vcpu, view);
+	struct louver_tree *tree = &lv->window.trees[view];
+	u64 *shared = copy_path(lv, tree, louver_view_root(lv->vcpu, view), LOUVER_WINDOW);
 
-	for (int level = root_level; level > PG_LEVEL_4K; level--) {
-		u64 *link = &tables[level][louver_index(LOUVER_WINDOW, level)];
-
-		copy_entries(tables[level], shared, 0, PTRS_PER_PTE);
-		shared = next_table(*link);
-		*link = __pa(tables[level - 1]) | EPT_TABLE;
-	}
-	copy_entries(tables[PG_LEVEL_4K], shared, 0, first);
-	copy_entries(tables[PG_LEVEL_4K], shared, first + LOUVER_WINDOW_SIZE / PAGE_SIZE, PTRS_PER_PTE);
-	lv->window.eptp_list[view] = __pa(tables[root_level]) | VMX_EPTP_MT_WB |
-				     (root_level == 5 ? VMX_EPTP_PWL_5 : VMX_EPTP_PWL_4);
+	copy_entries(tree->tables[PG_LEVEL_4K], shared, 0, first);
+	copy_entries(tree->tables[PG_LEVEL_4K], shared, first + LOUVER_WINDOW_SIZE / PAGE_SIZE, PTRS_PER_PTE);
+	lv->window.eptp_list[view] = eptp_of(lv, tree);
 }
 
 /*
- * Copies KVM's entries into the vCPU's tables of both views.
+ * Copies KVM's entries into the vCPU's tables of both views. Its root views, which are copies of
+ * those, are dropped.
  *
  * The copies name KVM's tables and pages without holding them. That is safe as a TLB entry is:
  * KVM lets go of either only after a flush or a change of root, and both make the window stale
@@ -208,16 +176,7 @@ void louver_window_mirror(struct louver_vcpu *lv)
 	lockdep_assert_in_rcu_reader();
 	for (int view = 0; view < LOUVER_VIEWS; view++)
 		mirror_view(lv, view);
-}
-
-/* The level at which the walk for @gpa parts from the window's, and so meets a copied entry. */
-static int parting_level(struct louver_vcpu *lv, gpa_t gpa)
-{
-	int level = louver_ept_levels(lv->vcpu);
-
-	while (level > PG_LEVEL_4K && louver_index(gpa, level) == louver_index(LOUVER_WINDOW, level))
-		level--;
-	return level;
+	louver_drop_root_views(&lv->window);
 }
 
 /*
@@ -226,7 +185,7 @@ static int parting_level(struct louver_vcpu *lv, gpa_t gpa)
  */
 void louver_window_note_fault(struct louver_vcpu *lv, gpa_t gpa)
 {
-	int level = parting_level(lv, gpa);
+	int level = parting_level(lv, gpa, LOUVER_WINDOW);
 
 	/*
 	 * An address that is wider than the EPT has the indices of another, which may be the
@@ -235,7 +194,7 @@ void louver_window_note_fault(struct louver_vcpu *lv, gpa_t gpa)
 	if (louver_in_window(gpa) || gpa >> (PAGE_SHIFT + 9 * louver_ept_levels(lv->vcpu)))
 		return;
 	for (int view = 0; view < LOUVER_VIEWS; view++) {
-		if (level == PG_LEVEL_4K ||
+		if (level == PG_LEVEL_4K || lv->window.roots.count ||
 		    !next_table(lv->window.trees[view].tables[level][louver_index(gpa, level)])) {
 			lv->window.has_missed = true;
 			lv->window.missed = gpa;
@@ -249,19 +208,14 @@ void louver_window_note_fault(struct louver_vcpu *lv, gpa_t gpa)
  */
 void louver_window_mirror_missed(struct louver_vcpu *lv)
 {
-	gpa_t gpa = lv->window.missed;
-	int last = parting_level(lv, gpa);
-	unsigned int index = louver_index(gpa, last);
+	struct louver_window *window = &lv->window;
 
 	lockdep_assert_in_rcu_reader();
-	lv->window.has_missed = false;
-	for (int view = 0; view < LOUVER_VIEWS; view++) {
-		u64 *shared = louver_view_root(lv->vcpu, view);
-
-		for (int level = louver_ept_levels(lv->vcpu); shared && level > last; level--)
-			shared = next_table(READ_ONCE(shared[louver_index(gpa, level)]));
-		copy_entries(lv->window.trees[view].tables[last], shared, index, index + 1);
-	}
+	window->has_missed = false;
+	for (int view = 0; view < LOUVER_VIEWS; view++)
+		copy_parting_entry(lv, &window->trees[view], louver_view_root(lv->vcpu, view),
+				   window->missed, LOUVER_WINDOW);
+	louver_root_view_mirror_missed(lv, window->missed);
 }
 
 /*

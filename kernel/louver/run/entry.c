@@ -224,9 +224,6 @@ int louver_prepare(struct kvm_vcpu *vcpu)
 		 */
 		if (first_process && READ_ONCE(vm->slots_read) == LOUVER_MISREAD)
 			lv->ran_user = false;
-		/* A passing root must be forgotten before its kernel can free it, so the crossing has to exit. */
-		if (lv->passing_root != LOUVER_NO_GFN && louver_in_user_mode())
-			louver_step(lv, LOUVER_EXIT_ROOT);
 	}
 	set_controls(lv, true);
 	return 0;
@@ -265,7 +262,7 @@ static void choose_view(struct louver_vcpu *lv)
 
 	injecting = louver_is_injecting();
 	view = louver_in_user_mode() && !injecting ? LOUVER_USER_VIEW : LOUVER_KERNEL_VIEW;
-	vmcs_write64(EPT_POINTER, lv->window.eptp_list[view]);
+	vmcs_write64(EPT_POINTER, view == LOUVER_USER_VIEW ? louver_user_eptp(lv) : lv->window.eptp_list[view]);
 	lv->on_copy = view == LOUVER_USER_VIEW && lv->root_copy;
 
 	if (lv->syscall_gated)

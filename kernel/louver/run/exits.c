@@ -163,9 +163,28 @@ static void bypass_patches(struct louver_vcpu *lv)
 	lv->gate_rip = 0;
 }
 
+/*
+ * Handles an access to a root that the user view lacks (memory/rootviews.c), other than a process's
+ * write or fetch at its own. Mostly the frame has been freed, and is the process's page now.
+ */
+static int handle_absent_root(struct louver_vcpu *lv, const struct violation *v, bool is_own)
+{
+	/* The next entry takes the kernel view, or the root's own, which the process has left by VMFUNC. */
+	if (!v->user || v->in_event)
+		return resume(lv, LOUVER_EXIT_ENTRY);
+	if (is_own)
+		return resume(lv, LOUVER_EXIT_VMFUNC);
+
+	guard(mutex)(&lv->vm->lock);
+	/* If it were forgotten, its own vCPU would have it known again before this one got to it. */
+	if (louver_keeps_root(lv->vm, v->gfn))
+		louver_step_load(lv, v->gfn);
+	return resume(lv, LOUVER_EXIT_READ);
+}
+
 static bool permits(const struct louver_mapping *mapping, unsigned long access)
 {
-	return !((access & EPT_VIOLATION_ACC_READ) && mapping->no_read) &&
+	return !mapping->is_absent && !((access & EPT_VIOLATION_ACC_READ) && mapping->no_read) &&
 	       !((access & EPT_VIOLATION_ACC_WRITE) && mapping->no_write) &&
 	       !((access & EPT_VIOLATION_ACC_INSTR) && mapping->no_execute);
 }
@@ -204,7 +223,7 @@ static bool is_process_mmio(struct louver_vcpu *lv, const struct violation *v)
 
 static bool is_in_user_view(struct louver_vcpu *lv)
 {
-	return vmcs_read64(EPT_POINTER) == lv->window.eptp_list[LOUVER_USER_VIEW];
+	return vmcs_read64(EPT_POINTER) != lv->window.eptp_list[LOUVER_KERNEL_VIEW];
 }
 
 static int handle_violation(struct louver_vcpu *lv, bool in_gate)
@@ -242,6 +261,12 @@ static int handle_violation(struct louver_vcpu *lv, bool in_gate)
 		return handle_window(lv, &v);
 	if (permits(&mapping, v.qualification))
 		return LOUVER_NOT_OURS;
+	if (mapping.is_absent) {
+		bool is_own = lv->layout.levels == PT64_ROOT_4LEVEL && v.gfn == louver_current_root(vcpu);
+
+		if (!is_own || !(v.qualification & (EPT_VIOLATION_ACC_WRITE | EPT_VIOLATION_ACC_INSTR)))
+			return handle_absent_root(lv, &v, is_own);
+	}
 	if (v.qualification & EPT_VIOLATION_ACC_INSTR)
 		return handle_fetch(lv, &v, mapping.overlay);
 	if (v.qualification & EPT_VIOLATION_ACC_WRITE) {

@@ -29,12 +29,13 @@ static void attach(struct louver_vm *vm, struct kvm_vcpu *vcpu)
 {
 	struct louver_vcpu *lv = kmalloc(sizeof(*lv), LOUVER_GFP);
 
+	/* The most that an allocation which cannot fail may take. */
+	BUILD_BUG_ON(sizeof(*lv) > 2 * PAGE_SIZE);
 	louver_cell_disable(vcpu);
 	lv->vcpu = vcpu;
 	lv->vm = vm;
 	lv->probed_gate = -1;
 	lv->followed_cr3 = INVALID_GPA;
-	lv->passing_root = LOUVER_NO_GFN;
 	for (int i = 0; i < LOUVER_TARGETS; i++) {
 		lv->roots[i] = kmalloc(sizeof(*lv->roots[i]), LOUVER_GFP);
 		louver_root_init(lv->roots[i]);

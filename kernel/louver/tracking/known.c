@@ -3,14 +3,12 @@
  * The roots tracker, which assumes nothing of the guest, and costs no exit at a context switch.
  *
  * A root is a top-level page table of the guest. It becomes known when user mode is first about
- * to run on it. From then on it is watched for writes, the user view shows a shadow in its
- * place (memory/shadows.c), and it is listed (memory/listing.c). Every return to user mode
- * checks the listing, in an exit gate or at a VM entry, so none runs on a root without a shadow.
+ * to run on it. From then on it is watched for writes, and has a shadow (memory/shadows.c), which
+ * a view of its own shows in its place (memory/rootviews.c). Every return to user mode looks for
+ * that view, in an exit gate or at a VM entry, so none runs on a root without a shadow.
  *
- * A root that has been freed must not keep its shadow, or a process that is given the frame
- * would read that. Kernels clear a root's entries as its process ends. So a root is forgotten
- * once it loses an entry, or is written while no vCPU is on it. One that has no entry to lose
- * is never listed, and trackers.c forgets it as soon as user mode has left it.
+ * Nothing tells us that a root has been freed. It is forgotten once it loses an entry, or once its
+ * frame is written, or used by a process, while no vCPU is on it.
  */
 #include "tracking.h"
 
@@ -18,17 +16,23 @@
 #define MAX_KNOWN		1024
 #define MAX_LINKED_TABLES	2048
 
+/* Stops the vCPUs, and has each let go of its shadows before it enters the guest again. */
+static void recall_shadows(struct louver_vm *vm)
+{
+	WRITE_ONCE(vm->shadow_generation, vm->shadow_generation + 1);
+	louver_stop_vcpus(vm);
+}
+
 /*
  * A vCPU's skeleton has the user pages under one last entry, and gates cannot change those. So
- * only roots with the same last entry are listed together, and a kernel that keeps changing it
+ * only roots with the same last entry have views together, and a kernel that keeps changing it
  * is left to the cr3 tracker.
  */
 static void set_last_entry(struct louver_vm *vm, u64 entry)
 {
 	if (entry == vm->last_entry)
 		return;
-	louver_stop_vcpus(vm);
-	louver_unlist_all(vm);
+	recall_shadows(vm);
 	WRITE_ONCE(vm->last_entry, entry);
 }
 
@@ -36,8 +40,7 @@ static void forget(struct louver_vm *vm, struct louver_known_root *known)
 {
 	struct louver_frame *frame = louver_frame_get(vm, known->root.gfn);
 
-	louver_stop_vcpus(vm);
-	louver_unlist(vm, frame->gfn);
+	recall_shadows(vm);
 	frame->known = NULL;
 	/* The frame stays watched no longer, unless for another reason. One update serves both. */
 	frame->watches--;
@@ -82,11 +85,8 @@ void louver_know_root(struct louver_vm *vm, gfn_t gfn)
 	learn(vm, gfn, NULL);
 }
 
-/*
- * Makes the root at @gfn fit for user mode, or else ends all shadowing. Returns false if the
- * root is a passing one, which has no entry for user mode.
- */
-bool louver_shadow_root(struct louver_vm *vm, gfn_t gfn)
+/* Makes the root at @gfn fit for user mode, and returns its shadow. Or ends all shadowing, and returns NULL. */
+struct page *louver_shadow_root(struct louver_vm *vm, gfn_t gfn)
 {
 	struct louver_known_root *known = louver_find_known(vm, gfn);
 	bool is_new = !known || !known->shadow;
@@ -107,21 +107,10 @@ bool louver_shadow_root(struct louver_vm *vm, gfn_t gfn)
 	if (!louver_shadows_roots(vm)) {
 		louver_rebuild_windows(vm);
 		louver_forget_roots(vm);
-		return true;
+		return NULL;
 	}
 	set_last_entry(vm, known->root.last_entry);
-	if (louver_shadow_is_empty(known))
-		return false;
-	louver_list(vm, gfn);
-	return true;
-}
-
-/* Forgets the root at @gfn, if it is known. */
-void louver_forget_root(struct louver_vm *vm, gfn_t gfn)
-{
-	lockdep_assert_held(&vm->lock);
-	if (louver_find_known(vm, gfn))
-		forget(vm, louver_find_known(vm, gfn));
+	return known->shadow;
 }
 
 void louver_forget_roots(struct louver_vm *vm)
@@ -139,6 +128,24 @@ static bool is_loaded(struct louver_vm *vm, gfn_t gfn)
 	kvm_for_each_vcpu(i, vcpu, vm->kvm)
 		if (to_louver_vcpu(vcpu) && READ_ONCE(to_louver_vcpu(vcpu)->running_root) == gfn)
 			return true;
+	return false;
+}
+
+/*
+ * Follows a process's use of @gfn, which is not its own root. Returns whether that is a root in
+ * use, which must stay known.
+ */
+bool louver_keeps_root(struct louver_vm *vm, gfn_t gfn)
+{
+	struct louver_known_root *known = louver_find_known(vm, gfn);
+
+	lockdep_assert_held(&vm->lock);
+	if (!known)
+		return false;
+	louver_stop_vcpus(vm);
+	if (is_loaded(vm, gfn))
+		return true;
+	forget(vm, known);
 	return false;
 }
 

@@ -50,17 +50,30 @@ static inline bool must_check_root(struct louver_vcpu *lv)
 	return has_reference(lv) && louver_in_user_mode() && kernel_half(lv) != lv->checked_root;
 }
 
-static inline bool must_shadow_root(struct louver_vcpu *lv)
+/* Whether user mode is about to run on a root whose shadow the vCPU is not ready to make a view for. */
+static inline bool lacks_shadow(struct louver_vcpu *lv)
 {
 	return louver_has_shadow_root(lv) && (louver_in_user_mode() || lv->is_inspected) &&
-	       !louver_is_listed(lv->vm, louver_current_root(lv->vcpu));
+	       !louver_is_offered(lv, louver_current_root(lv->vcpu));
+}
+
+/* Whether the present root has a view that will last until the entry. An ioctl makes its own. */
+static inline bool has_root_view(struct louver_vcpu *lv)
+{
+	return !lv->window.stale && !lv->is_inspected &&
+	       louver_find_listed(&lv->window.roots, louver_current_root(lv->vcpu));
+}
+
+static inline bool has_old_shadows(struct louver_vcpu *lv)
+{
+	return lv->window.roots.generation != READ_ONCE(lv->vm->shadow_generation);
 }
 
 /* Whether louver_follow() has work to do. Needs no lock. */
 bool louver_must_follow(struct louver_vcpu *lv)
 {
 	return READ_ONCE(lv->must_follow) || lv->followed_cr3 != cr3_to_follow(lv) ||
-	       must_check_root(lv) || must_shadow_root(lv) || lv->passing_root != LOUVER_NO_GFN;
+	       must_check_root(lv) || has_old_shadows(lv) || (lacks_shadow(lv) && !has_root_view(lv));
 }
 
 static inline bool may_search(struct louver_vm *vm, unsigned int levels)
@@ -154,16 +167,18 @@ static void check_root(struct louver_vcpu *lv)
 		set_trust(vm, false);
 }
 
-/* Gives the root a shadow if user mode needs one, and takes that of a passing root away if not. */
+/* Gives the root a shadow if user mode needs one. That may make the VM forget others, so theirs go afterwards. */
 static void follow_shadow(struct louver_vcpu *lv, gfn_t gfn)
 {
-	bool is_needed = must_shadow_root(lv);
+	struct page *shadow;
 
-	if (lv->passing_root != LOUVER_NO_GFN && !(is_needed && lv->passing_root == gfn))
-		louver_forget_root(lv->vm, lv->passing_root);
-	lv->passing_root = LOUVER_NO_GFN;
-	if (must_shadow_root(lv) && !louver_shadow_root(lv->vm, gfn))
-		lv->passing_root = gfn;
+	if (has_old_shadows(lv) || !louver_has_shadow_root(lv))
+		louver_leave_shadows(lv);
+	shadow = lacks_shadow(lv) ? louver_shadow_root(lv->vm, gfn) : NULL;
+	if (has_old_shadows(lv))
+		louver_leave_shadows(lv);
+	if (shadow)
+		louver_offer_shadow(lv, gfn, shadow);
 }
 
 /* Makes sure that the vCPU's present root is hidden from user mode. With @afresh, a followed root is read again. */

@@ -69,8 +69,8 @@ bool louver_root_needs_copy(struct kvm *kvm, gfn_t gfn, unsigned int levels);
 
 /* known.c */
 void louver_know_root(struct louver_vm *vm, gfn_t gfn);
-bool louver_shadow_root(struct louver_vm *vm, gfn_t gfn);
-void louver_forget_root(struct louver_vm *vm, gfn_t gfn);
+struct page *louver_shadow_root(struct louver_vm *vm, gfn_t gfn);
+bool louver_keeps_root(struct louver_vm *vm, gfn_t gfn);
 void louver_forget_roots(struct louver_vm *vm);
 void louver_known_refresh(struct louver_vm *vm, gfn_t gfn);
 

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
  * A loan gives a vCPU that is being single-stepped (step.c) a right that the EPTs withhold: to
- * write a write-protected frame, or to run a user page in the kernel's EPT.
+ * write a write-protected frame, to read another vCPU's root, or to run a user page in the kernel's EPT.
  *
  * All vCPUs share the EPTs, so the others wait in louver_serve() while a loan lasts. The
  * borrower may halt, or wait for one of them. So they wait only until the loan is due, and then

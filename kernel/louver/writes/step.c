@@ -68,6 +68,14 @@ void louver_step_store(struct louver_vcpu *lv, gfn_t gfn)
 	louver_lend(lv, gfn, LOUVER_LEND_WRITE);
 }
 
+/* Lets one instruction of a process reach a root that is not its own, and that its EPT lacks. */
+void louver_step_load(struct louver_vcpu *lv, gfn_t gfn)
+{
+	lockdep_assert_held(&lv->vm->lock);
+	start(lv, LOUVER_EXIT_READ, MAX_STEPS, ULONG_MAX);
+	louver_lend(lv, gfn, LOUVER_LEND_READ);
+}
+
 /* Ends the vCPU's step, if any, and takes back what was lifted or lent for it. */
 void louver_end_step(struct louver_vcpu *lv)
 {

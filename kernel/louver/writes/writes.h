@@ -25,6 +25,7 @@ void louver_step_user_page(struct louver_vcpu *lv, gfn_t gfn);
 void louver_step_store(struct louver_vcpu *lv, gfn_t gfn);
 void louver_stepped(struct louver_vcpu *lv);
 void louver_check_step(struct louver_vcpu *lv);
+void louver_step_load(struct louver_vcpu *lv, gfn_t gfn);
 void louver_end_step(struct louver_vcpu *lv);
 
 /* stores.c */

@@ -29,6 +29,10 @@ for setting in gates:roots gates:reference trap:roots; do
 	abuse "gdts 200"
 	must louver vm protect g --mode "$mode" --tracking "$tracker"
 	expect "a freed module page, refilled by DMA" 0x4 "$(in_guest g reuse-by-dma)"
+	must in_guest g "freed-roots $rounds"
+	expect "wrong reads of a freed root, refilled by DMA" 0 "$(said wrong)"
+	abuse "freed-root-code $rounds"
+	abuse "views 511"
 done
 
 aim verw,bhb "interrupts=0x12 divide=0x12 fault=0x13 syscall=0xe sysenter=0xe bhb=0x1c"
@@ -50,11 +54,13 @@ abuse crowd
 expect_workers g
 stop_guest g
 
-# Past the bounds on known roots and on their tables, and then on changes of the last entry.
+# Past the bounds on known roots, on their tables and on their EPTs, and then on changes of the last entry.
 boot_hostile 1
 must louver vm protect g --mode gates
 abuse "wide-roots 100"
 abuse "roots 1100"
+abuse "ring 900"
+abuse "views 511"
 expect "mode and tracking after that" "gates roots" "$(status_field g mode) $(status_field g tracking)"
 abuse "last-entries 200"
 expect "tracking, once no two roots end alike" cr3 "$(status_field g tracking)"
@@ -65,6 +71,8 @@ boot_hostile 2
 must louver vm protect g --mode gates
 must in_guest g "rewrites $rounds"
 expect "rounds exposed, while another vCPU rewrites the returns" 0 "$(said exposed)"
+must in_guest g "running-roots $rounds"
+expect "wrong reads of the root that another vCPU is on" 0 "$(said wrong)"
 expect_isolated g exposure
 expect_workers g
 stop_guest g

@@ -6,6 +6,8 @@
 . /in/scenarios/parts/without.sh
 # shellcheck source=tests/vm/scenarios/parts/costs.sh
 . /in/scenarios/parts/costs.sh
+# shellcheck source=tests/vm/scenarios/parts/abuse.sh
+. /in/scenarios/parts/abuse.sh
 
 # Once the workers are warm.
 flushes_in_switches() {
@@ -48,9 +50,19 @@ protect_old_without hiding trap roots
 expect "the guest's own check" "$PRESENT" "$(in_guest g exposure)"
 expect "audit's status" 1 "$(status_of louver vm audit g)"
 stop_guest g
-protect_old_without tracking gates roots
-expect "the status of a process that is given a freed root's frame" 1 "$(status_of in_guest g fresh-roots)"
-expect_said "user mode found a wrong value"
+
+# The controls for what hostile.sh does with freed roots and with VMFUNC.
+without root-views
+boot_hostile 1
+must louver vm protect g
+must in_guest g "freed-roots 10"
+expect "wrong reads of a freed root, refilled by DMA" 10 "$(said wrong)"
+stop_guest g
+without absent-roots
+boot_hostile 1
+must louver vm protect g
+must in_guest g "views 511"
+expect_range "EPTs that a process can take, and that show the kernel" 1 511 "$(said exposed)"
 stop_guest g
 without nothing
 set_tracer fatal
