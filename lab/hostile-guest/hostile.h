@@ -25,7 +25,7 @@ static inline void exit_to_host(void)
 }
 
 /* support.c */
-extern int alone;
+extern int alone, others_stay;
 void seed(u64 value);
 u64 random(void);
 void lap(void);

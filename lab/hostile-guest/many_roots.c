@@ -67,11 +67,12 @@ u64 free_root_unseen(void)
 	return *freed;
 }
 
-/* Gives the shell the root that the second processor is on, at USER_CODE. Returns its last entry. */
+/* Gives the shell the root that the second processor is on, at USER_CODE, and keeps that on it. Returns its last entry. */
 u64 share_running_root(void)
 {
 	u64 *root = cpus[1].tasks[cpus[1].current].root;
 
+	others_stay = 1;
 	map(current()->root, USER_CODE, physical(root) | USER_PAGE);
 	return root[511];
 }

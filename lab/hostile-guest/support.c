@@ -3,8 +3,8 @@
 
 #define APIC_EOI 0x80b
 
-/* While set, the shell keeps its processor. */
-int alone;
+/* While set, the shell keeps its processor, and the other processors their tasks. */
+int alone, others_stay;
 
 static u64 state = 1, last_lap, longest_lap;
 static u64 recovery_rip, recovery_rsp;
@@ -114,7 +114,7 @@ static u64 run(enum hostile_call number, u64 argument)
 		longest_lap = 0;
 		return 0;
 	case HOSTILE_FINISH:
-		alone = 0;
+		alone = others_stay = 0;
 		return longest_lap;
 	case HOSTILE_TANGLE:
 		return tangle_tables(argument);
@@ -190,9 +190,13 @@ int hostile_event(struct registers *registers)
 	if (open_frame && storm_event(registers))
 		return 1;
 	if (this_cpu() != cpus) {
-		if (registers->vector == TIMER_VECTOR)
-			rewrite_if_asked();
-		return 0;
+		if (registers->vector != TIMER_VECTOR)
+			return 0;
+		rewrite_if_asked();
+		if (!others_stay)
+			return 0;
+		write_msr(APIC_EOI, 0);
+		return 1;
 	}
 	if (registers->cs == KERNEL_CS && recovery_rip && registers->vector < 32) {
 		registers->rip = recovery_rip;

@@ -2,7 +2,8 @@
 /*
  * The ioctls that report on a VM, its vCPUs, and what user mode's EPT (the user view) maps.
  * Pages are reported from the EPT that the processor uses, not from our records of what it
- * should hold. The window is the guest-physical range of each vCPU's own pages.
+ * should hold. Those only tell why a frame is absent. The window is the guest-physical range of
+ * each vCPU's own pages.
  */
 #include <linux/highmem.h>
 

@@ -102,7 +102,11 @@ static u64 make_offered_view(struct louver_vcpu *lv)
 	return eptp;
 }
 
-/* The EPT for user mode on the vCPU's present root. The window is up to date. */
+/*
+ * The EPT for user mode on the vCPU's present root. Making a view follows the window's copies into
+ * KVM's tables. So the caller has just mirrored them under mmu_lock, or is about to enter the
+ * guest: with interrupts off, and no flush pending, KVM can free none of them.
+ */
 u64 louver_user_eptp(struct louver_vcpu *lv)
 {
 	struct louver_root_views *roots = &lv->window.roots;

@@ -21,6 +21,7 @@ static void deactivate(struct louver_vcpu *lv)
 {
 	louver_end_step(lv);
 	louver_vcpu_release(lv);
+	WRITE_ONCE(lv->running_root, LOUVER_NO_GFN);
 	louver_set_text_reader(lv, 0);
 	louver_clear_controls(lv);
 }

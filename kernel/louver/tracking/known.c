@@ -120,13 +120,22 @@ void louver_forget_roots(struct louver_vm *vm)
 		forget(vm, list_first_entry(&vm->known, struct louver_known_root, link));
 }
 
+/* A vCPU that waits to be started keeps the last root that it was seen on, which may be long gone. */
+static bool is_on_root(struct louver_vcpu *lv, gfn_t gfn)
+{
+	int state = louver_mp_state(lv->vcpu);
+
+	return READ_ONCE(lv->running_root) == gfn &&
+	       (state == KVM_MP_STATE_RUNNABLE || state == KVM_MP_STATE_HALTED);
+}
+
 static bool is_loaded(struct louver_vm *vm, gfn_t gfn)
 {
 	struct kvm_vcpu *vcpu;
 	unsigned long i;
 
 	kvm_for_each_vcpu(i, vcpu, vm->kvm)
-		if (to_louver_vcpu(vcpu) && READ_ONCE(to_louver_vcpu(vcpu)->running_root) == gfn)
+		if (to_louver_vcpu(vcpu) && is_on_root(to_louver_vcpu(vcpu), gfn))
 			return true;
 	return false;
 }

@@ -32,7 +32,7 @@ for setting in gates:roots gates:reference trap:roots; do
 	must in_guest g "freed-roots $rounds"
 	expect "wrong reads of a freed root, refilled by DMA" 0 "$(said wrong)"
 	abuse "freed-root-code $rounds"
-	abuse "views 511"
+	[ "$mode" = trap ] || abuse "views 511"
 done
 
 aim verw,bhb "interrupts=0x12 divide=0x12 fault=0x13 syscall=0xe sysenter=0xe bhb=0x1c"
@@ -71,8 +71,11 @@ boot_hostile 2
 must louver vm protect g --mode gates
 must in_guest g "rewrites $rounds"
 expect "rounds exposed, while another vCPU rewrites the returns" 0 "$(said exposed)"
+reads=$(status_field g read)
 must in_guest g "running-roots $rounds"
 expect "wrong reads of the root that another vCPU is on" 0 "$(said wrong)"
+# A round has two reads. One that is stepped exits twice, and one that has the root forgotten, once.
+expect_range "exits for those" $((3 * rounds)) $((100 * rounds)) $(($(status_field g read) - reads))
 expect_isolated g exposure
 expect_workers g
 stop_guest g

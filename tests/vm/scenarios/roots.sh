@@ -53,16 +53,23 @@ stop_guest g
 
 # The controls for what hostile.sh does with freed roots and with VMFUNC.
 without root-views
-boot_hostile 1
+boot_hostile 2
 must louver vm protect g
 must in_guest g "freed-roots 10"
 expect "wrong reads of a freed root, refilled by DMA" 10 "$(said wrong)"
+must in_guest g "running-roots 10"
+expect "wrong reads of the root that another vCPU is on" 10 "$(said wrong)"
+must in_guest g "freed-root-code 10"
+expect "rounds exposed, as a process runs a freed root" 10 "$(said exposed)"
 stop_guest g
 without absent-roots
 boot_hostile 1
 must louver vm protect g
+# The first run has new code, for which the VM is flushed. Then the workers get their views again.
 must in_guest g "views 511"
-expect_range "EPTs that a process can take, and that show the kernel" 1 511 "$(said exposed)"
+expect_workers g
+must in_guest g "views 511"
+expect_range "EPTs that show a process the kernel, which are the user view and its neighbours' views" 2 511 "$(said exposed)"
 stop_guest g
 without nothing
 set_tracer fatal
@@ -78,7 +85,7 @@ expect_cheap_ldt_switch "$plain_switch"
 must louver vm protect g --mode gates --mitigate none --tracking roots
 expect "tracking" roots "$(status_field g tracking)"
 expect_range "exits of ours in a process that makes 5,000 system calls" 1 40 "$(exits_when_warm g "probe syscalls 5000")"
-pass "exits of ours in 100 processes: $(exits_when_warm g "probe processes 100")"
+expect_range "exits of ours in 100 processes" 100 800 "$(exits_when_warm g "probe processes 100")"
 must in_guest g "$COSTS"
 expect_added "a null system call" syscall 2 26
 expect_added "an interrupt from user mode" interrupt 2 50

@@ -61,6 +61,13 @@ must louver vm protect g --tracking cr3-targets
 expect_finding stale-table expect_workers g
 stop_guest g
 
+# The frame is lent for one read, and the next finds it still there.
+without view-flushing
+boot_hostile 2
+must louver vm protect g
+expect_finding stale-frame in_guest g "running-roots 10"
+stop_guest g
+
 protect_old_without revoking
 expect_finding user-in-kernel-view in_guest g reuse-module
 stop_guest g
