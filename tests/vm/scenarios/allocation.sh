@@ -48,8 +48,10 @@ make_nice g
 checksum=$(in_guest g checksum)
 refused=0 injected=0
 for round in $(seq 12); do
-	fail_in "$in_kvm_intel" $((50 / (round % 3 * 2 + 1)))
-	louver vm protect g >/tmp/said 2>&1 || refused=$((refused + 1))
+	# In every third round protect is spared, so that the failures meet a guest with gates.
+	[ $((round % 3)) != 0 ] || must louver vm protect g --mode gates
+	fail_in "$in_kvm_intel" $((4 + round % 3 * 6))
+	[ $((round % 3)) = 0 ] || louver vm protect g >/tmp/said 2>&1 || refused=$((refused + 1))
 	# The module places the gates again after this write.
 	must in_guest g rewrite
 	[ $((round % 2)) = 0 ] || louver vm unprotect g >/dev/null 2>&1 || true
@@ -61,7 +63,7 @@ for round in $(seq 12); do
 	esac
 done
 expect_range "allocations that failed" 12 1000000 $injected
-expect_range "times that protect said so" 1 11 $refused
+expect_range "times that protect said so" 1 8 $refused
 must louver vm protect g --mode gates
 expect "the checksum of its text, IDT and LSTAR" "$checksum" "$(in_guest g checksum)"
 expect_isolated g exposure
