@@ -4,6 +4,7 @@
 //! running daemon will undo what they have done.
 
 use louver_discover::VmProcess;
+use louver_vm::flaws::NO_MELTDOWN;
 use louver_vm::host::Processor;
 use louver_vm::trial;
 
@@ -12,7 +13,6 @@ use crate::stand_down::is_stood_down;
 use crate::{store, wishes};
 
 pub(crate) const FAILED: &str = "this host has failed its self-test, and `louver check` says why";
-const NO_MELTDOWN: &str = "this processor is not open to Meltdown";
 
 /// A VM's rule, with its own wish, as it counts on this host now.
 pub(crate) fn rule_for(policy: &Policy, process: &VmProcess) -> Rule {

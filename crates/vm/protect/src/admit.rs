@@ -9,6 +9,7 @@ use std::io;
 use louver_ioctl::abi;
 use louver_x86::paging::{NARROW_LEVELS, PAE_LEVELS};
 
+use crate::flaws::NO_MELTDOWN;
 use crate::memory::{Ram, address_space};
 use crate::mitigate::{self, Choice, Guest, Mitigation, Selection};
 use crate::planner::{self, Planned};
@@ -19,7 +20,6 @@ use crate::{Error, Obstacle, Result, Vm, host};
 
 const LEFT_TO_KPTI: &str =
     "it runs its own KPTI, so Louver would only slow it; `--mode trap` or `--mitigate` insists";
-const NEEDS_NOTHING: &str = "this processor is not open to Meltdown";
 
 /// Which guests to leave as they are, unless another option insists.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -149,7 +149,7 @@ impl Admitted<'_> {
                 is_known_unpatched, ..
             } if !vm.host.processor.is_open_to_meltdown => {
                 let is_left = !self.gets_views_for_verw(is_known_unpatched);
-                return Ok(is_left.then_some((State::NotAffected, NEEDS_NOTHING)));
+                return Ok(is_left.then_some((State::NotAffected, NO_MELTDOWN)));
             }
             Leave::Needless {
                 trust_guest_kpti, ..

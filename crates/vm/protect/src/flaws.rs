@@ -14,6 +14,8 @@ use strum::IntoStaticStr;
 use crate::mitigate::{Cover, Report};
 use crate::status::State;
 
+/// Why a guest is given no views on such a host.
+pub const NO_MELTDOWN: &str = "this processor is not open to Meltdown";
 const DIRECTORY: &str = "/sys/devices/system/cpu/vulnerabilities";
 pub(crate) const MELTDOWN_FILE: &str = "meltdown";
 pub(crate) const NOT_AFFECTED: &str = "Not affected";

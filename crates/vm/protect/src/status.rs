@@ -276,7 +276,7 @@ pub fn status(vm: &Vm) -> Result<Status> {
 }
 
 impl Mode {
-    pub(crate) fn of(raw: &abi::Status) -> Option<Self> {
+    pub fn of(raw: &abi::Status) -> Option<Self> {
         match raw.protected {
             0 => (raw.forced != 0).then_some(Self::None),
             _ if raw.exit_gates > 0 => Some(Self::Gates),

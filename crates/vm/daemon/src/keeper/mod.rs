@@ -204,7 +204,7 @@ impl Keeper {
         let mode = match finding.state {
             State::Protected => finding.mode,
             State::Held => None,
-            _ => (status.protected == 0 && status.forced != 0).then_some(Mode::None),
+            _ => Mode::of(&status).filter(|&mode| mode == Mode::None),
         };
         self.ledger.verdicts = finding.verdicts;
         let reason = match finding.state {
