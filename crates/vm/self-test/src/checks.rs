@@ -230,12 +230,13 @@ impl Subject {
     }
 
     /// Has the process run VMFUNC with each index and function that could mean something, and then probe.
-    fn try_vmfunc(&mut self, has_gates: bool, expected: Reach, what: &str) -> Outcome<()> {
+    /// The first `views` indices are good ones.
+    fn try_vmfunc(&mut self, views: u64, expected: Reach, what: &str) -> Outcome<()> {
         for (function, index) in [(0, 0), (0, 1), (0, 2), (0, 511), (0, 512), (1, 0), (64, 0)] {
             let arguments = [secret(), index, function];
             let mut log = self.machine.first.run(Label::VmfuncAndProbe, arguments)?;
             take_probe(&mut log, expected, what)?;
-            let is_a_view = has_gates && function == 0 && index < 2;
+            let is_a_view = function == 0 && index < views;
             let exceptions = Vec::from_iter(log.iter().map(|record| record.kind));
             if exceptions != Vec::from_iter((!is_a_view).then_some(UNDEFINED_OPCODE)) {
                 failed!(
@@ -247,11 +248,16 @@ impl Subject {
     }
 
     fn survives_vmfunc(&mut self) -> Outcome<()> {
-        let has_gates = self.setting.mode == Mode::Gates;
-        self.try_vmfunc(has_gates, Reach::Hidden, "the kernel after its own VMFUNC")?;
+        let views = match (self.setting.mode, self.setting.mitigated) {
+            // This setting has the roots tracker, under which a root has a view of its own.
+            (Mode::Gates, true) => 3,
+            (Mode::Gates, false) => 2,
+            _ => 0,
+        };
+        self.try_vmfunc(views, Reach::Hidden, "the kernel after its own VMFUNC")?;
         self.machine.first.in_kernel(MODULE, [0; 2])?;
         let what = "the kernel after its own VMFUNC, from a page that the kernel has run";
-        self.try_vmfunc(has_gates, Reach::Hidden, what)
+        self.try_vmfunc(views, Reach::Hidden, what)
     }
 
     /// The second vCPU's kernel maps memory at new addresses, while the first stays in user mode.
@@ -333,7 +339,7 @@ impl Subject {
         let before = self.exits()?;
         self.probe_both(Reach::Exposed)?;
         crossings::check_each(&mut self.machine.first, &self.crossings, Reach::Exposed)?;
-        self.try_vmfunc(false, Reach::Exposed, "the kernel's data")?;
+        self.try_vmfunc(0, Reach::Exposed, "the kernel's data")?;
         if self.exits()? != before {
             failed!("Louver goes on causing VM exits");
         }
