@@ -22,6 +22,15 @@ reuse_modules() {
 	done
 }
 
+# In a ring of roots, a view's tables soon serve another root. They are in use again, and the process takes that
+# view, after at least one of the last two turns. The first run of each command flushes the VM for its new code.
+try_reused_views() {
+	for roots in 1 600 100; do
+		in_guest g "ring $roots"
+		in_guest g "views 511"
+	done
+}
+
 all_exits() {
 	traced exits guest-kernel guest-user
 }
@@ -61,11 +70,10 @@ must louver vm protect g --tracking cr3-targets
 expect_finding stale-table expect_workers g
 stop_guest g
 
-# The frame is lent for one read, and the next finds it still there.
 without view-flushing
-boot_hostile 2
+boot_hostile 1
 must louver vm protect g
-expect_finding stale-frame in_guest g "running-roots 10"
+expect_finding stale-frame try_reused_views
 stop_guest g
 
 protect_old_without revoking
