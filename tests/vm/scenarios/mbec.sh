@@ -65,7 +65,8 @@ swap_stores_without() {
 	# A QEMU that cannot end would hold the run's output open.
 	start_test_kernel g hostile 1 >/dev/null 2>&1
 	await_guest g
-	must louver vm protect g
+	# The store is to the table that this tracker watches.
+	must louver vm protect g --tracking reference
 	status=$(status_of in_guest g "swaps 5")
 }
 
