@@ -142,6 +142,7 @@ static int look_up(struct louver_vcpu *lv, gpa_t gpa, hpa_t ram, void *contents)
 	 */
 	if (is_ram) {
 		louver_window_mirror(lv);
+		louver_drop_root_views(&lv->window);
 		eptp = louver_user_eptp(lv);
 	}
 

@@ -164,8 +164,7 @@ static void mirror_view(struct louver_vcpu *lv, enum louver_view view)
 }
 
 /*
- * Copies KVM's entries into the vCPU's tables of both views. Its root views, which are copies of
- * those, are dropped.
+ * Copies KVM's entries into the vCPU's tables of both views.
  *
  * The copies name KVM's tables and pages without holding them. That is safe as a TLB entry is:
  * KVM lets go of either only after a flush or a change of root, and both make the window stale
@@ -176,7 +175,6 @@ void louver_window_mirror(struct louver_vcpu *lv)
 	lockdep_assert_in_rcu_reader();
 	for (int view = 0; view < LOUVER_VIEWS; view++)
 		mirror_view(lv, view);
-	louver_drop_root_views(&lv->window);
 }
 
 /*

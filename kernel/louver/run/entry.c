@@ -254,6 +254,7 @@ static void choose_view(struct louver_vcpu *lv)
 	if (lv->window.stale) {
 		lv->window.stale = false;
 		louver_window_mirror(lv);
+		louver_drop_root_views(&lv->window);
 		for (view = 0; view < LOUVER_VIEWS; view++)
 			ept_sync_context(lv->window.eptp_list[view]);
 	}

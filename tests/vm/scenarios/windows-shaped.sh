@@ -2,6 +2,8 @@
 # The test kernel that does what Windows does, and stops if anything looks wrong. Takes $vcpus.
 
 guest_patience=20
+# KVM flushes when the host joins a huge page, and then each root's next turn exits.
+echo never >/sys/kernel/mm/transparent_hugepage/enabled
 start_test_kernel g windows-shaped "$vcpus"
 await_guest g
 checksum=$(in_guest g checksum)
