@@ -8,6 +8,12 @@ expect_protected() {
 	expect_isolated g "probe exposure"
 }
 
+# Nobody has vouched for the kernel that comes back, so it gets the tracker under which a new process exits.
+expect_gates_unasked() {
+	expect_range "exits of ours in two processes' 5,500 crossings" 1 40 "$(exits_when_warm g "probe syscalls 5000 && probe faults 500")"
+	expect "mode and tracking" "gates roots" "$(status_field g mode) $(status_field g tracking)"
+}
+
 # restart COMMAND: the guest's next answer is that it has booted.
 restart() {
 	local before
@@ -53,11 +59,11 @@ monitor g system_wakeup
 await_guest g
 expect "its boot_id" "$boot_id" "$(in_guest g "cat /proc/sys/kernel/random/boot_id")"
 expect_protected "after a suspend"
-expect_gates g
+expect_gates_unasked
 
 restart "reboot -f"
 expect_protected "after a reboot"
-expect_gates g
+expect_gates_unasked
 
 mount_disks
 restart "$KEXEC -l $NEXT_KERNEL && $KEXEC -e"
