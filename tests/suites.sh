@@ -171,6 +171,9 @@ long() {
 	host_memory anonymous plain haswell 1
 	host_memory anonymous mitigated skylake 2
 	host_memory hugetlbfs mitigated haswell 1
+	# Root views have copies of many more of KVM's entries.
+	start host-memory-roots in_lab host-memory "backing=anonymous vcpus=2 tracking=roots" 6.1 --host mitigated --cpu skylake --cpus 2
+	start host-memory-roots-ring in_lab host-memory "backing=hugetlbfs vcpus=1 tracking=roots" 6.1 --host mitigated
 	for letters in a-h i-r s-z; do
 		start "kvm-selftests-$letters" kvm_selftests "$letters"
 	done

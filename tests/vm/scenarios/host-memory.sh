@@ -1,6 +1,6 @@
 # shellcheck shell=dash disable=SC2154,SC2034
-# Whatever the host does with a guest's memory, it stays whole and isolated. Takes $vcpus, and
-# $backing: anonymous or hugetlbfs. Each step first shows that the host has really done it.
+# Whatever the host does with a guest's memory, it stays whole and isolated. Takes $vcpus, perhaps $tracking,
+# and $backing: anonymous or hugetlbfs. Each step first shows that the host has really done it.
 
 KSM=/sys/kernel/mm/ksm CGROUP=/sys/fs/cgroup/g
 
@@ -102,7 +102,7 @@ sum=$(in_guest g "head -c 2000000 /dev/urandom | dd bs=4096 conv=sync 2>/dev/nul
 	cat /tmp/part /tmp/part /tmp/part /tmp/part | tee /tmp/file | md5sum")
 expect_exposed g "probe exposure"
 huge_pages=$(cat "$(kvm_stat pages_2m)")
-must louver vm protect g --mode gates
+must louver vm protect g --mode gates --tracking "${tracking:-auto}"
 start_load g
 ! grep -q nx_huge_pages=force /proc/cmdline || recover_huge_pages
 expect_whole "on huge pages"

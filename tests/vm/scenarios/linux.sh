@@ -55,7 +55,7 @@ migrate() {
 	shift 2
 	start_linux "$to" "$kernel" "$vcpus" -incoming "unix:/tmp/$to.migration" "$@"
 	until [ -S "/tmp/$to.migration" ]; do sleep 0.1; done
-	must louver vm protect "$from" --mode gates
+	must louver vm protect "$from" --mode gates --tracking "${tracking:-auto}"
 	monitor "$from" "migrate_set_parameter downtime-limit 100"
 	ask_monitor "$from" "migrate unix:/tmp/$to.migration" >/dev/null
 	expect "migration" completed "$(ask_monitor "$from" "info migrate" | sed -n 's/^Migration status: //p')"
@@ -130,6 +130,12 @@ expect_clean_log away "clocksource:|TSC found unstable|hrtimer: interrupt took"
 # A page that dirty logging misses need not break the guest at once.
 # Comparing is slow, and slower still on two emulated processors.
 if [ "$(nproc) $vcpus${brief-}" = "1 1" ]; then
-	migrate away paused -S
-	compare_memory away paused
+	for tracking in reference roots; do
+		migrate away "with-$tracking" -S
+		compare_memory away "with-$tracking"
+		stop_guest "with-$tracking"
+		rm /tmp/*.ram
+		monitor away cont
+		expect_progress away
+	done
 fi
