@@ -83,13 +83,17 @@ TWO_CARDS=(
 
 # start_tcg COUNT MIB SECONDS QEMU-ARG...: those say how it boots.
 start_tcg() {
-	local bus=ide.0
-	[[ $* != *id=disks* ]] || bus=disks.0
+	local first=ide.0 second=ide.0,unit=1
+	case $* in
+	*id=disks*) first=disks.0 second=disks.0,unit=1 ;;
+	# Its own controller takes one disk on each bus.
+	*q35*) second=ide.1 ;;
+	esac
 	# QEMU 7.2 now and then leaves garbage in RFLAGS after CMPXCHG16B, and the host then double-faults.
 	timeout -s KILL "$3" qemu-system-x86_64 -accel tcg -cpu max,la57=off,cx16=off -smp "$1" -m "$2" \
 		-nodefaults -vga std -display none -no-reboot "${@:4}" \
-		-drive "file=${base_disk//,/,,},format=raw,if=none,id=base,snapshot=on" -device ide-hd,drive=base,bus=$bus,unit=0 \
-		-drive file=run.img,format=raw,if=none,id=run -device ide-hd,drive=run,bus=$bus,unit=1 \
+		-drive "file=${base_disk//,/,,},format=raw,if=none,id=base,snapshot=on" -device "ide-hd,drive=base,bus=$first,unit=0" \
+		-drive file=run.img,format=raw,if=none,id=run -device "ide-hd,drive=run,bus=$second" \
 		-serial file:console -serial file:output </dev/null >emulator 2>&1 &
 	emulator=$!
 }
