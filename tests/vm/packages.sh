@@ -80,6 +80,8 @@ publish "$ours~before" publisher
 install -D -m 644 "$tree/debs/louver.asc" "$tree/etc/apt/keyrings/repository.asc"
 echo "deb [signed-by=/etc/apt/keyrings/repository.asc] file:/debs ./" >"$tree/etc/apt/sources.list.d/repository.list"
 must apt-get update --error-on=any
+# Debian publishes a source some days before its signed kernel.
+must apt-get install -y --no-install-recommends --allow-downgrades "linux-source-$series=$version"
 must apt-get install -y --no-install-recommends louver-dkms
 expect_kvm ours "after the installation"
 
