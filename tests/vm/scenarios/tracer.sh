@@ -22,10 +22,10 @@ reuse_modules() {
 	done
 }
 
-# In a ring of roots, a view's tables soon serve another root. They are in use again, and the process takes that
-# view, after at least one of the last two turns. The first run of each command flushes the VM for its new code.
+# In a ring of roots, a view's tables soon serve another root, and then the process takes that view. Each turn leaves
+# one stale entry, which 300 other views have a tenth of a chance to push out. The first turn flushes the VM for its new code.
 try_reused_views() {
-	for roots in 1 600 100; do
+	for roots in 1 600 $(seq 100 7 177); do
 		in_guest g "ring $roots"
 		in_guest g "views 511"
 	done
