@@ -41,17 +41,28 @@ grep -A1 -F -e '[kvm' -e alloc_slab_obj_exts /proc/kallsyms >/tmp/symbols
 in_kvm_intel=$(functions "louver_.*kvm_intel") in_kvm=$(functions "(__)?(louver_|load_user_view).*\[kvm\]")
 # The kernel's allocation profiler warns if its own allocation fails. This function makes that one.
 profiler=$(grep -A1 " T alloc_slab_obj_exts$" /tmp/symbols | cut -d' ' -f1 | xargs)
+placing_gates=$(grep " [tT] .*kvm_intel" /tmp/symbols | sort | grep -A1 " place_gates[[:space:]]" | cut -d' ' -f1 | xargs)
 
 mark_memory
 boot_old g 1
 make_nice g
 checksum=$(in_guest g checksum)
+fail_in "$placing_gates" 1
+must louver vm protect g
+stop_failing
+expect_said "Cannot allocate memory"
+expect "mode, without memory for gates" trap "$(status_field g mode)"
+expect_isolated g exposure
+
 refused=0 injected=0
 for round in $(seq 12); do
 	# In every third round protect is spared, so that the failures meet a guest with gates.
 	[ $((round % 3)) != 0 ] || must louver vm protect g --mode gates
 	fail_in "$in_kvm_intel" $((4 + round % 3 * 6))
-	[ $((round % 3)) = 0 ] || louver vm protect g >/tmp/said 2>&1 || refused=$((refused + 1))
+	if [ $((round % 3)) != 0 ] && ! louver vm protect g >/tmp/said 2>&1; then
+		expect_said "Cannot allocate memory"
+		refused=$((refused + 1))
+	fi
 	# The module places the gates again after this write.
 	must in_guest g rewrite
 	[ $((round % 2)) = 0 ] || louver vm unprotect g >/dev/null 2>&1 || true
@@ -63,7 +74,7 @@ for round in $(seq 12); do
 	esac
 done
 expect_range "allocations that failed" 12 1000000 $injected
-expect_range "times that protect said so" 1 8 $refused
+[ $refused != 0 ] || fail "protect never met a failure"
 must louver vm protect g --mode gates
 expect "the checksum of its text, IDT and LSTAR" "$checksum" "$(in_guest g checksum)"
 expect_isolated g exposure
