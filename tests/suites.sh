@@ -85,6 +85,7 @@ medium() {
 	start no-pae in_lab trap-only "kernel=no-pae vcpus=1 feature=" no-pae
 	start mach in_lab mach kernel=mach mach
 	start slow-paths in_lab slow-paths "" 6.1 --cpu skylake --host giant --memory 8192
+	start hostile-slow-paths in_lab hostile-slow-paths "" hostile --host giant --memory 8192
 	start forecast with_controls forecast "" "old 6.1" --counters
 	debian 6.1 skylake Y plain
 	start variants-6.12 in_lab variants kernel=6.12 6.12
@@ -159,6 +160,7 @@ long() {
 	start hostile-2cpu in_lab hostile "rounds=10 lives=8" hostile --cpus 2
 	# At the usual speed, this host takes longer over a switch of roots than the guest's tick of 4 ms, and no task runs.
 	start hostile-debug on_debug_host hostile "rounds=10 lives=20" hostile --mips 500
+	start hostile-slow-paths-debug in_lab hostile-slow-paths "" hostile --host debug-giant --memory 8192 --mips 500
 	start hostile-32-debug on_debug_host hostile-32 lives=30 "hostile-pae hostile-no-pae" --mips 500
 	start ioctls-debug with_fuzzer on_debug_host ioctls "seed=1000 steps=200" old --cpus 2
 	start allocation on_debug_host allocation "" old

@@ -6,6 +6,7 @@ declare -A host_options=(
 	[giant]="mitigations=off hugepagesz=1G hugepages=3"
 	[mitigated]="kvm.nx_huge_pages=force"
 	[debug]="mitigations=off"
+	[debug-giant]="mitigations=off hugepagesz=1G hugepages=3"
 )
 
 # make_disk DIRECTORY IMAGE

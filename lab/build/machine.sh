@@ -67,7 +67,7 @@ need_snapshot() {
 start_bochs() {
 	local start=(-f bochsrc)
 	# Two hosts on a cable keep to the real clock, from their start. The debug kernel finds its disks too early.
-	[[ -n $link || $host == debug ]] || need_snapshot
+	[[ -n $link || $host == debug* ]] || need_snapshot
 	# Bochs is quicker with its memory on huge pages.
 	GLIBC_TUNABLES=glibc.malloc.hugetlb=1 timeout -s KILL "$1" "$bochs" -q "${start[@]}" </dev/null >emulator 2>&1 &
 	emulator=$!

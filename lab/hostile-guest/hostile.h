@@ -52,6 +52,10 @@ void move_round_ring(void);
 u64 free_root_unseen(void);
 u64 share_running_root(void);
 
+/* given.c */
+u64 give_frame(u64 frame);
+u64 link_frame(u64 frame);
+
 /* entries.c */
 void load_ldt(u64 base);
 void pass_ldts(void);

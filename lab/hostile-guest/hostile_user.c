@@ -113,6 +113,49 @@ static u64 try_views(u64 last)
 	return exposed;
 }
 
+/* Returns a sum of all that comes of some accesses to the device at USER_CODE. A page of RAM follows it. */
+static u64 use_device(u64 value, u64 secret)
+{
+	volatile u64 *device = (void *)USER_CODE, *astride = (void *)(USER_CODE + PAGE - 4);
+	u64 to = USER_CODE + PAGE - 100, from = USER_CODE + PAGE - 64, count = 200, code = 0, sum;
+
+	*device = value;
+	*astride = value << 32;
+	sum = *device + *astride + __atomic_exchange_n(device, value, __ATOMIC_RELAXED);
+	asm volatile("rep stosb" : "+D"(to), "+c"(count) : "a"(value) : "memory");
+	sum += to + *astride;
+	to = USER_CODE, count = 16;
+	asm volatile("rep movsq" : "+D"(to), "+S"(from), "+c"(count) : : "memory");
+	sum += to + from;
+
+	/* Each of these faults, and has the three bytes that the kernel skips. KVM's emulator lacks LAR. */
+	from = USER_CODE;
+	asm volatile("rex; rex; movsb" : "+a"(code), "+D"(secret), "+S"(from) : : "memory");
+	asm volatile("lar (%%rdi), %%ecx" : : "D"(device) : "rcx", "cc");
+	return sum + from + !code;
+}
+
+static void use_devices(u64 rounds)
+{
+	const u64 outside_ram[] = { 0xe0000000, 1UL << 32, 1UL << 38 };
+	u64 secret = call(SYS_PLACE, PLACE_DATA), exposed = 0, sum = 0;
+
+	while (rounds--) {
+		call(HOSTILE_GIVE_FRAME, outside_ram[rounds % 3]);
+		sum = sum * 3 + use_device(rounds, secret);
+		exposed += is_exposed(secret);
+	}
+	print_number("sum=", sum);
+	print_number(" exposed=", exposed);
+}
+
+static void write_table(u64 frame)
+{
+	u64 entry = call(HOSTILE_GIVE_FRAME, frame);
+
+	*(volatile u64 *)USER_CODE = entry;
+}
+
 static u64 swap_stores(u64 rounds)
 {
 	u64 swapped = 0;
@@ -240,6 +283,12 @@ static int run_abuse(const char *command, u64 count)
 		print_number("exposed=", run_freed_roots(count));
 	else if (same(command, "views"))
 		print_number("exposed=", try_views(count));
+	else if (same(command, "devices"))
+		use_devices(count);
+	else if (same(command, "write-in-gib"))
+		write_table(count << 30);
+	else if (same(command, "link-in-gib"))
+		print_number("exposed=", is_exposed(call(HOSTILE_LINK_FRAME, count << 30)));
 	else if (same(command, "ldts"))
 		print_number("exposed=", repeat(HOSTILE_PASS_LDTS, 0, count));
 	else if (same(command, "msrs"))

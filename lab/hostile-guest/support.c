@@ -148,6 +148,10 @@ static u64 run(enum hostile_call number, u64 argument)
 		return free_root_unseen();
 	case HOSTILE_SHARE_ROOT:
 		return share_running_root();
+	case HOSTILE_GIVE_FRAME:
+		return give_frame(argument);
+	case HOSTILE_LINK_FRAME:
+		return link_frame(argument);
 	case HOSTILE_PASS_LDTS:
 		pass_ldts();
 		return 0;

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * The roots tracker, which assumes nothing of the guest, and costs no exit at a context switch.
+ * The roots tracker, which fits any guest kernel, and costs no exit at a context switch.
  *
  * A root is a top-level page table of the guest. It becomes known when user mode is first about
  * to run on it. From then on it is watched for writes, and has a shadow (memory/shadows.c), which

@@ -86,6 +86,10 @@ must louver vm protect g --mode gates --mitigate none --tracking roots
 expect "tracking" roots "$(status_field g tracking)"
 expect_range "exits of ours in a process that makes 5,000 system calls" 1 40 "$(exits_when_warm g "probe syscalls 5000")"
 expect_range "exits of ours in 100 processes" 100 800 "$(exits_when_warm g "probe processes 100")"
+flushes=$(kvm_stat g remote_tlb_flush_requests) switches=$(traced cr3-writes guest-kernel)
+must in_guest g "taskset 1 probe ldt-switches 1000"
+expect_range "switches between two processes" 1000 100000 $(($(traced cr3-writes guest-kernel) - switches))
+expect_range "flushes of the VM, as those start and end" 1 50 $(($(kvm_stat g remote_tlb_flush_requests) - flushes))
 must in_guest g "$COSTS"
 expect_added "a null system call" syscall 2 26
 expect_added "an interrupt from user mode" interrupt 2 50

@@ -105,7 +105,7 @@ pub enum TrackingChoice {
     Auto,
     /// Watch the table that Linux copies each root from, and trust that no root has more
     Reference,
-    /// Check each root at its first use; this assumes nothing of the guest
+    /// Check each root at its first use, whatever the guest's kernel is
     Roots,
     /// Exit at each change of address space
     Cr3,

@@ -19,8 +19,9 @@ kib_gained() {
 	echo $((($(kernel_bytes) - unprotected_bytes) >> 10))
 }
 
+# boot_hostile VCPUS [QEMU-ARG]...
 boot_hostile() {
-	in_cgroup g start_test_kernel g hostile "$1" -uuid $CODE_AS_UUID
+	in_cgroup g start_test_kernel g hostile "$@" -uuid $CODE_AS_UUID
 	await_guest g
 	unprotected_bytes=$(kernel_bytes)
 }
