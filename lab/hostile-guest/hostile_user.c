@@ -124,7 +124,8 @@ static u64 use_device(u64 value, u64 secret)
 	sum = *device + *astride + __atomic_exchange_n(device, value, __ATOMIC_RELAXED);
 	asm volatile("rep stosb" : "+D"(to), "+c"(count) : "a"(value) : "memory");
 	sum += to + *astride;
-	to = USER_CODE, count = 16;
+	to = USER_CODE;
+	count = 16;
 	asm volatile("rep movsq" : "+D"(to), "+S"(from), "+c"(count) : : "memory");
 	sum += to + from;
 

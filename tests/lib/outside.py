@@ -60,6 +60,7 @@ class Comparison(Case):
         differing |= set(by_machine)
         known |= by_machine
         passing = [name for name in ours if ours[name] == theirs[name] == "passes"]
+        self.assertGreater(len(passing), len(ours) / 2, suite)
         print(f"\n{suite}: of {len(ours)} tests, {len(passing)} pass both ways, in {crossings(said)} calls")
         for name in ours:
             if name not in passing:

@@ -70,7 +70,8 @@ class Services(Case):
     def stop(self, name):
         self.systemctl("stop", name)
         self.assertEqual(self.systemctl("show", "-P", "Result", name), "success")
-        self.assertEqual(self.inside("pgrep", "louver").stdout, "")
+        left = self.inside("pgrep", "louver")
+        self.assertEqual((left.returncode, left.stdout, left.stderr), (1, "", ""))
         self.assertIn("resists a hostile caller", (self.units / "log").read_text())
 
     def test_service_that_notifies(self):

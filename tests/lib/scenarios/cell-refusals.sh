@@ -42,7 +42,7 @@ write_policy required
 start_daemon
 in_cell pagetable sh -c 'read -r _ </tmp/line; exec ./calls add' >/tmp/result &
 await_event "event=(protected|exposed|held) "
-sleep 2
+eventually "the daemon has been round" has_metric 'louver_vm_held{' 0
 expect "cells that the daemon holds" 0 "$(louver vm list --json | fields state | grep -c held)"
 echo >/tmp/line
 wait $!

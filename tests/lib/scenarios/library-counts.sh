@@ -10,7 +10,8 @@ cd /tmp/stage || exit
 
 # figure NAME RECORD [CALLS]: to the nearest whole number.
 figure() {
-	echo "$2" | tr ' ' '\n' | awk -F= -v name="$1" -v calls="${3-1}" '$1 == name { printf "%.0f\n", calls * $2 }'
+	echo "$2" | tr ' ' '\n' | awk -F= -v name="$1" -v calls="${3-1}" '$1 == name { printf "%.0f\n", calls * $2 }' |
+		grep . || fail "no $1 in the record '$2'"
 }
 
 # Only an interrupt of the host's may end a round of 1,000 calls.

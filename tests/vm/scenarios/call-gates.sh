@@ -6,19 +6,23 @@
 
 protect_without() {
 	without "$1"
-	start_test_kernel g hostile-pae 1
+	start_test_kernel g hostile-pae 1 -no-reboot -no-shutdown
 	await_guest g
 	must louver vm protect g --mode gates
+}
+
+has_triple_faulted() {
+	ask_monitor g "info status" | grep -q "paused (shutdown)"
 }
 
 # expect_wrong COMMAND: the guest says where it has faulted, or has no stack left to say it with. A first call may
 # exit for a page that is new, which mends it.
 expect_wrong() {
 	for _ in 1 2 3; do
-		guest_patience=5 in_guest g "$1" >/tmp/said 2>&1 || true
+		guest_patience=20 in_guest g "$1" >/tmp/said 2>&1 || true
 		grep -qx 0x1111 /tmp/said || break
 	done
-	grep -Eq '^(0x[0-9a-f]+|guest g does not answer)$' /tmp/said || fail "$1 has gone another way: $(cat /tmp/said)"
+	grep -Eqx '0x[0-9a-f]+' /tmp/said || has_triple_faulted || fail "$1 has gone another way: $(cat /tmp/said)"
 	expect "right results of $1" 0 "$(grep -cx 0x1111 /tmp/said)"
 	stop_guest g
 }

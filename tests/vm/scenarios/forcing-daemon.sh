@@ -92,8 +92,11 @@ echo "A guest that runs VMs is not held for want of views:"
 change_policy required "$only_bits"
 eventually "it has no views" has_field g mode none
 must in_guest g nest
-change_policy required
-eventually "the daemon has been round since" has_metric 'louver_vm_standby{' "$($can_virtualise && echo 0 || echo 1)"
+# Sapphire Rapids needs no VERW, so there the default rule wants no views either.
+if ! $can_virtualise; then
+	change_policy required
+	eventually "the daemon has been round since" has_metric 'louver_vm_standby{' 1
+fi
 expect "its state and mode" "not_affected none" "$(status_field g state) $(status_field g mode)"
 expect_forced "in that guest" work
 

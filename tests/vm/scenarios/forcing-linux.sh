@@ -54,7 +54,7 @@ unpatched() {
 	plain=$(call_cost)
 	expect_unforced "before" work
 	must louver vm protect g --mode none --json
-	expect "Spectre v2, with SMEP" mitigated "$(verdict "Spectre v2" flaws)"
+	expect "Spectre v2, with SMEP" mitigated "$(verdict "Spectre v2")"
 	expect_said "nothing here keeps one process from another"
 	expect_forced "with no views" expect_no_exits
 	expect "instructions of a system call" "$plain" "$(call_cost)"

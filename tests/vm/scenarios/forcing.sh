@@ -34,7 +34,7 @@ a_running_guest() {
 
 	must louver vm protect g --mode none --json
 	expect "by default" "not_affected none $default_names" "$(field state </tmp/said) $(field mode </tmp/said) $(applied)"
-	expect "Spectre v2 without SMEP, and SSB" "partial not_covered" "$(verdict "Spectre v2" flaws) $(verdict SSB flaws)"
+	expect "Spectre v2 without SMEP, and SSB" "partial not_covered" "$(verdict "Spectre v2") $(verdict SSB)"
 	expect_forced "with no views" work
 	expect "instructions of a system call" "$call_cost" "$(answer g call-cost)"
 	expect "what the guest reads" 0 $(($(answer g spec-ctrl)))
@@ -65,7 +65,7 @@ on_request() {
 	expect "those that the processor has" "$default_names ssbd stibp" "$(applied)"
 	must louver vm audit g --json
 	expect "the audit's Spectre v2, BHI and SSB" "partial $($can_virtualise && echo mitigated || echo not_covered) mitigated" \
-		"$(verdict "Spectre v2" cves) $(verdict BHI cves) $(verdict SSB cves)"
+		"$(verdict "Spectre v2") $(verdict BHI) $(verdict SSB)"
 	expect "what the audit names" "$default_names ssbd stibp" "$(fields applied </tmp/said)"
 	watch_spec_ctrl 0x7
 	expect_forced "with ssbd and stibp" flood
@@ -103,7 +103,7 @@ a_snapshot() {
 afterwards() {
 	must louver vm unprotect g --json
 	expect "the mode, what is applied, and Spectre v2" "null  not_covered" \
-		"$(field mode </tmp/said) $(applied) $(verdict "Spectre v2" flaws)"
+		"$(field mode </tmp/said) $(applied) $(verdict "Spectre v2")"
 	expect "exits for the guest's accesses" 0 "$(msr_exits g flood-spec-ctrl)"
 	expect_unforced "after unprotect" work
 }

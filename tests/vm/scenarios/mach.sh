@@ -45,13 +45,19 @@ must louver vm unprotect g
 expect_rounds
 stop_guest g
 
+programs=0 passes=0
 for program in "/in/guests/$kernel"/programs/test-*; do
+	programs=$((programs + 1))
 	bare=$(bare_instructions)
 	run_test "${program##*/}" protected
 	expect "user instructions outside any view" "$bare" "$(bare_instructions)"
-	[ "$(cat /tmp/result)" != passed ] || continue
+	if [ "$(cat /tmp/result)" = passed ]; then
+		passes=$((passes + 1))
+		continue
+	fi
 	tail /tmp/g.console
 	run_test "${program##*/}"
 	expect "the same unprotected" failed "$(cat /tmp/result)"
 	echo "not run: ${program##*/}, which fails unprotected too"
 done
+expect_range "programs that pass, of $programs" $((programs / 2 + 1)) $programs $passes

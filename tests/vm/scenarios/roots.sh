@@ -14,7 +14,7 @@ flushes_in_switches() {
 	local before
 	expect_workers g >&2
 	before=$(kvm_stat g remote_tlb_flush_requests)
-	sleep 0.3
+	await_switches g 30 >&2
 	echo $(($(kvm_stat g remote_tlb_flush_requests) - before))
 }
 

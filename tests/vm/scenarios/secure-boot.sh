@@ -11,7 +11,8 @@ expect_said "[Ss]ecure boot enabled"
 must cat /sys/kernel/security/lockdown
 expect_said '\[integrity\]'
 must louver check --kernel "$(uname -r)"
-complaints=$(journalctl -k -p err -t louver | grep -c "the kernel has refused Louver's KVM modules" || true)
+must journalctl -k -p err -t louver
+complaints=$(grep -c "the kernel has refused Louver's KVM modules" /tmp/said || true)
 if [ "$modules" = ours ]; then
 	expect "the modules' taints" O/O "$(taints)"
 	expect "complaints in the kernel's log" 0 "$complaints"

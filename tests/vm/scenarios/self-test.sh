@@ -3,7 +3,7 @@
 
 # ticks CROSSING KIND
 ticks() {
-	sed -n "/\"$1\": {/,/}/s/.*\"$2\": \([0-9]*\).*/\1/p" /tmp/report | grep . || fail "the report has no $2 $1"
+	field timings </tmp/report | field "$1" | field "$2"
 }
 
 must louver check

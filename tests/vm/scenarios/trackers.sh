@@ -7,7 +7,7 @@ count_loads() {
 	local before
 	expect_workers g
 	before=$(status_field g cr3)
-	sleep 0.2
+	await_switches g 30
 	loads=$(($(status_field g cr3) - before))
 }
 

@@ -30,17 +30,16 @@ expect "mode and tracking" "gates roots" "$(status_field g mode) $(status_field 
 expect "vectors with a gate, while the GDT shares the IDT's page" 0 "$(status_field g vectors)"
 check_isolation
 must in_guest g move-gdt
-sleep 0.1
+eventually "interrupts have gates" eval '! has_field g vectors 0'
 expect_range "the same once it has a page of its own" 230 256 "$(status_field g vectors)"
 check_isolation
 
 # Its chores write to its root, run new code and read its text, each of which has to exit.
 must in_guest g chores-off
-sleep 0.2
-before=$(status_field g total) loads=$(traced cr3-writes guest-kernel)
-sleep 0.3
+await_switches g 30
+before=$(status_field g total)
+await_switches g 50
 expect "exits of ours once warm" 0 $(($(status_field g total) - before))
-expect_range "context switches meanwhile" 10 100000 $(($(traced cr3-writes guest-kernel) - loads))
 must in_guest g chores-on
 check_isolation
 expect "mode after all that" gates "$(status_field g mode)"

@@ -78,7 +78,8 @@ impl Own {
 pub struct Trial<'a> {
     function: u64,
     words: &'a [u64],
-    shared: Vec<Range<u64>>,
+    /// The program's writable shared mappings. If they are not known, no call is made.
+    shared: Option<Vec<Range<u64>>>,
     filter: bpf::Code,
 }
 
@@ -121,10 +122,6 @@ unsafe extern "C" fn on_signal(signal: i32, info: &siginfo_t, context: &ucontext
 
 impl<'a> Trial<'a> {
     pub fn new(function: u64, words: &'a [u64]) -> Self {
-        let text = String::from_utf8_lossy(&std::fs::read("/proc/self/maps").unwrap_or_default())
-            .into_owned();
-        let all = maps::parse(&text).unwrap_or_default().into_iter();
-        let shared = all.filter(|it| it.flags.contains('s') && it.flags.contains('w'));
         let is_shared_mapping = [
             bpf::load(bpf::low(3)),
             bpf::when(BPF_JSET, MAP_SHARED as u32, Self::stop()),
@@ -139,9 +136,17 @@ impl<'a> Trial<'a> {
         Self {
             function,
             words,
-            shared: shared.map(|it| it.range).collect(),
+            shared: Self::shared_ranges(),
             filter: filter.concat(),
         }
+    }
+
+    fn shared_ranges() -> Option<Vec<Range<u64>>> {
+        let bytes = std::fs::read("/proc/self/maps").ok()?;
+        let text = String::from_utf8_lossy(&bytes);
+        let all = maps::parse(&text).ok()?.into_iter();
+        let shared = all.filter(|it| it.flags.contains('s') && it.flags.contains('w'));
+        Some(shared.map(|it| it.range).collect())
     }
 
     fn stop() -> bpf::Code {
@@ -151,9 +156,9 @@ impl<'a> Trial<'a> {
     /// # Safety
     /// Only for the child, which takes no lock that another thread of its parent may have held.
     unsafe fn be_child(&self, words: &mut [u64], index: usize, copy: Option<&[u8]>) -> ! {
-        // SAFETY: all that is changed is the child's own. The call is the program's, with a copy for one buffer.
-        unsafe {
-            if let Some(copy) = copy {
+        if let Some(copy) = copy {
+            // SAFETY: the mapping is new and private, and the copy is written to the end of its writable part.
+            unsafe {
                 let room = (copy.len() as u64).next_multiple_of(PAGE);
                 let start = mmap(
                     ptr::null_mut(),
@@ -172,7 +177,11 @@ impl<'a> Trial<'a> {
                 words[index] = END.load(Relaxed) - copy.len() as u64;
                 At::new(words[index]).write(copy);
             }
-            START.store(words[index], Relaxed);
+        }
+        START.store(words[index], Relaxed);
+        // SAFETY: zeroes are valid for both structs, and `on_signal` has the type that SA_SIGINFO asks for. Handlers,
+        // the mask and the alarm are the child's own.
+        unsafe {
             let (mut action, mut all): (sigaction, sigset_t) = (mem::zeroed(), mem::zeroed());
             (action.sa_sigaction, action.sa_flags) = (on_signal as *const () as usize, SA_SIGINFO);
             sigfillset(&mut all);
@@ -182,6 +191,10 @@ impl<'a> Trial<'a> {
             }
             sigprocmask(SIG_SETMASK, &all, ptr::null_mut());
             alarm(SECONDS);
+        }
+        // SAFETY: the call is the program's own, with a copy for one buffer. It runs only once shared memory is read-only
+        // and the filter is in place, so whatever it does stays in the child, which never returns to the program.
+        unsafe {
             let is_sealed = |range: &Range<u64>| {
                 mprotect(
                     range.start as *mut c_void,
@@ -189,7 +202,10 @@ impl<'a> Trial<'a> {
                     PROT_READ,
                 ) == 0
             };
-            if !self.shared.iter().all(is_sealed)
+            if !self
+                .shared
+                .as_ref()
+                .is_some_and(|it| it.iter().all(is_sealed))
                 || prctl(PR_SET_DUMPABLE, 0) != 0
                 || prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) != 0
                 || bpf::install(&self.filter).is_err()
@@ -205,7 +221,9 @@ impl<'a> Trial<'a> {
     pub fn run(&self, index: usize, size: Option<u64>) -> Outcome {
         let copy = size.map(|size| Own.read_padded(self.words[index], size as usize));
         let (mut words, mut status) = (self.words.to_vec(), 0);
-        // SAFETY: this is `fork` with no signal at the child's end, and without libc's handlers.
+        // SAFETY: this is `fork` with no signal at the child's end, and without libc's handlers. Locks that the program's
+        // other threads held stay taken in the child, so all that `be_child` needs is allocated above. If the library
+        // waits for one, the alarm ends the child.
         unsafe {
             match syscall(SYS_clone, 0, 0, 0, 0, 0) as pid_t {
                 0 => self.be_child(&mut words, index, copy.as_deref()),

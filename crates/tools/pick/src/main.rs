@@ -1,10 +1,11 @@
 //! Picks values out of the JSON on standard input. The lab's scripts ask hundreds of times, and jq takes seconds to
 //! start on an emulated processor.
 //!
-//! usage: pick KEY [NAME]
+//! usage: pick KEY [MEMBER=VALUE]
 //!
-//! It prints each value of KEY that is nested least deeply, one a line, and a list's items each on its own. With NAME,
-//! only objects that have that `name` count. It fails if there is no such key.
+//! It prints each value of KEY that is nested least deeply, one a line, and a list's items each on its own. With
+//! MEMBER, it looks at the objects that have both, and prints from those where that has VALUE. It fails if there is no
+//! such key.
 
 use std::process::ExitCode;
 
@@ -18,25 +19,28 @@ fn children(value: &Value) -> Vec<&Value> {
     }
 }
 
+fn text(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), Into::into)
+}
+
 fn print(value: &Value) {
     match value {
         Value::Array(items) => items.iter().for_each(print),
-        Value::String(text) => println!("{text}"),
-        other => println!("{other}"),
+        other => println!("{}", text(other)),
     }
 }
 
-fn pick(key: &str, name: Option<&str>) -> Result<(), String> {
+fn pick(key: &str, filter: Option<(&str, &str)>) -> Result<(), String> {
     let whole = serde_json::from_reader(std::io::stdin().lock())
         .map_err(|error| format!("no JSON: {error}"))?;
     let mut level: Vec<&Value> = vec![&whole];
     while !level.is_empty() {
-        let named = level
-            .iter()
-            .filter(|it| name.is_none_or(|name| it["name"] == name));
-        let found = Vec::from_iter(named.filter_map(|it| it.get(key)));
+        let mut found = level.clone();
+        found.retain(|it| it.get(key).is_some());
+        found.retain(|it| filter.is_none_or(|(member, _)| it.get(member).is_some()));
         if !found.is_empty() {
-            found.into_iter().for_each(print);
+            found.retain(|it| filter.is_none_or(|(member, value)| text(&it[member]) == value));
+            found.into_iter().for_each(|it| print(&it[key]));
             return Ok(());
         }
         level = level.into_iter().flat_map(children).collect();
@@ -47,8 +51,8 @@ fn pick(key: &str, name: Option<&str>) -> Result<(), String> {
 fn main() -> ExitCode {
     let outcome = match &Vec::from_iter(std::env::args().skip(1))[..] {
         [key] => pick(key, None),
-        [key, name] => pick(key, Some(name)),
-        _ => Err("usage: pick KEY [NAME]".into()),
+        [key, filter] if filter.contains('=') => pick(key, filter.split_once('=')),
+        _ => Err("usage: pick KEY [MEMBER=VALUE]".into()),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

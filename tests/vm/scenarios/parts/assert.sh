@@ -78,14 +78,14 @@ expect_refusal() {
 	pass "$(cat /tmp/said)"
 }
 
-# fields NAME: its values in the JSON on standard input, on one line.
+# fields NAME [MEMBER=VALUE]: its values in the JSON on standard input, on one line.
 fields() {
 	local values
 	values=$(pick "$@" 2>&1) || fail "$values"
 	echo "$values" | paste -sd ' '
 }
 
-# field NAME: the first of those.
+# field NAME [MEMBER=VALUE]: the first of those.
 field() {
 	local values
 	values=$(pick "$@" 2>&1) || fail "$values"
@@ -224,6 +224,20 @@ expect_workers() {
 		[ $(($(answer "$1" rounds))) = "$before" ] || break
 	done
 	expect_range "rounds of the slowest worker" 1 1000000 $(($(answer "$1" rounds) - before))
+}
+
+# switches GUEST: its changes of address space so far. The tracer does not count those that exit.
+switches() {
+	echo $(($(traced cr3-writes guest-kernel) + $(status_field "$1" cr3)))
+}
+
+has_switched() {
+	[ "$(switches "$1")" -ge "$2" ]
+}
+
+# await_switches GUEST COUNT
+await_switches() {
+	eventually "$2 more context switches" has_switched "$1" $(($(switches "$1") + $2))
 }
 
 # make_nice GUEST: a test kernel's workers would starve louver of a lone processor. Where the host can, they also get

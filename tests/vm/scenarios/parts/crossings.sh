@@ -25,5 +25,5 @@ watch_crossings() {
 
 # mitigation NAME FIELD: of the report in /tmp/said.
 mitigation() {
-	field "$2" "$1" </tmp/said
+	field "$2" "name=$1" </tmp/said
 }

@@ -46,12 +46,12 @@ expect_unforced() {
 
 # applied: the names of those mitigations, in the report in /tmp/said.
 applied() {
-	pick mitigations </tmp/said | grep '"applied":true' | while read -r each; do echo "$each" | field name; done | xargs
+	fields name applied=true </tmp/said
 }
 
-# verdict FLAW LIST: of the report in /tmp/said, in its `flaws` or its `cves`.
+# verdict FLAW: of the report in /tmp/said.
 verdict() {
-	pick "$2" </tmp/said | grep -F "\"flaw\":\"$1\"" | head -n 1 | field verdict
+	field verdict "flaw=$1" </tmp/said
 }
 
 # msr_exits GUEST COMMAND: ours, for the guest's accesses to the MSR.
@@ -70,7 +70,7 @@ expect_own_ibrs_is_free() {
 		expect "exits of ours" 0 "$(field total </tmp/said)"
 		expect_forced "while it clears IBRS at each return" "$@"
 	else
-		expect "what is applied, and Spectre v2" " not_covered" "$(applied) $(verdict "Spectre v2" flaws)"
+		expect "what is applied, and Spectre v2" " not_covered" "$(applied) $(verdict "Spectre v2")"
 		expect_said "sets it at each system call"
 	fi
 }
