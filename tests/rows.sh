@@ -73,6 +73,14 @@ with_fuzzer() {
 	exclusively fuzzer build_ioctl_fuzzer && "$@" --add "$build/fuzz-ioctls"
 }
 
+# Nothing else builds these, or runs the decoder under its sanitizer.
+fuzz_briefly() {
+	local fuzzer
+	for fuzzer in planner libraries calls ghosts; do
+		FUZZ_SEED=1 FUZZ_SECONDS=10 "$here/fuzz" $fuzzer || return
+	done
+}
+
 on_debug_host() {
 	need_debug_kernel && need_controls && in_lab "$@" --host debug --add "$built/controls"
 }

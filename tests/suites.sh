@@ -102,6 +102,7 @@ long() {
 	medium
 	start_beside libraries-long "$here/lib/run" long
 	start libraries-debian-13 as_root "$here/lib/in-debian-13" "$here/lib/run"
+	start fuzzers fuzz_briefly
 	start_beside gpgme "$here/ghost/run" gpgme
 	start_beside ghost-kills env LOUVER_KILLS=1000 "$here/ghost/run" test_sealed.Crashes
 	for kernel in 6.1 6.12; do

@@ -20,6 +20,8 @@ use crate::instance::Instance;
 use crate::worker::{self, DESK, WORKER, Worker};
 use crate::{Library, call};
 
+const TOKEN_SEED: u64 = 0x0123_4567_89ab_cdef;
+
 /// It uses its thread's worker, so a thread has at most one.
 pub struct Detached {
     instance: &'static Instance,
@@ -33,14 +35,12 @@ impl Detached {
             worker.begin(1);
             worker.adopt(Some(channel.into()));
         });
-        Self {
-            instance: Box::leak(Box::new(Instance::new(
-                library,
-                None,
-                Permits::default(),
-                &CALLS,
-            ))),
-        }
+        let instance = Instance::new(library, None, Permits::default(), &CALLS);
+        let detached = Self {
+            instance: Box::leak(Box::new(instance)),
+        };
+        detached.end_caller();
+        detached
     }
 
     /// Serves the arguments in a message by the compiled code of that entry, and returns all that the caller could then
@@ -89,7 +89,8 @@ impl Detached {
         self.instance.lock().handles.newest()
     }
 
-    /// Closes the handles that are still open, as at a caller's end, and is then ready for a new caller.
+    /// Closes the handles that are still open, as at a caller's end, and is then ready for a new caller. Each caller
+    /// gets the same tokens.
     pub fn end_caller(&self) {
         let library = self.instance.library;
         for held in WORKER.with(|worker| worker.held.take()) {
@@ -99,7 +100,8 @@ impl Detached {
         library.close(abandoned);
         let mut shared = self.instance.lock();
         assert_eq!(worker::depth(), 0, "a call has not left");
-        shared.handles = Handles::new(&library.manifest.kinds, self.instance.board);
+        shared.handles =
+            Handles::with_seed(&library.manifest.kinds, self.instance.board, TOKEN_SEED);
         shared.homes.clear();
         shared.callbacks.clear();
         shared.disposals.clear();

@@ -141,6 +141,11 @@ impl Use<'_> {
 impl<'m> Handles<'m> {
     /// No latch of the board may have a pass.
     pub fn new(kinds: &'m [Kind], board: &'m Board) -> Self {
+        Self::with_seed(kinds, board, RandomState::new().hash_one(0))
+    }
+
+    /// The same calls then get the same tokens, as a test needs whose messages may have a token in place of data.
+    pub fn with_seed(kinds: &'m [Kind], board: &'m Board, seed: u64) -> Self {
         Self {
             kinds,
             board,
@@ -149,7 +154,7 @@ impl<'m> Handles<'m> {
             by_address: Default::default(),
             unlisted: Vec::new(),
             births: 0,
-            first_generation: RandomState::new().hash_one(0) & GENERATIONS,
+            first_generation: seed & GENERATIONS,
         }
     }
 

@@ -22,7 +22,7 @@ use louver_marshal::wire::{Reader, Result, tag};
 use std::cell::Cell;
 use std::sync::LazyLock;
 
-/// Tokens are random, so a session names the Nth that its calls have made by these bytes and then N.
+/// Tokens are hard to guess, so a session names the Nth that its calls have made by these bytes and then N.
 pub const TOKEN: [u8; 7] = *b"<token>";
 /// Separates the messages of a session.
 pub const SEPARATOR: &[u8] = b"\n--\n";
@@ -120,7 +120,7 @@ fn serve_all(messages: &[&[u8]], path: Path) -> (Vec<Vec<u8>>, Vec<u64>) {
             .iter()
             .position(|it| it.name == "item")
             .map(mark_of);
-        // A token's random bytes can look like that mark too, in a word that starts before the token does.
+        // A token's bytes can look like that mark too, in a word that starts before the token does.
         let is_peek = message.first() == messages::Call::of("item_peek").0.first();
         let borrowed = words(&reply)
             .filter(|it| is_peek && Some((it >> 48) as u16) == item && is_new(it))

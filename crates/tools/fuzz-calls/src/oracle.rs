@@ -44,8 +44,10 @@ pub fn take_trace() -> Vec<u64> {
 /// compiled code puts it in a frame above this one.
 fn room_at(start: *mut u8) -> usize {
     const MOST_STACK: usize = 2 << 20;
-    let local = 0u8;
-    match start.addr().wrapping_sub((&raw const local).addr()) {
+    let top: usize;
+    // SAFETY: it only reads RSP. A local's address will not do, since AddressSanitizer moves locals off the stack.
+    unsafe { std::arch::asm!("mov {}, rsp", out(reg) top, options(nomem, nostack)) };
+    match start.addr().wrapping_sub(top) {
         distance if distance < MOST_STACK => MOST_STACK - distance,
         // SAFETY: if the decoder is right, `start` is a live block from `malloc`. If it is wrong, a crash here is the
         // finding that we look for.
