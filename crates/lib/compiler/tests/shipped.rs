@@ -43,7 +43,7 @@ fn each_function_that_only_crosses_is_compiled() {
         // A stream's reply is always the general path's.
         let partly = entries.iter().filter(|it| !it.is_whole).count();
         assert!(
-            partly <= entries.len() / 6 || name == "zlib",
+            partly == 0 || partly < entries.len() / 6 || name == "zlib",
             "{name}: {partly}"
         );
     }
