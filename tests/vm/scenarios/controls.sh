@@ -67,11 +67,8 @@ stop_guest g
 
 protect_old_without unwinding
 expect_range "times that QEMU saw a gate" 1 150 "$(gate_samples g)"
-said=$(in_guest g nmis-on && sleep 0.3 && in_guest g nmis-off) || true
-case $said in
-*"outside the text"* | *"wrong"* | *"unexpected"* | *"page fault"*) pass "the guest says: $(echo "$said" | tail -n 1)" ;;
-*) fail "the guest did not notice an event in a gate: $said" ;;
-esac
+eventually "the guest notices an event in a gate" eval '! in_guest g nmis-on >/tmp/said'
+expect_said "outside the text|wrong|unexpected|page fault"
 stop_guest g
 
 for defence in gate-faults unmarked-fetches; do

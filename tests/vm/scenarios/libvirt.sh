@@ -39,11 +39,9 @@ must virsh save g /var/lib/libvirt/images/g.saved
 must virsh restore /var/lib/libvirt/images/g.saved
 expect_never_bare
 must virsh snapshot-create-as g first
-expect_workers g
-sleep 2
-rounds=$(($(in_guest g rounds)))
+survive_nmis g 10
 must virsh snapshot-revert g first
-expect_range "rounds, which are back to the snapshot's" 1 $((rounds - 1)) $(($(in_guest g rounds)))
+expect "its count of NMIs, which is back to the snapshot's" 0 $(($(answer g nmis-off)))
 expect_never_bare
 
 echo "libvirtd restarts while the command is broken:"

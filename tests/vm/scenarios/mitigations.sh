@@ -5,18 +5,12 @@
 # shellcheck source=tests/vm/scenarios/parts/crossings.sh
 . /in/scenarios/parts/crossings.sh
 
-# NMIs land in the gates, which the host then finishes or undoes.
-work() {
-	must in_guest g nmis-on
-	sleep 0.1
-	must in_guest g nmis-off
-}
-
 # mitigate MODE LIST
 mitigate() {
 	echo "$1, $2:"
 	must louver vm protect g --mode "$1" --mitigate "$2"
-	watch_crossings work
+	# NMIs land in the gates, which the host then finishes or undoes.
+	watch_crossings survive_nmis g 100
 }
 
 guest_patience=20
@@ -51,7 +45,7 @@ expect "those that it lists" "verw bhb ibrs ssbd" "$(pick mitigations </tmp/said
 must louver vm protect g --mitigate verw,bhb --json
 expect "on request, with the IBRS that it needs" "true partial true" \
 	"$(mitigation bhb applied) $(mitigation bhb cover) $(mitigation ibrs applied)"
-watch_crossings work
+watch_crossings survive_nmis g 100
 expect "crossings without either" "0 0" "$without_verw $without_bhb"
 expect_isolated g exposure
 expect_workers g

@@ -2,15 +2,6 @@
 # The test kernel with the layout of Linux before 4.15. Takes $vcpus.
 # Its workers check registers and event frames all the time, and stop it if one is wrong.
 
-has_had_nmis() {
-	[ $(($(answer g nmis-on))) -ge "$1" ]
-}
-
-survive_nmis() {
-	eventually "it has survived 300 NMIs" has_had_nmis $(($(answer g nmis-on) + 300))
-	must in_guest g nmis-off
-}
-
 check_isolation() {
 	expect_isolated g exposure
 	expect "a top-level entry added later" 0x4 "$(in_guest g hotplug)"
@@ -19,7 +10,7 @@ check_isolation() {
 	expect "the checksum of its text, IDT and LSTAR" "$checksum" "$(in_guest g checksum)"
 	expect "a write to the page of the returns" 0xff "$(in_guest g rewrite)"
 	must in_guest g breakpoints
-	survive_nmis
+	survive_nmis g 300
 	expect_workers g
 }
 

@@ -226,6 +226,16 @@ expect_workers() {
 	expect_range "rounds of the slowest worker" 1 1000000 $(($(answer "$1" rounds) - before))
 }
 
+has_had_nmis() {
+	[ $(($(answer "$1" nmis-on))) -ge "$2" ]
+}
+
+# survive_nmis GUEST COUNT: a test kernel takes at least so many more.
+survive_nmis() {
+	eventually "it has survived $2 NMIs" has_had_nmis "$1" $(($(answer "$1" nmis-on) + $2))
+	must in_guest "$1" nmis-off
+}
+
 # switches GUEST: its changes of address space so far. The tracer does not count those that exit.
 switches() {
 	echo $(($(traced cr3-writes guest-kernel) + $(status_field "$1" cr3)))
