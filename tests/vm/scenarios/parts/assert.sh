@@ -291,6 +291,7 @@ eventually() {
 	shift
 	for _ in $(seq 300); do
 		! "$@" || { pass "$what" && return; }
+		stop_if_failed
 		sleep 0.2
 	done
 	fail "$what: not so after a minute"
