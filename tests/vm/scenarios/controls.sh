@@ -13,6 +13,11 @@ expect_last_words() {
 	expect_said "$2"
 }
 
+# has_stopped_or_had_nmis COUNT: leaves the guest's count, or its last words, in /tmp/said.
+has_stopped_or_had_nmis() {
+	[ "$(status_of in_guest g nmis-on)" != 0 ] || [ $(($(cat /tmp/said))) -ge "$1" ]
+}
+
 protect_old_without hiding trap
 expect_exposed g exposure
 stop_guest g
@@ -67,7 +72,7 @@ stop_guest g
 
 protect_old_without unwinding
 expect_range "times that QEMU saw a gate" 1 150 "$(gate_samples g)"
-eventually "the guest notices an event in a gate" eval '! in_guest g nmis-on >/tmp/said'
+eventually "the guest has stopped, or had 600 NMIs" has_stopped_or_had_nmis 600
 expect_said "outside the text|wrong|unexpected|page fault"
 stop_guest g
 

@@ -39,6 +39,7 @@ must virsh save g /var/lib/libvirt/images/g.saved
 must virsh restore /var/lib/libvirt/images/g.saved
 expect_never_bare
 must virsh snapshot-create-as g first
+expect_workers g
 survive_nmis g 10
 must virsh snapshot-revert g first
 expect "its count of NMIs, which is back to the snapshot's" 0 $(($(answer g nmis-off)))
